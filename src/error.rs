@@ -1,0 +1,127 @@
+//! The one error type, and allocation that fails with it instead of aborting.
+
+use std::fmt;
+
+/// What kind of thing went wrong. Each value is also the status that the C ABI returns for it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The request was refused as malformed, before any write.
+    InvalidArgument = 1,
+    /// The request is well formed, but this machine, tier or route cannot serve it.
+    Unsupported = 2,
+    /// There is no usable CUDA driver or GPU.
+    NoGpu = 3,
+    /// Host, pinned or device memory ran out.
+    OutOfMemory = 4,
+    /// The CUDA driver reported an error.
+    Cuda = 5,
+    /// A wait reached its deadline. The transfer goes on, and its memory is still in use.
+    Timeout = 6,
+    /// The work was cancelled.
+    Cancelled = 7,
+    /// The call would have blocked, or something else holds the resource.
+    Busy = 8,
+    /// A system call failed.
+    Io = 9,
+    /// Data is damaged, or is not what was expected.
+    Corrupt = 10,
+    /// A file, tensor or block does not exist.
+    NotFound = 11,
+    /// Another process or the link to it failed.
+    Remote = 12,
+    /// A bug in this library.
+    Internal = 13,
+}
+
+/// A failure: its kind, and a message that names the argument, its value and the remedy.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    kind: ErrorKind,
+    message: String,
+}
+
+/// The result of every fallible call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+impl Error {
+    pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into() }
+    }
+
+    /// A failed system call; `what` says what was being done.
+    pub(crate) fn io(what: impl fmt::Display, cause: impl Into<std::io::Error>) -> Self {
+        let cause = cause.into();
+        let kind = match cause.kind() {
+            std::io::ErrorKind::NotFound => ErrorKind::NotFound,
+            std::io::ErrorKind::OutOfMemory => ErrorKind::OutOfMemory,
+            _ => ErrorKind::Io,
+        };
+        Self::new(kind, format!("{what}: {cause}"))
+    }
+
+    /// Puts `what` in front of the message.
+    pub(crate) fn within(self, what: impl fmt::Display) -> Self {
+        Self::new(self.kind, format!("{what}: {}", self.message))
+    }
+
+    /// Puts the caller's label, if there is one, in front of the message, escaped so that it stays text.
+    pub(crate) fn labelled(self, label: Option<&str>) -> Self {
+        match label {
+            Some(label) => self.within(format_args!("{label:?}")),
+            None => self,
+        }
+    }
+
+    /// What kind of thing went wrong.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    /// The cause, in words.
+    pub fn message(&self) -> &str {
+        &self.message
+    }
+}
+
+/// Makes an [`Error`] from a kind's name and a format string.
+macro_rules! error {
+    ($kind:ident, $($format:tt)+) => {
+        $crate::error::Error::new($crate::error::ErrorKind::$kind, format!($($format)+))
+    };
+}
+
+/// Returns an `InvalidArgument` error unless the condition holds.
+macro_rules! require {
+    ($condition:expr, $($format:tt)+) => {
+        match $condition {
+            true => {}
+            false => return Err($crate::error::error!(InvalidArgument, $($format)+)),
+        }
+    };
+}
+
+pub(crate) use {error, require};
+
+/// An empty vector with room for `count` items. Every allocation whose size the caller controls goes through here.
+pub(crate) fn try_vec<T>(count: usize, what: &str) -> Result<Vec<T>> {
+    let mut items = Vec::new();
+    items.try_reserve_exact(count).map_err(|_| error!(OutOfMemory, "out of memory for {count} {what}"))?;
+    Ok(items)
+}
+
+/// Collects `items` into a vector made by [`try_vec`].
+pub(crate) fn try_collect<T>(items: impl ExactSizeIterator<Item = T>, what: &str) -> Result<Vec<T>> {
+    let mut collected = try_vec(items.len(), what)?;
+    collected.extend(items);
+    Ok(collected)
+}
+
+/// Runs `work`, turning a panic into an `Internal` error.
+pub(crate) fn catch<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    std::panic::catch_unwind(std::panic::AssertUnwindSafe(work)).unwrap_or_else(|panic| {
+        let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+        Err(error!(Internal, "a bug in kvferry: {}", text.unwrap_or("a panic with no message")))
+    })
+}

@@ -1,0 +1,5 @@
+//! Layouts as data.
+
+mod dtype;
+
+pub use dtype::Dtype;
