@@ -1,1 +1,5 @@
-//! Arithmetic on elements.
+//! Arithmetic on elements, in pure CPU code. `kernels/numeric.cuh` gives the GPU the same bits.
+
+pub(crate) mod checksum;
+mod mix;
+pub(crate) mod pattern;
