@@ -1,0 +1,22 @@
+# One folder that runs the GPU tests and benchmarks on a machine with no Rust and no network.
+
+BUNDLE_TARGETS += bundle-core bundle-tests
+BUNDLE_LIMIT_MIB := 40
+
+.PHONY: gpu-bundle
+gpu-bundle: ## Build build/gpu-bundle, whose `run` script needs only a GPU
+	rm -rf $(BUNDLE)
+	mkdir -p $(BUNDLE)/{bin,lib,tests,wheels}
+	$(MAKE) $(BUNDLE_TARGETS)
+	@size=$$(du -sm --apparent-size $(BUNDLE) | cut -f1); echo "$(BUNDLE): $$size MiB"; \
+	(( size < $(BUNDLE_LIMIT_MIB) )) || { echo "the limit is $(BUNDLE_LIMIT_MIB) MiB" >&2; exit 1; }
+
+bundle-core: release
+	scripts/install $(TARGET_DIR)/release $(BUNDLE)
+	rm $(BUNDLE)/lib/libkvferry.a
+	strip $(BUNDLE)/bin/kvferry $(BUNDLE)/lib/libkvferry.so.$(VERSION)
+	cp -r scripts/bundle/{run,steps} $(wildcard benches examples) $(BUNDLE)
+
+bundle-tests:
+	$(CARGO) test --no-run --message-format=json-render-diagnostics \
+		| scripts/bundle/pack_tests.py $(BUNDLE)/tests

@@ -1,0 +1,3 @@
+# The machine's description, and the demo.
+kvferry info
+kvferry demo
