@@ -1,1 +1,40 @@
-//! Safetensors checkpoints.
+//! Loading safetensors checkpoints into device or host memory.
+
+mod catalog;
+mod dtype;
+mod folder;
+mod header;
+mod index;
+mod json;
+#[allow(dead_code)]
+mod overlap;
+#[allow(dead_code)]
+mod pieces;
+#[allow(dead_code)]
+mod reader;
+#[allow(dead_code)]
+mod residency;
+#[allow(dead_code)]
+mod select;
+mod shard;
+mod text;
+
+#[cfg(test)]
+mod plan_tests;
+#[cfg(test)]
+mod reader_tests;
+
+pub use catalog::{Checkpoint, TensorInfo};
+pub use dtype::TensorDtype;
+pub use select::Cast;
+
+/// The largest header of a safetensors file, and the largest index, in bytes.
+pub const MAX_HEADER_BYTES: u64 = 256 << 20;
+/// The deepest nesting of objects and arrays in a header or an index.
+pub const MAX_NESTING: usize = 32;
+/// The most tensors in a checkpoint, and the most entries in an upload.
+pub const MAX_TENSORS: usize = 1 << 21;
+/// The most dimensions of a tensor.
+pub const MAX_RANK: usize = 64;
+/// The most files in a checkpoint.
+pub const MAX_SHARDS: usize = 1 << 16;

@@ -1,0 +1,162 @@
+//! A checkpoint: the validated list of what its files hold.
+
+use std::collections::{HashMap, HashSet};
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+
+use super::folder::{self, Source};
+use super::shard::{self, Shard};
+use super::text::Text;
+use super::{MAX_TENSORS, TensorDtype, index};
+use crate::error::{Result, error};
+
+/// A tensor as a checkpoint stores it.
+#[derive(Clone, Debug)]
+pub struct TensorInfo {
+    pub(super) name: Text,
+    pub(super) dtype: TensorDtype,
+    pub(super) shape: Box<[u64]>,
+    pub(super) bytes: u64,
+    pub(super) shard: usize,
+    /// From the start of the file.
+    pub(super) offset: u64,
+}
+
+impl TensorInfo {
+    /// Its name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The type of its elements.
+    pub fn dtype(&self) -> TensorDtype {
+        self.dtype
+    }
+
+    /// Its extents, outermost first. A scalar has none.
+    pub fn shape(&self) -> &[u64] {
+        &self.shape
+    }
+
+    /// The size of its data.
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
+}
+
+/// A validated index of safetensors files. It holds no payload and no open file, and clones share it.
+#[derive(Clone)]
+pub struct Checkpoint(Arc<Catalog>);
+
+#[derive(Default)]
+struct Catalog {
+    shards: Vec<Shard>,
+    tensors: Vec<TensorInfo>,
+    positions: HashMap<Text, usize>,
+    metadata: Vec<(Text, Text)>,
+}
+
+impl Checkpoint {
+    /// Reads the headers of a `.safetensors` file, of the shards that an index names, or of a model's folder.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        let mut catalog = Catalog::default();
+        match folder::locate(path.as_ref())? {
+            Source::Files(files) => files.iter().try_for_each(|file| catalog.add(file, None))?,
+            Source::Index(path) => {
+                let index = shard::read_index(&path).and_then(|bytes| index::parse(&bytes));
+                for (file, names) in index.map_err(|cause| cause.within(format_args!("{path:?}")))? {
+                    catalog.add(&path.with_file_name(file), Some(names))?;
+                }
+            }
+        }
+        catalog.number_tensors()?;
+        catalog.merge_metadata();
+        Ok(Self(Arc::new(catalog)))
+    }
+
+    /// Every tensor, in the order of the files and of the bytes in them.
+    pub fn tensors(&self) -> &[TensorInfo] {
+        &self.0.tensors
+    }
+
+    /// The tensor with this name.
+    pub fn tensor(&self, name: &str) -> Result<&TensorInfo> {
+        Ok(&self.0.tensors[self.position(name)?])
+    }
+
+    /// The files' `__metadata__`, sorted by key. Where shards disagree, the first one's value stands.
+    pub fn metadata(&self) -> impl ExactSizeIterator<Item = (&str, &str)> {
+        self.0.metadata.iter().map(|(key, value)| (&**key, &**value))
+    }
+
+    pub(crate) fn position(&self, name: &str) -> Result<usize> {
+        self.0.positions.get(name).copied().ok_or_else(|| self.absent(name))
+    }
+
+    pub(super) fn shards(&self) -> &[Shard] {
+        &self.0.shards
+    }
+
+    /// Says why a name may be absent: a tied weight is stored once, and wrappers add or drop a prefix.
+    fn absent(&self, name: &str) -> crate::Error {
+        let prefixed = |long: &str, short: &str| long.strip_suffix(short).is_some_and(|prefix| prefix.ends_with('.'));
+        let mut names = self.tensors().iter().map(TensorInfo::name);
+        let advice = match names.find(|other| prefixed(other, name) || prefixed(name, other)) {
+            Some(other) => format!("; did you mean {other:?}?"),
+            None if name.ends_with("lm_head.weight") => "; a model with tied weights stores only its embedding".into(),
+            None => String::new(),
+        };
+        error!(NotFound, "the checkpoint has no tensor {name:?}{advice}")
+    }
+}
+
+impl fmt::Debug for Checkpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Checkpoint").field("shards", &self.0.shards).field("tensors", &self.0.tensors.len()).finish()
+    }
+}
+
+impl Catalog {
+    /// Adds a file's tensors: all of them, or those that an index assigns to it.
+    fn add(&mut self, path: &Path, assigned: Option<HashSet<Box<str>>>) -> Result<()> {
+        let in_file = |cause: crate::Error| cause.within(format_args!("{path:?}"));
+        let (shard, mut header) = Shard::open(path, self.shards.len()).map_err(in_file)?;
+        if let Some(mut assigned) = assigned {
+            header.tensors.retain(|tensor| assigned.remove(tensor.name()));
+            if let Some(name) = assigned.iter().min() {
+                return Err(in_file(error!(NotFound, "the index puts tensor {name:?} in this file, which lacks it")));
+            }
+        }
+        let count = self.tensors.len() + header.tensors.len();
+        if count.max(self.metadata.len() + header.metadata.len()) > MAX_TENSORS {
+            return Err(in_file(error!(Corrupt, "the checkpoint passes the limit of {MAX_TENSORS} tensors or keys")));
+        }
+        let reserved = self.tensors.try_reserve(header.tensors.len());
+        reserved.map_err(|_| error!(OutOfMemory, "out of memory for {count} tensors"))?;
+        self.tensors.append(&mut header.tensors);
+        self.metadata.append(&mut header.metadata);
+        self.shards.push(shard);
+        Ok(())
+    }
+
+    fn number_tensors(&mut self) -> Result<()> {
+        let count = self.tensors.len();
+        self.positions.try_reserve(count).map_err(|_| error!(OutOfMemory, "out of memory for {count} names"))?;
+        for (position, tensor) in self.tensors.iter().enumerate() {
+            if let Some(earlier) = self.positions.insert(tensor.name.clone(), position) {
+                let [first, second] = [&self.tensors[earlier], tensor].map(|tensor| &self.shards[tensor.shard].path);
+                return Err(error!(
+                    Corrupt,
+                    "tensor {:?} is repeated, in {first:?} and {second:?}; pass one file, or an index", tensor.name
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    fn merge_metadata(&mut self) {
+        self.metadata.sort_by(|a, b| str::cmp(&a.0, &b.0));
+        self.metadata.dedup_by(|later, earlier| later.0 == earlier.0);
+    }
+}

@@ -1,0 +1,149 @@
+//! Reading a shard's payload: through the page cache where it is cached, and around it where it is not.
+
+use std::fs::File;
+use std::io::ErrorKind;
+use std::num::NonZeroU64;
+use std::os::unix::fs::FileExt;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use rustix::fs::{Advice, OFlags};
+
+use super::pieces::Reads;
+use super::residency::Residency;
+use super::shard::Shard;
+use crate::error::{Error, Result, error};
+
+/// Direct reads are aligned to this in the file and in memory. A disk that wants more refuses them, and is read
+/// through the cache.
+const DIRECT_ALIGN: usize = 4096;
+
+/// What a slot needs beyond a piece's bytes: a direct read starts at an aligned address and widens at both ends.
+pub(super) const SLACK: u64 = 3 * DIRECT_ALIGN as u64;
+
+/// The widest element. Staged bytes start at a multiple of it.
+const ELEMENT_ALIGN: usize = 8;
+
+/// How far behind a read the cache is released: beyond the pieces that other threads are still reading.
+const RELEASE_LAG: u64 = 128 << 20;
+
+/// The kernel drops only folios that lie wholly in a range, so successive ranges overlap by the largest.
+const RELEASE_OVERLAP: u64 = 2 << 20;
+
+/// An open shard. Many threads read through one.
+pub(super) struct Reader {
+    file: File,
+    residency: Residency,
+    /// Opened at the first cold read.
+    direct: OnceLock<Option<File>>,
+    direct_refused: AtomicBool,
+    release_cache: bool,
+}
+
+/// Where staged bytes start in their slot, and how they came.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Staged {
+    pub start: usize,
+    pub direct: bool,
+}
+
+impl Reader {
+    pub fn open(shard: &Shard, release_cache: bool) -> Result<Self> {
+        let file = shard.reopen(OFlags::empty())?;
+        let in_memory = rustix::fs::fstatfs(&file).is_ok_and(|system| system.f_type == libc::TMPFS_MAGIC);
+        let residency = if in_memory { Residency::Unknown } else { Residency::new(shard, &file) };
+        Ok(Self { file, residency, direct: OnceLock::new(), direct_refused: AtomicBool::new(false), release_cache })
+    }
+
+    /// Whether `reads` should bypass the page cache.
+    pub fn is_cold(&self, reads: &Reads) -> bool {
+        let middle = reads.offsets[reads.offsets.len() / 2];
+        !self.direct_refused() && self.residency.is_cold(middle..middle + reads.length)
+    }
+
+    /// Whether the file system has refused direct I/O.
+    pub fn direct_refused(&self) -> bool {
+        self.direct_refused.load(Relaxed)
+    }
+
+    /// Lays `reads` end to end in `slot`, which is page-aligned and has [`SLACK`] to spare.
+    pub fn stage(&self, shard: &Shard, reads: &Reads, cold: bool, slot: &mut [u8]) -> Result<Staged> {
+        if cold {
+            let direct = self.direct.get_or_init(|| shard.reopen(OFlags::DIRECT).ok());
+            match direct.as_ref().map(|file| read_direct(file, reads, slot)) {
+                Some(Ok(start)) => return Ok(Staged { start, direct: true }),
+                // Some drivers' pinned memory cannot be the target of a disk's DMA, which shows as EFAULT.
+                Some(Err(cause))
+                    if !matches!(cause.raw_os_error(), Some(libc::EINVAL | libc::EOPNOTSUPP | libc::EFAULT)) =>
+                {
+                    return Err(self.failure(shard, cause));
+                }
+                _ => self.direct_refused.store(true, Relaxed),
+            }
+        }
+        self.read_buffered(shard, reads, slot)?;
+        Ok(Staged { start: 0, direct: false })
+    }
+
+    /// Lays `reads` end to end at the start of `memory`, through the page cache.
+    pub fn read_buffered(&self, shard: &Shard, reads: &Reads, memory: &mut [u8]) -> Result<()> {
+        let length = reads.length as usize;
+        for (&offset, run) in reads.offsets.iter().zip(memory[..reads.offsets.len() * length].chunks_mut(length)) {
+            self.file.read_exact_at(run, offset).map_err(|cause| self.failure(shard, cause))?;
+        }
+        if self.release_cache {
+            let start = reads.offsets[0].saturating_sub(RELEASE_LAG + RELEASE_OVERLAP);
+            let end = (reads.offsets[reads.offsets.len() - 1] + reads.length).saturating_sub(RELEASE_LAG);
+            if let Some(length) = NonZeroU64::new(end - start) {
+                let _ = rustix::fs::fadvise(&self.file, start, Some(length), Advice::DontNeed);
+            }
+        }
+        Ok(())
+    }
+
+    /// To be called after the last read: a file that was rewritten meanwhile gave a mix of old and new bytes.
+    pub fn close(&self, shard: &Shard) -> Result<()> {
+        if self.release_cache {
+            let _ = rustix::fs::fadvise(&self.file, 0, None, Advice::DontNeed);
+        }
+        shard.check_unchanged(&self.file)
+    }
+
+    fn failure(&self, shard: &Shard, cause: std::io::Error) -> Error {
+        match shard.check_unchanged(&self.file) {
+            Err(change) => change,
+            Ok(()) if cause.kind() == ErrorKind::UnexpectedEof => error!(Corrupt, "the file is truncated"),
+            Ok(()) => Error::io("cannot read the file", cause),
+        }
+    }
+}
+
+/// Returns where in `slot` the bytes start. A lone, aligned read stays where it lands, and others are moved up close.
+fn read_direct(file: &File, reads: &Reads, slot: &mut [u8]) -> std::io::Result<usize> {
+    let length = reads.length as usize;
+    for (index, &offset) in reads.offsets.iter().enumerate() {
+        let head = (offset % DIRECT_ALIGN as u64) as usize;
+        let landing = (index * length).next_multiple_of(DIRECT_ALIGN);
+        let window = &mut slot[landing..][..(head + length).next_multiple_of(DIRECT_ALIGN)];
+        read_at_least(file, offset - head as u64, window, head + length)?;
+        if reads.offsets.len() == 1 && head.is_multiple_of(ELEMENT_ALIGN) {
+            return Ok(head);
+        }
+        slot.copy_within(landing + head..landing + head + length, index * length);
+    }
+    Ok(0)
+}
+
+/// An aligned window may reach past the end of the file, so it need not fill.
+fn read_at_least(file: &File, offset: u64, window: &mut [u8], needed: usize) -> std::io::Result<()> {
+    let mut done = 0;
+    while done < needed {
+        match file.read_at(&mut window[done..], offset + done as u64) {
+            Ok(0) => return Err(ErrorKind::UnexpectedEof.into()),
+            Ok(count) => done += count,
+            Err(cause) if cause.kind() == ErrorKind::Interrupted => {}
+            Err(cause) => return Err(cause),
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,4 @@
+//! Checkpoints through the public API, on files that the tests write.
+
+mod files;
+mod open;
