@@ -6,10 +6,12 @@ use std::marker::PhantomData;
 use std::ops::Range;
 use std::ptr::NonNull;
 
+use xxhash_rust::xxh3::xxh3_64;
+
 use super::geometry::Region;
 use super::queue::{Direction, Operation, Queue};
 use super::record::Version;
-use super::volume::{Volume, checksum};
+use super::volume::Volume;
 use crate::error::{Error, Result, error};
 
 /// A read or write of one file block. It moves every chunk that holds some of `region`.
@@ -217,9 +219,9 @@ impl Pipeline<'_> {
         let (bytes, cells) = self.windows[window].open();
         for cell in cells.iter_mut() {
             let chunk = &self.volume.geometry.chunks[cell.chunk];
-            let (payload, padding) = bytes[cell.at..][..chunk.stored()].split_at_mut(chunk.bytes);
-            padding.fill(0);
-            cell.checksum = checksum(payload);
+            let stored = &mut bytes[cell.at..][..chunk.stored()];
+            stored[chunk.bytes..].fill(0);
+            cell.checksum = xxh3_64(stored);
             if self.versions[cell.access].is_none() && self.outcomes.is_ok(cell.access) {
                 let Access { block, region, tag } = &self.accesses[cell.access];
                 match self.volume.begin(*block, *tag, *region == self.volume.geometry.whole()) {

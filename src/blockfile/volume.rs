@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use parking_lot::Mutex;
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::device::Channel;
 use super::geometry::{Chunk, Geometry, HEAD, LAYER, RECORD};
@@ -16,7 +17,6 @@ use super::header::{HEADER_BYTES, Header};
 use super::open::WriteLock;
 use super::record::{Place, RawRecord, Record, Version};
 use crate::error::{Error, Result, error, require, try_vec};
-use crate::numeric::checksum::Sum;
 
 /// A listing reads about this many records at a time.
 const LISTING_RECORDS: usize = 8192;
@@ -170,8 +170,7 @@ impl Volume {
         if self.without == Some(Check::Payload) {
             return Ok(());
         }
-        let (bytes, padding) = stored.split_at(self.geometry.chunks[chunk].bytes);
-        match checksum(bytes) == expected && padding.iter().fold(0, |any, byte| any | byte) == 0 {
+        match xxh3_64(stored) == expected {
             true => Ok(()),
             false => Err(error!(Corrupt, "it is damaged: {} do not match their checksum", self.name(chunk))),
         }
@@ -257,11 +256,4 @@ impl Volume {
         let result = self.devices.table.write(raw.as_flattened(), self.geometry.record_offset(block, first));
         result.map_err(|cause| Error::io("cannot write its records", cause))
     }
-}
-
-/// The block checksum of a chunk's bytes.
-pub(super) fn checksum(bytes: &[u8]) -> u64 {
-    let mut sum = Sum::default();
-    sum.add(0, bytes);
-    sum.finish(bytes.len() as u64)
 }

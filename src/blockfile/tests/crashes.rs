@@ -58,7 +58,7 @@ impl Schedule {
                 let tag = present.filter(|_| self.rng.u8(..4) > 0).unwrap_or(tag);
                 let index = self.rng.usize(..4);
                 let mut access = part(block, PARTS[index].0, PARTS[index].1, Some(tag));
-                if index % 2 == 0 && self.rng.bool() {
+                if index.is_multiple_of(2) && self.rng.bool() {
                     access.region.0[3] = 0..2;
                     return self.write(volume, access, tag, index..index + 2);
                 }
