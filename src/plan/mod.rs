@@ -1,0 +1,16 @@
+//! Checks a request, reduces it to loop nests, cuts it into tiles and chooses its route. Pure: no I/O, no driver.
+
+mod nest;
+mod race;
+mod route;
+mod selection;
+mod tile;
+mod walk;
+
+pub(crate) use nest::{DST, Nest, Nesting, SRC, nests};
+pub(crate) use race::{Access, check_races};
+pub(crate) use route::{Direction, Facts, Setting, choose, choose_stored};
+pub use route::{Route, RouteChoice};
+pub(crate) use selection::{IdList, Selection, Window};
+pub(crate) use tile::Tiling;
+pub(crate) use walk::Runs;

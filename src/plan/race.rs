@@ -1,0 +1,136 @@
+//! Finds two accesses of a transfer that touch the same bytes, where at least one writes.
+//!
+//! Inside one cache, coordinates decide, at a cost that grows with the ids. Only caches whose buffers overlap are
+//! compared run by run.
+
+use std::ops::Range;
+
+use super::{Nesting, SRC, Selection, nests};
+use crate::error::{Error, Result, error, try_vec};
+use crate::layout::{Axis, Placement};
+
+/// One side of one copy.
+pub(crate) struct Access<'a> {
+    pub placement: &'a Placement,
+    pub selection: &'a Selection,
+    /// Which copy, where the transfer has several.
+    pub copy: Option<usize>,
+    pub writes: bool,
+}
+
+impl Access<'_> {
+    fn describe(&self, position: u32) -> String {
+        let side = if self.writes { "dst" } else { "src" };
+        let unit = if self.selection.slots { "slots" } else { "blocks" };
+        let copy = self.copy.map_or(String::new(), |copy| format!("copies[{copy}]."));
+        format!("{copy}{side}_{unit}[{position}] (id {})", self.selection.ids.get(position.into()))
+    }
+
+    fn shares_rows_with(&self, other: &Self) -> bool {
+        [Axis::Layer, Axis::Kv, Axis::Head].into_iter().all(|axis| {
+            let (a, b) = (self.selection.window.range(axis), other.selection.window.range(axis));
+            a.start < b.end && b.start < a.end
+        })
+    }
+}
+
+/// Slots or bytes that one id of one access touches.
+struct Touch {
+    range: Range<u64>,
+    access: u32,
+    position: u32,
+}
+
+/// Refuses a transfer with a race. Ids on the device are not known here, and are not checked.
+pub(crate) fn check_races(mut accesses: Vec<Access<'_>>) -> Result<()> {
+    accesses.retain(|access| !access.selection.ids.on_device() && access.selection.bytes() > 0);
+    accesses.sort_by_key(|access| (access.placement.hull().start, access.placement.id()));
+    let caches: Vec<_> = accesses.chunk_by(|a, b| a.placement.id() == b.placement.id()).collect();
+    let written = |cache: &[Access<'_>]| cache.iter().any(|access| access.writes);
+    let mut by_bytes = vec![false; caches.len()];
+    for (index, &cache) in caches.iter().enumerate() {
+        let placement = cache[0].placement;
+        if written(cache) {
+            check_slots(cache)?;
+            by_bytes[index] |= placement.aliased();
+        }
+        let later = caches.iter().enumerate().skip(index + 1);
+        for (other, &near) in later.take_while(|(_, near)| near[0].placement.hull().start < placement.hull().end) {
+            if (written(cache) || written(near)) && placement.touches(near[0].placement) {
+                (by_bytes[index], by_bytes[other]) = (true, true);
+            }
+        }
+    }
+    let suspects = caches.iter().zip(by_bytes).filter(|(_, suspect)| *suspect).flat_map(|(cache, _)| *cache);
+    check_bytes(&suspects.collect::<Vec<_>>())
+}
+
+fn check_slots(accesses: &[Access<'_>]) -> Result<()> {
+    let count = accesses.iter().map(|access| access.selection.positions().len()).sum();
+    if count == 1 {
+        return Ok(());
+    }
+    let mut touches = try_vec(count, "ids to check")?;
+    for (index, Access { selection, .. }) in accesses.iter().enumerate() {
+        let (tokens, per_id) = (selection.window.range(Axis::Token), selection.tokens_per_id());
+        touches.extend(selection.positions().map(|position| {
+            let (first, slot) = (position as u64 * per_id, selection.ids.get(position as u64) * per_id);
+            let range = slot + tokens.start.saturating_sub(first)..slot + per_id.min(tokens.end - first);
+            Touch { range, access: index as u32, position: position as u32 }
+        }));
+    }
+    sweep(touches, |index| &accesses[index as usize], Access::shares_rows_with)
+}
+
+fn check_bytes(accesses: &[&Access<'_>]) -> Result<()> {
+    let planned = accesses.iter().map(|access| nests([access.selection; 2], Nesting::Following(SRC), [0; 2]));
+    let planned = planned.collect::<Result<Vec<_>>>()?;
+    let count = planned.iter().flatten().map(|nest| nest.runs() as usize).fold(0, usize::saturating_add);
+    let mut touches = try_vec(count, "runs to check in caches that share memory")?;
+    for (index, (Access { selection, placement, .. }, nests)) in accesses.iter().copied().zip(planned).enumerate() {
+        for nest in nests {
+            nest.walk([selection; 2], [placement.bases(); 2], |runs| {
+                let bytes = runs.elements * selection.layout.dtype().size();
+                let (access, position) = (index as u32, (runs.tokens[SRC] / selection.tokens_per_id()) as u32);
+                touches.extend(runs.pairs().map(|[start, _]| Touch { range: start..start + bytes, access, position }));
+                Ok(())
+            })?;
+        }
+    }
+    sweep(touches, |index| accesses[index as usize], |_, _| true)
+}
+
+/// Compares each touch with the earlier ones that are still open. Reads are never compared with reads.
+fn sweep<'a, 'b: 'a>(
+    mut touches: Vec<Touch>,
+    access: impl Fn(u32) -> &'a Access<'b>,
+    meet: impl Fn(&Access<'b>, &Access<'b>) -> bool,
+) -> Result<()> {
+    touches.sort_unstable_by_key(|touch| (touch.range.start, touch.access, touch.position));
+    let (mut reads, mut writes) = (Vec::<&Touch>::new(), Vec::<&Touch>::new());
+    for touch in &touches {
+        let this = access(touch.access);
+        writes.retain(|open| open.range.end > touch.range.start);
+        if this.writes {
+            reads.retain(|open| open.range.end > touch.range.start);
+        }
+        let mut rivals = writes.iter().chain(if this.writes { &reads[..] } else { &[] });
+        if let Some(rival) = rivals.find(|open| meet(access(open.access), this)) {
+            return Err(race(access(rival.access).describe(rival.position), this.describe(touch.position)));
+        }
+        match reads.last_mut() {
+            _ if this.writes => writes.push(touch),
+            Some(last) if last.access == touch.access && last.range.end <= touch.range.end => *last = touch,
+            _ => reads.push(touch),
+        }
+    }
+    Ok(())
+}
+
+fn race(first: String, second: String) -> Error {
+    error!(
+        InvalidArgument,
+        "{first} and {second} race: they overlap in memory and at least one is written; use distinct ids or \
+         buffers, or separate transfers"
+    )
+}

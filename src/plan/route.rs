@@ -1,0 +1,201 @@
+//! Chooses how a copy between two memories runs.
+
+use std::fmt;
+
+use super::{DST, SRC};
+use crate::error::{Error, Result, error};
+
+/// How a copy's bytes travel. Each value is also the C ABI's constant for it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Route {
+    /// Host threads copy between host memories.
+    Cpu = 1,
+    /// The driver copies each contiguous run, on a copy engine.
+    Plain = 2,
+    /// A kernel reads the source and writes the destination. Across PCIe it is held to a few thread blocks.
+    Kernel = 3,
+    /// A kernel permutes through a small ring in GPU memory, which a copy engine carries to or from pinned memory.
+    Ring = 4,
+    /// Host threads pass pageable memory through pinned staging.
+    Staged = 5,
+    /// Host threads read or write a file through staging.
+    File = 6,
+    /// NIXL reads or writes another process's memory.
+    Remote = 7,
+}
+
+impl Route {
+    pub(crate) const ALL: [Self; 7] =
+        [Self::Cpu, Self::Plain, Self::Kernel, Self::Ring, Self::Staged, Self::File, Self::Remote];
+
+    pub(crate) fn index(self) -> usize {
+        self as usize - 1
+    }
+
+    /// Whether the GPU does all the work, so that the copy can be queued on a stream without a wait.
+    pub(crate) fn is_gpu_only(self) -> bool {
+        matches!(self, Self::Plain | Self::Kernel | Self::Ring)
+    }
+}
+
+impl fmt::Display for Route {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(["cpu", "plain", "kernel", "ring", "staged", "file", "remote"][self.index()])
+    }
+}
+
+impl TryFrom<u32> for Route {
+    type Error = Error;
+
+    fn try_from(value: u32) -> Result<Self> {
+        let found = Self::ALL.into_iter().find(|&route| route as u32 == value);
+        found.ok_or_else(|| error!(InvalidArgument, "route is {value}, which names no route"))
+    }
+}
+
+/// The route that a copy would take, and why.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct RouteChoice {
+    /// The route.
+    pub route: Route,
+    /// Why, in words for people.
+    pub reason: &'static str,
+    /// The longest run that is contiguous on both sides, in bytes of the host side, or else of the source.
+    pub run_bytes: u64,
+}
+
+/// Which sides of a copy are in GPU memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Direction {
+    /// Neither.
+    Host,
+    /// The destination.
+    Up,
+    /// The source.
+    Down,
+    /// Both.
+    Local,
+}
+
+impl Direction {
+    /// The side in host memory, or the source where both sides are alike.
+    pub fn host_side(self) -> usize {
+        if self == Self::Down { DST } else { SRC }
+    }
+}
+
+/// What the choice depends on.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Facts {
+    pub direction: Direction,
+    /// Whether there is a GPU and it can address both sides.
+    pub reachable: bool,
+    /// Whether bytes move unchanged: no cast, fill or scan.
+    pub verbatim: bool,
+    /// Whether only the GPU can read some ids or pointers.
+    pub device_tables: bool,
+    /// The bytes on the host side, or of the source where both sides are alike.
+    pub bytes: u64,
+    pub run_bytes: u64,
+    pub runs: u64,
+    /// Bytes that are contiguous on the host side alone.
+    pub host_run_bytes: u64,
+    pub setting: Setting,
+}
+
+/// Where a copy is submitted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Setting {
+    ContextStreams,
+    CallersStream,
+    /// A caller's stream that is being captured into a graph.
+    Capture,
+    /// One step of a long transfer, where throughput counts and latency does not.
+    Pipeline,
+}
+
+impl Facts {
+    /// Whether the copy ends so soon that latency matters more than its effect on a model.
+    pub fn is_small(&self) -> bool {
+        self.bytes <= SMALL && self.setting != Setting::Pipeline
+    }
+}
+
+/// A run this long keeps a copy engine at the link's speed (`offload`, `onboard`).
+const LONG_RUN: u64 = 512 << 10;
+/// Up to this size one kernel ends sooner than the ring's two steps, and is too brief to slow a model (the sweep).
+const SMALL: u64 = 8 << 20;
+/// Inside the GPU, one kernel beats a plain copy for each run unless runs are this long (`permute`).
+const LONG_LOCAL_RUN: u64 = 256 << 20;
+/// The driver makes a caller wait once about a thousand commands are pending on a stream.
+const QUEUE_DEPTH: u64 = 768;
+/// The smallest tile that fills a slot of the ring only half.
+const RING_STEP: u64 = 4 << 20;
+
+const NOT_CAPTURED: &str =
+    "it cannot be captured in a graph; only plain copies and kernels over device and pinned memory can";
+
+pub(crate) fn choose(facts: &Facts, demand: Option<Route>) -> Result<RouteChoice> {
+    let (route, reason) = demand.map_or_else(|| best(facts), |route| (route, "the caller demanded it"));
+    if let Some(obstacle) = obstacle(facts, route) {
+        let chosen = if demand.is_some() { "was demanded" } else { "is needed" };
+        return Err(error!(Unsupported, "route {route} {chosen}, but {obstacle}"));
+    }
+    Ok(RouteChoice { route, reason, run_bytes: facts.run_bytes })
+}
+
+/// The same for a copy with a file or another process on one side, which has just one `route`.
+pub(crate) fn choose_stored(route: Route, setting: Setting, demand: Option<Route>) -> Result<RouteChoice> {
+    match demand {
+        Some(other) if other != route => {
+            Err(error!(Unsupported, "route {other} was demanded, but only route {route} reaches that cache"))
+        }
+        _ if setting == Setting::Capture => Err(error!(Unsupported, "route {route} is needed, but {NOT_CAPTURED}")),
+        _ => Ok(RouteChoice { route, reason: "a side is not in this process's memory", run_bytes: 0 }),
+    }
+}
+
+fn best(facts: &Facts) -> (Route, &'static str) {
+    let fits = |commands: u64| facts.setting != Setting::CallersStream || commands <= QUEUE_DEPTH;
+    let plain =
+        |run_bytes: u64| facts.verbatim && (facts.runs == 1 || facts.run_bytes >= run_bytes) && fits(facts.runs);
+    match facts.direction {
+        _ if facts.reachable && facts.device_tables => {
+            (Route::Kernel, "only a kernel can read ids that are on the GPU")
+        }
+        Direction::Host if facts.reachable && facts.setting == Setting::Capture => {
+            (Route::Kernel, "host threads cannot be captured")
+        }
+        Direction::Host => (Route::Cpu, "both sides are in host memory"),
+        _ if !facts.reachable => (Route::Staged, "the GPU cannot address pageable memory"),
+        Direction::Local if plain(LONG_LOCAL_RUN) => (Route::Plain, "the copy is one run, or very long ones"),
+        Direction::Local => (Route::Kernel, "both sides are on the GPU, where one kernel moves every run"),
+        _ if plain(LONG_RUN) && (facts.runs == 1 || !facts.is_small()) => {
+            (Route::Plain, "runs are long enough for a copy engine")
+        }
+        _ if facts.is_small() => (Route::Kernel, "the copy is small, so one kernel ends soonest"),
+        _ if facts.setting == Setting::Capture => (Route::Kernel, "a captured copy cannot share the ring"),
+        _ if facts.host_run_bytes < LONG_RUN => (Route::Kernel, "runs in host memory are too short for a copy engine"),
+        _ if !fits(facts.bytes / facts.host_run_bytes.min(RING_STEP)) => {
+            (Route::Kernel, "the ring's many steps would overfill the caller's stream")
+        }
+        _ => (Route::Ring, "runs are long in host memory, but the GPU side needs a kernel"),
+    }
+}
+
+fn obstacle(facts: &Facts, route: Route) -> Option<&'static str> {
+    let crosses = matches!(facts.direction, Direction::Up | Direction::Down);
+    Some(match route {
+        Route::File | Route::Remote => "both sides are in this process's memory",
+        Route::Cpu if facts.direction != Direction::Host => "a side is in GPU memory",
+        Route::Staged | Route::Ring if !crosses => "it serves only copies between host and GPU memory",
+        Route::Plain | Route::Kernel | Route::Ring if !facts.reachable => "a side is not pinned or device memory",
+        Route::Plain if facts.direction == Direction::Host => "neither side is in GPU memory",
+        Route::Plain if !facts.verbatim => "a plain copy cannot convert elements",
+        Route::Plain | Route::Ring if facts.device_tables => "only a kernel can read ids that are on the GPU",
+        Route::Cpu | Route::Staged | Route::Ring if facts.setting == Setting::Capture => NOT_CAPTURED,
+        _ => return None,
+    })
+}

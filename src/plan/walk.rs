@@ -1,0 +1,102 @@
+//! Walks a loop nest on the host, giving the addresses of its runs.
+
+use super::nest::Loop;
+use super::{DST, Nest, SRC, Selection};
+use crate::error::Result;
+use crate::layout::{Axis, Step};
+
+/// Evenly spaced runs: all the turns of a nest's innermost loop, so that the caller's hot loop is its own.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Runs {
+    /// The first run's address on each side.
+    pub addresses: [u64; 2],
+    pub strides: [u64; 2],
+    pub count: u64,
+    /// Elements in each run.
+    pub elements: u64,
+    /// The place in a cast's table of scales.
+    pub scale: usize,
+    /// Where each side is in its sequence of tokens.
+    pub tokens: [u64; 2],
+}
+
+impl Runs {
+    /// The source and destination address of each run.
+    pub fn pairs(self) -> impl Iterator<Item = [u64; 2]> {
+        (0..self.count).map(move |turn| [SRC, DST].map(|side| self.addresses[side] + turn * self.strides[side]))
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Cursor {
+    steps: [Step; 2],
+    tokens: [u64; 2],
+    scale: u64,
+}
+
+struct Walk<'a, F> {
+    nest: &'a Nest,
+    sides: [&'a Selection; 2],
+    bases: [&'a [u64]; 2],
+    row: Loop,
+    visit: F,
+}
+
+impl Nest {
+    /// Calls `visit` for every run. `bases` holds the address of each buffer of each side.
+    pub fn walk(
+        &self,
+        sides: [&Selection; 2],
+        bases: [&[u64]; 2],
+        visit: impl FnMut(Runs) -> Result<()>,
+    ) -> Result<()> {
+        let even = |each: &Loop| each.tokens + each.scales + each.steps[SRC].buffers + each.steps[DST].buffers == 0;
+        let (row, outer) = match self.loops.split_first() {
+            Some((first, outer)) if even(first) => (*first, outer),
+            _ => (Loop { extent: 1, ..Loop::default() }, &self.loops[..]),
+        };
+        let mut walk = Walk { nest: self, sides, bases, row, visit };
+        let mut start = Cursor { steps: self.origins, tokens: self.first_tokens, scale: self.first_scale };
+        if outer.iter().all(|each| each.tokens == 0) {
+            walk.look_up(&mut start);
+        }
+        walk.descend(outer, start)
+    }
+}
+
+impl<F: FnMut(Runs) -> Result<()>> Walk<'_, F> {
+    fn look_up(&self, cursor: &mut Cursor) {
+        for (side, selection) in self.sides.iter().enumerate() {
+            let (block, token) = selection.locate(cursor.tokens[side]);
+            let layout = &selection.layout;
+            cursor.steps[side] =
+                cursor.steps[side] + layout.map(Axis::Block).at(block) + layout.map(Axis::Token).at(token);
+        }
+    }
+
+    fn descend(&mut self, loops: &[Loop], at: Cursor) -> Result<()> {
+        let Some((outer, inner)) = loops.split_last() else {
+            return (self.visit)(Runs {
+                addresses: [SRC, DST]
+                    .map(|side| self.bases[side][at.steps[side].buffers as usize] + at.steps[side].bytes),
+                strides: self.row.steps.map(|step| step.bytes),
+                count: self.row.extent,
+                elements: self.nest.run,
+                scale: at.scale as usize,
+                tokens: at.tokens,
+            });
+        };
+        for turn in 0..outer.extent {
+            let mut next = Cursor {
+                steps: [SRC, DST].map(|side| at.steps[side] + outer.steps[side] * turn),
+                tokens: at.tokens.map(|token| token + outer.tokens * turn),
+                scale: at.scale + outer.scales * turn,
+            };
+            if outer.tokens > 0 {
+                self.look_up(&mut next);
+            }
+            self.descend(inner, next)?;
+        }
+        Ok(())
+    }
+}
