@@ -1,0 +1,192 @@
+//! One GPU's primary context, borrowed for the length of a call.
+
+use std::ffi::{CStr, c_int, c_uint};
+use std::marker::PhantomData;
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use cudarc::driver::sys::{CUcontext, CUdevice_attribute as Attribute, CUstreamCaptureMode};
+
+use super::driver::{Driver, call};
+use super::kernel::Modules;
+use super::stream::EventPool;
+use crate::error::{Result, error};
+
+/// What the CUDA driver offers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DriverInfo {
+    /// The newest CUDA that it supports, as 1000 × major + 10 × minor.
+    pub version: u32,
+    /// How many GPUs it shows.
+    pub devices: u32,
+    /// Whether it has `cuMemcpyBatchAsync`.
+    pub batch_copy: bool,
+}
+
+impl DriverInfo {
+    /// Loads the driver and asks it. With no driver or no GPU, the error says what is missing.
+    pub fn query() -> Result<Self> {
+        let driver = Driver::get()?;
+        let mut devices = 0;
+        // SAFETY: the pointer is to a local.
+        unsafe { call!(driver, "counting GPUs", device_get_count(&mut devices)) }?;
+        // SAFETY: the functions are only looked up, never called.
+        let has = |symbol| unsafe { driver.optional::<unsafe extern "C" fn()>(symbol) }.is_some();
+        let batch_copy = has("cuMemcpyBatchAsync_v2") || has("cuMemcpyBatchAsync");
+        Ok(Self { version: driver.version()? as u32, devices: devices as u32, batch_copy })
+    }
+}
+
+/// One GPU.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DeviceInfo {
+    /// Its product name.
+    pub name: String,
+    /// Its memory.
+    pub memory_bytes: u64,
+    /// Its streaming multiprocessors.
+    pub multiprocessors: u32,
+    /// 10 × major + minor.
+    pub compute_capability: u32,
+}
+
+impl DeviceInfo {
+    /// Describes GPU `ordinal`, without making a context on it.
+    pub fn query(ordinal: u32) -> Result<Self> {
+        let (driver, handle) = find(ordinal)?;
+        let attribute = |attribute: Attribute| {
+            let mut value = 0;
+            // SAFETY: the pointer is to a local.
+            unsafe { call!(driver, "describing a GPU", device_get_attribute(&mut value, attribute as c_uint, handle)) }
+                .map(|()| value as u32)
+        };
+        let (mut name, mut memory) = ([0u8; 256], 0);
+        // SAFETY: the driver writes at most 255 bytes of `name`, and `memory`.
+        unsafe {
+            call!(driver, "naming a GPU", device_get_name(name.as_mut_ptr().cast(), 255, handle))?;
+            call!(driver, "sizing a GPU", device_total_mem(&mut memory, handle))?;
+        }
+        Ok(Self {
+            name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned(),
+            memory_bytes: memory as u64,
+            multiprocessors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
+            compute_capability: 10 * attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
+                + attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
+        })
+    }
+}
+
+fn find(ordinal: u32) -> Result<(&'static Driver, c_int)> {
+    let (driver, devices) = (Driver::get()?, DriverInfo::query()?.devices);
+    if ordinal >= devices {
+        return Err(error!(NoGpu, "device is {ordinal}, but the driver shows {devices} GPUs, numbered from 0"));
+    }
+    let mut handle = 0;
+    // SAFETY: the pointer is to a local.
+    unsafe { call!(driver, "finding the GPU", device_get(&mut handle, ordinal as c_int)) }?;
+    Ok((driver, handle))
+}
+
+/// A reference to a GPU's primary context, with the kernels and events made in it.
+pub(crate) struct Device {
+    pub(super) driver: &'static Driver,
+    pub(super) handle: c_int,
+    context: CUcontext,
+    pub(super) modules: Modules,
+    pub(super) events: EventPool,
+    process: u32,
+    pub ordinal: u32,
+    pub info: DeviceInfo,
+}
+
+// SAFETY: the driver's handles may be used from any thread.
+unsafe impl Send for Device {}
+// SAFETY: as above, and the pools lock for themselves.
+unsafe impl Sync for Device {}
+
+impl Device {
+    pub fn open(ordinal: u32) -> Result<Arc<Self>> {
+        let (driver, handle) = find(ordinal)?;
+        let info = DeviceInfo::query(ordinal)?;
+        if info.compute_capability < 75 {
+            return Err(error!(NoGpu, "device {ordinal} ({}) is older than compute capability 7.5", info.name));
+        }
+        let mut context = null_mut();
+        // SAFETY: the pointer is to a local.
+        unsafe { call!(driver, "retaining the GPU's primary context", primary_ctx_retain(&mut context, handle)) }?;
+        let (modules, events, process) = (Modules::default(), EventPool::default(), std::process::id());
+        Ok(Arc::new(Self { driver, handle, context, modules, events, process, ordinal, info }))
+    }
+
+    /// Makes the context current on this thread until the guard is dropped.
+    pub fn enter(self: &Arc<Self>) -> Result<Entered<'_>> {
+        Ok(Entered { device: self, _current: self.push()? })
+    }
+
+    /// Runs a destructor's driver calls. If the context cannot be entered, as after a fork, there is nothing to free.
+    pub(super) fn clean_up(&self, free: impl FnOnce(&Driver)) {
+        if let Ok(_current) = self.push() {
+            free(self.driver);
+        }
+    }
+
+    fn push(&self) -> Result<Current> {
+        if self.process != std::process::id() {
+            return Err(error!(Unsupported, "CUDA cannot be used after a fork; start the process with exec or spawn"));
+        }
+        let driver = self.driver;
+        // SAFETY: the context is retained until `self` is dropped.
+        unsafe { call!(driver, "entering the GPU's context", ctx_push_current(self.context)) }?;
+        // In any stricter mode, an event query or an allocation here would spoil a capture on an unrelated stream.
+        let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED as c_uint;
+        // SAFETY: the pointer is to a local.
+        let exchanged = unsafe { (driver.thread_exchange_stream_capture_mode)(&mut mode) } == 0;
+        Ok(Current { driver, mode: exchanged.then_some(mode), _thread: PhantomData })
+    }
+}
+
+impl Drop for Device {
+    fn drop(&mut self) {
+        self.clean_up(|driver| {
+            self.events.destroy(driver);
+            self.modules.unload(driver);
+        });
+        if self.process == std::process::id() {
+            // SAFETY: this gives back the one reference that `open` took.
+            unsafe { (self.driver.primary_ctx_release)(self.handle) };
+        }
+    }
+}
+
+/// Restores the thread's context and capture mode when dropped.
+struct Current {
+    driver: &'static Driver,
+    mode: Option<c_uint>,
+    _thread: PhantomData<*const ()>,
+}
+
+impl Drop for Current {
+    fn drop(&mut self) {
+        // SAFETY: both undo what `push` did on this thread.
+        unsafe {
+            if let Some(mode) = &mut self.mode {
+                (self.driver.thread_exchange_stream_capture_mode)(mode);
+            }
+            (self.driver.ctx_pop_current)(&mut null_mut());
+        }
+    }
+}
+
+/// Proof that a device's context is current. The driver's operations are its methods.
+pub(crate) struct Entered<'a> {
+    pub device: &'a Arc<Device>,
+    _current: Current,
+}
+
+impl Entered<'_> {
+    pub(super) fn driver(&self) -> &'static Driver {
+        self.device.driver
+    }
+}

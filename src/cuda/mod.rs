@@ -1,0 +1,20 @@
+//! The only code that calls the CUDA driver.
+
+pub(crate) mod batch;
+mod device;
+mod driver;
+mod graph;
+pub(crate) mod ipc;
+mod kernel;
+mod memory;
+mod params;
+mod stream;
+
+pub(crate) use device::{Device, Entered};
+pub use device::{DeviceInfo, DriverInfo};
+pub(crate) use graph::Capture;
+pub(crate) use kernel::{Grid, Kernel};
+pub(crate) use memory::{DeviceMemory, Pointee, Registration};
+pub(crate) use params::{AxisMap, Divisor, IdForm, Loop, Side, Step, Walk, WalkKernel};
+pub use stream::Stream;
+pub(crate) use stream::{Event, OwnedStream, Urgency};
