@@ -1,0 +1,96 @@
+//! Anonymous host memory, on huge pages where the system grants them.
+
+use std::ffi::c_void;
+use std::ptr::null_mut;
+
+use rustix::io::Errno;
+use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
+use rustix::param::page_size;
+
+use crate::error::{Error, Result, error, require};
+
+const HUGE_PAGE: u64 = 2 << 20;
+/// The least that one more thread is started to touch (`pin_alloc`).
+const TOUCH_SHARE: u64 = 32 << 20;
+const MAX_NUMA_NODES: u32 = 1024;
+
+/// Zeroed pages, unmapped on drop. The size is rounded up to a page and no further.
+pub(super) struct Mapping {
+    address: u64,
+    bytes: u64,
+}
+
+impl Mapping {
+    pub fn new(bytes: u64, alignment: u64, numa_node: Option<u32>) -> Result<Self> {
+        let page = page_size() as u64;
+        let alignment = alignment.max(if bytes >= HUGE_PAGE { HUGE_PAGE } else { page });
+        let (rounded, slack) = (bytes.next_multiple_of(page), alignment - page);
+        let protection = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the kernel picks an address that nothing uses.
+        let start = unsafe { mmap_anonymous(null_mut(), (rounded + slack) as usize, protection, MapFlags::PRIVATE) }
+            .map_err(|cause| Error::io(format_args!("allocating {bytes} bytes of host memory"), cause))?
+            as u64;
+        let address = start.next_multiple_of(alignment);
+        drop(Self { address: start, bytes: address - start });
+        drop(Self { address: address + rounded, bytes: slack - (address - start) });
+        let mapping = Self { address, bytes: rounded };
+        // Huge pages are a wish: a kernel without them refuses, and small pages serve.
+        _ = mapping.advise(0, rounded, Advice::LinuxHugepage);
+        numa_node.map_or(Ok(()), |node| mapping.bind(node))?;
+        Ok(mapping)
+    }
+
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+
+    fn advise(&self, offset: u64, bytes: u64, advice: Advice) -> rustix::io::Result<()> {
+        // SAFETY: the range is inside this mapping, and no advice used here changes its contents.
+        unsafe { madvise((self.address + offset) as *mut c_void, bytes as usize, advice) }
+    }
+
+    fn bind(&self, node: u32) -> Result<()> {
+        require!(node < MAX_NUMA_NODES, "numa_node is {node}, but nodes are numbered below {MAX_NUMA_NODES}");
+        let mut mask = [0u64; MAX_NUMA_NODES as usize / 64];
+        mask[node as usize / 64] = 1 << (node % 64);
+        let (policy, bits) = (libc::MPOL_BIND as u64, u64::from(MAX_NUMA_NODES) + 1);
+        // SAFETY: the range is this mapping, and the kernel reads one bit fewer of the mask than it is told.
+        if unsafe { libc::syscall(libc::SYS_mbind, self.address, self.bytes, policy, mask.as_ptr(), bits, 0u64) } == 0 {
+            return Ok(());
+        }
+        let cause = std::io::Error::last_os_error();
+        match cause.raw_os_error() {
+            // A kernel without NUMA has just node 0.
+            Some(libc::ENOSYS) if node == 0 => Ok(()),
+            Some(libc::EINVAL | libc::ENOSYS) => {
+                Err(error!(InvalidArgument, "numa_node is {node}, but this process may use no such node"))
+            }
+            _ => Err(Error::io(format_args!("binding memory to NUMA node {node}"), cause)),
+        }
+    }
+
+    /// Faults the pages in from several threads. Pinning would do it from one, which is most of its cost.
+    pub fn touch(&self, threads: usize) -> Result<()> {
+        let share = self.bytes.div_ceil(threads as u64).max(TOUCH_SHARE).next_multiple_of(HUGE_PAGE);
+        let touch = move |offset: u64| self.advise(offset, share.min(self.bytes - offset), Advice::LinuxPopulateWrite);
+        let exhausted = std::thread::scope(|scope| {
+            // Pages that a thread could not be started for, or that an old kernel will not populate, fault when pinned.
+            let others: Vec<_> = (share..self.bytes)
+                .step_by(share as usize)
+                .filter_map(|offset| std::thread::Builder::new().spawn_scoped(scope, move || touch(offset)).ok())
+                .collect();
+            let own = touch(0);
+            others.into_iter().filter_map(|other| other.join().ok()).chain([own]).any(|done| done == Err(Errno::NOMEM))
+        });
+        if exhausted { Err(error!(OutOfMemory, "out of host memory for {} bytes", self.bytes)) } else { Ok(()) }
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        if self.bytes > 0 {
+            // SAFETY: the pages are ours, and nothing refers to them any more.
+            _ = unsafe { munmap(self.address as *mut c_void, self.bytes as usize) };
+        }
+    }
+}

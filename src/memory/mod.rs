@@ -1,0 +1,13 @@
+//! Allocators, borrowed memory and staging.
+
+mod buffer;
+mod detect;
+mod host;
+mod scratch;
+mod staging;
+
+pub(crate) use buffer::Releaser;
+pub use buffer::{AllocateOptions, BorrowOptions, Buffer, Release, Tier};
+pub(crate) use detect::{Detector, Extent};
+pub(crate) use scratch::{Scratch, ScratchPool};
+pub(crate) use staging::{Slot, Staging};

@@ -1,0 +1,57 @@
+//! Small pinned and device buffers for tables, reports and totals, kept so that a warm call allocates none.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::{AllocateOptions, Buffer, Tier};
+use crate::cuda::Entered;
+use crate::error::Result;
+
+const SMALLEST: u64 = 4096;
+/// What the pool keeps idle. Beyond it, a returned buffer is freed.
+const KEPT_BYTES: u64 = 64 << 20;
+
+#[derive(Default)]
+pub(crate) struct ScratchPool(Arc<Mutex<Vec<Buffer>>>);
+
+/// A buffer with arbitrary contents that goes back to its pool on drop. Keep it until the GPU is done with it.
+pub(crate) struct Scratch {
+    buffer: Buffer,
+    pool: Arc<Mutex<Vec<Buffer>>>,
+}
+
+impl ScratchPool {
+    pub fn take(&self, gpu: &Entered<'_>, tier: Tier, bytes: u64) -> Result<Scratch> {
+        let bytes = bytes.max(SMALLEST).next_power_of_two();
+        let idle = {
+            let mut idle = self.0.lock();
+            idle.iter()
+                .rposition(|buffer| (buffer.tier(), buffer.bytes()) == (tier, bytes))
+                .map(|at| idle.swap_remove(at))
+        };
+        let buffer =
+            idle.map_or_else(|| Buffer::allocate(Some(gpu), tier, bytes, &AllocateOptions::default(), 1), Ok)?;
+        Ok(Scratch { buffer, pool: self.0.clone() })
+    }
+}
+
+impl Scratch {
+    pub fn address(&self) -> u64 {
+        self.buffer.extent().address
+    }
+
+    /// The address for kernels. Our own pinned memory is one registration, so it always has one.
+    pub fn device_address(&self) -> u64 {
+        self.buffer.extent().device_address.unwrap_or_default()
+    }
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        let mut idle = self.pool.lock();
+        if idle.iter().chain([&self.buffer]).map(Buffer::bytes).sum::<u64>() <= KEPT_BYTES {
+            idle.push(self.buffer.clone());
+        }
+    }
+}
