@@ -1,0 +1,212 @@
+//! A checked copy, fill or scan: what every executor takes.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::{Cache, Store};
+use crate::error::Result;
+use crate::layout::{Axis, Layout};
+use crate::memory::{Buffer, Tier};
+use crate::numeric::checksum::Sum;
+use crate::numeric::pattern::Pattern;
+use crate::plan::{self, Direction, Facts, Nest, Nesting, SRC, Selection, Setting, Window};
+
+/// What an operand's layout is laid over.
+#[derive(Clone, Debug)]
+pub(crate) enum Memory {
+    Cache(Cache),
+    /// One piece of memory inside one allocation or registration. Whoever makes the job keeps it alive.
+    Flat {
+        address: u64,
+        device_address: Option<u64>,
+        tier: Tier,
+    },
+    /// Buffers whose addresses are in a table that only the GPU reads. They count as device memory.
+    Table(u64),
+    /// None: an "address" is a place in a fill's pattern or in a checksum's stream.
+    Virtual,
+}
+
+/// One side of a job.
+#[derive(Clone, Debug)]
+pub(crate) struct Operand {
+    pub selection: Selection,
+    pub memory: Memory,
+    /// One for each id, for a store that keeps them.
+    pub tags: Option<Arc<Vec<u64>>>,
+}
+
+impl Operand {
+    pub fn new(selection: Selection, memory: Memory) -> Self {
+        Self { selection, memory, tags: None }
+    }
+
+    /// `selection` laid over a buffer of ours, such as a staging slot, from `offset` on.
+    pub fn within(selection: Selection, buffer: &Buffer, offset: u64) -> Self {
+        let extent = buffer.extent();
+        assert!(offset + selection.layout.buffer_bytes() <= extent.bytes && extent.seams.is_empty());
+        let device_address = extent.device_address.map(|address| address + offset);
+        Self::new(selection, Memory::Flat { address: extent.address + offset, device_address, tier: extent.tier })
+    }
+
+    pub fn layout(&self) -> &Layout {
+        &self.selection.layout
+    }
+
+    pub fn cache(&self) -> Option<&Cache> {
+        if let Memory::Cache(cache) = &self.memory { Some(cache) } else { None }
+    }
+
+    pub fn store(&self) -> Option<&Arc<dyn Store>> {
+        self.cache()?.store()
+    }
+
+    fn tier(&self) -> Option<Tier> {
+        match &self.memory {
+            Memory::Cache(cache) => Some(cache.tier()),
+            Memory::Flat { tier, .. } => Some(*tier),
+            Memory::Table(_) => Some(Tier::Device),
+            Memory::Virtual => None,
+        }
+    }
+
+    /// The address of each buffer, for the CPU and for plain copies.
+    pub(super) fn bases(&self) -> &[u64] {
+        match &self.memory {
+            Memory::Cache(cache) => cache.placement().bases(),
+            Memory::Flat { address, .. } => std::slice::from_ref(address),
+            Memory::Table(_) => &[],
+            Memory::Virtual => &[0],
+        }
+    }
+
+    /// The same for kernels, where they can reach the memory.
+    pub(super) fn device_bases(&self) -> Option<&[u64]> {
+        match &self.memory {
+            Memory::Cache(cache) => cache.device_bases(),
+            Memory::Flat { device_address, .. } => device_address.as_ref().map(std::slice::from_ref),
+            Memory::Table(_) | Memory::Virtual => Some(self.bases()),
+        }
+    }
+
+    fn narrow(&self, part: &Window) -> Self {
+        Self { selection: self.selection.narrow(part), memory: self.memory.clone(), tags: self.tags.clone() }
+    }
+}
+
+/// What a job does with each run.
+#[derive(Clone, Debug)]
+pub(crate) enum Op {
+    Copy,
+    /// The scale of the window's first (layer, kv) is `scales[first]`; a layer and a kv move on by `steps`.
+    Cast {
+        scales: Arc<[f32]>,
+        first: u64,
+        steps: [u64; 2],
+    },
+    /// The source is virtual, or for a constant anything of the right shape.
+    Fill(Pattern),
+    /// Adds to a total for each position of the destination, which is virtual. With a pattern, a total is 0 unless
+    /// a byte differs from it. Without, it is the checksum's sum.
+    Scan {
+        pattern: Option<Pattern>,
+        totals: Arc<Mutex<Vec<Sum>>>,
+    },
+}
+
+impl Op {
+    /// A copy from `src` to `dst` elements, which converts with a scale of 1 if they differ.
+    pub fn converting(src: &Layout, dst: &Layout) -> Self {
+        if src.dtype() == dst.dtype() {
+            Self::Copy
+        } else {
+            Self::Cast { scales: Arc::new([1.0]), first: 0, steps: [0; 2] }
+        }
+    }
+}
+
+/// Two operands of one shape, and what to do between them.
+#[derive(Clone, Debug)]
+pub(crate) struct Job {
+    pub op: Op,
+    pub src: Operand,
+    pub dst: Operand,
+}
+
+impl Job {
+    /// All of the job, in its own coordinates, which start at 0 on every axis.
+    pub fn window(&self) -> Window {
+        self.src.selection.window.at_origin()
+    }
+
+    /// The part that `part`, in the job's own coordinates, covers.
+    pub fn narrow(&self, part: &Window) -> Self {
+        let mut op = self.op.clone();
+        if let Op::Cast { first, steps, .. } = &mut op {
+            *first += part.start(Axis::Layer) * steps[0] + part.start(Axis::Kv) * steps[1];
+        }
+        Self { op, src: self.src.narrow(part), dst: self.dst.narrow(part) }
+    }
+
+    /// The two steps of the job through `staging`, which has the dtype of side `like`. That side's step is a copy.
+    pub fn through(self, staging: Operand, like: usize) -> [Self; 2] {
+        let (first, second) = if like == SRC { (Op::Copy, self.op) } else { (self.op, Op::Copy) };
+        [Self { op: first, src: self.src, dst: staging.clone() }, Self { op: second, src: staging, dst: self.dst }]
+    }
+
+    pub fn operands(&self) -> [&Operand; 2] {
+        [&self.src, &self.dst]
+    }
+
+    pub fn selections(&self) -> [&Selection; 2] {
+        [&self.src.selection, &self.dst.selection]
+    }
+
+    /// The payload, as the destination holds it.
+    pub fn bytes(&self) -> u64 {
+        self.dst.selection.bytes()
+    }
+
+    pub(super) fn nests(&self, nesting: Nesting) -> Result<Vec<Nest>> {
+        plan::nests(self.selections(), nesting, if let Op::Cast { steps, .. } = self.op { steps } else { [0; 2] })
+    }
+
+    pub(super) fn direction(&self) -> Direction {
+        let (src, dst) = (self.src.tier().or(self.dst.tier()), self.dst.tier().or(self.src.tier()));
+        match (src == Some(Tier::Device), dst == Some(Tier::Device)) {
+            (false, false) => Direction::Host,
+            (false, true) => Direction::Up,
+            (true, false) => Direction::Down,
+            (true, true) => Direction::Local,
+        }
+    }
+
+    pub(super) fn has_device_ids(&self) -> bool {
+        self.selections().iter().any(|side| side.ids.on_device())
+    }
+
+    /// What the choice of a route between two memories depends on.
+    pub(super) fn facts(&self, has_gpu: bool, setting: Setting) -> Result<Facts> {
+        let direction = self.direction();
+        let host = self.selections()[direction.host_side()];
+        let size = host.layout.dtype().size();
+        let longest = |nests: &[Nest]| nests.iter().map(|nest| nest.run * size).max().unwrap_or(0);
+        let nests = self.nests(Nesting::Interleaved)?;
+        Ok(Facts {
+            direction,
+            reachable: has_gpu && self.operands().iter().all(|side| side.device_bases().is_some()),
+            verbatim: matches!(self.op, Op::Copy | Op::Fill(Pattern::Constant(_))),
+            device_tables: self.has_device_ids()
+                || self.operands().iter().any(|side| matches!(side.memory, Memory::Table(_))),
+            bytes: host.bytes(),
+            run_bytes: longest(&nests),
+            runs: nests.iter().map(Nest::runs).sum(),
+            host_run_bytes: match direction {
+                Direction::Up | Direction::Down => longest(&plan::nests([host; 2], Nesting::Interleaved, [0; 2])?),
+                Direction::Host | Direction::Local => 0,
+            },
+            setting,
+        })
+    }
+}

@@ -1,0 +1,339 @@
+//! The state of one transfer: which pieces are waiting, running, queued on the GPU, or done.
+//!
+//! A piece is claimed once, either by a worker, which runs it to its end, or by a thread that queues it on a stream
+//! and leaves a mark. Whoever sees the last piece done ends the transfer. No callback runs under the lock.
+
+mod release;
+mod wait;
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::Instant;
+
+use parking_lot::{Condvar, Mutex, MutexGuard};
+
+use super::outcome::Outcome;
+use super::{Counter, Engine, LogLevel, Order, Queue, Task, TransferOptions, Worker};
+use crate::cuda::Event;
+use crate::error::{Error, ErrorKind, Result, catch, error};
+use crate::plan::Route;
+
+pub(super) struct Progress {
+    pub engine: Arc<Engine>,
+    pub priority: i32,
+    /// Orders transfers by age.
+    pub number: u64,
+    order: Order,
+    label: Option<String>,
+    began: Instant,
+    abandoned: AtomicBool,
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+/// One task of a copy.
+pub(super) struct Part {
+    /// Gone once the transfer ends, and with it the caches.
+    task: Option<Arc<dyn Task>>,
+    copy: usize,
+    stage: usize,
+    route: Route,
+    bytes: u64,
+    unclaimed: Range<usize>,
+}
+
+impl Part {
+    pub fn new(copy: usize, task: Arc<dyn Task>, route: Route, bytes: u64) -> Self {
+        Self { unclaimed: 0..task.pieces(), task: Some(task), copy, stage: 0, route, bytes }
+    }
+
+    pub fn task(&self) -> Option<Arc<dyn Task>> {
+        self.task.clone()
+    }
+
+    pub fn is_gpu(&self) -> bool {
+        self.task.as_ref().is_some_and(|task| task.as_gpu().is_some())
+    }
+}
+
+#[derive(Default)]
+struct Stage {
+    number: u32,
+    parts: Range<usize>,
+    held: bool,
+    /// How its pieces are ordered after the caller's work: the stream, and events that are not yet seen done.
+    after: Option<crate::Stream>,
+    gates: Vec<Arc<Event>>,
+    /// Whether its pieces go to the workers once the gates are open.
+    gated: bool,
+    /// Pieces that are neither done nor under a mark.
+    unqueued: usize,
+    marks: Vec<Mark>,
+}
+
+impl Stage {
+    fn is_done(&self) -> bool {
+        self.unqueued == 0 && self.marks.is_empty()
+    }
+}
+
+/// Pieces that are queued on a stream, and the event behind them.
+struct Mark {
+    event: Arc<Event>,
+    pieces: Vec<(usize, Range<usize>)>,
+}
+
+struct State {
+    /// In order of stage.
+    parts: Vec<Part>,
+    stages: Vec<Stage>,
+    /// The stage number of each copy.
+    stage_of: Vec<u32>,
+    /// Parts that workers may take pieces of.
+    offered: Vec<(Queue, VecDeque<usize>)>,
+    outcome: Outcome,
+    /// Pieces that are not done.
+    left: usize,
+    /// Marks and gated stages.
+    events: usize,
+    watched: bool,
+    ending: bool,
+    end: Option<Result<()>>,
+    signals: Vec<OwnedFd>,
+}
+
+/// One piece that a worker has claimed.
+pub(super) struct Piece {
+    task: Arc<dyn Task>,
+    part: usize,
+    index: usize,
+}
+
+impl State {
+    fn fail_pieces(&mut self, part: usize, pieces: Range<usize>, error: &Error) {
+        let Part { task, copy, .. } = &self.parts[part];
+        if let Some(task) = task.as_ref().filter(|_| !pieces.is_empty()) {
+            self.outcome.fail(*copy, task.positions(pieces), error.clone());
+        }
+    }
+
+    /// Counts claimed pieces of a part as done.
+    fn retire(&mut self, part: usize, pieces: usize) {
+        self.stages[self.parts[part].stage].unqueued -= pieces;
+        self.left -= pieces;
+    }
+
+    /// Takes in what the part's kernels found, such as ids out of range. Its pieces must be done.
+    fn collect_reports(&mut self, part: usize) {
+        let Part { task, copy, .. } = &self.parts[part];
+        for (position, error) in task.iter().filter_map(|task| task.as_gpu()).flat_map(|task| task.collect()) {
+            self.outcome.fail(*copy, position..position + 1, error);
+        }
+    }
+
+    /// Whether a stage has GPU pieces that may go and are not yet claimed.
+    fn can_push(&self, stage: usize) -> bool {
+        let Stage { held, unqueued, parts, .. } = &self.stages[stage];
+        !held
+            && *unqueued > 0
+            && self.parts[parts.clone()].iter().any(|part| !part.unclaimed.is_empty() && part.is_gpu())
+    }
+
+    fn stage(&self, number: u32) -> Result<usize> {
+        let found = self.stages.binary_search_by_key(&number, |stage| stage.number);
+        found.map_err(|_| error!(InvalidArgument, "stage is {number}, but no copy of the transfer is in that stage"))
+    }
+}
+
+impl Progress {
+    pub fn begin(
+        engine: &Arc<Engine>,
+        options: &TransferOptions<'_>,
+        order: Order,
+        gate: Option<Arc<Event>>,
+        mut parts: Vec<Part>,
+        stage_of: Vec<u32>,
+        outcome: Outcome,
+    ) -> Arc<Self> {
+        static NEXT_NUMBER: AtomicU64 = AtomicU64::new(0);
+        let mut numbers = stage_of.clone();
+        numbers.sort_unstable();
+        numbers.dedup();
+        parts.sort_by_key(|part| stage_of[part.copy]);
+        let mut next = 0;
+        let stages = numbers.into_iter().enumerate().map(|(index, number)| {
+            let (first, mut unqueued) = (next, 0);
+            for part in parts[first..].iter_mut().take_while(|part| stage_of[part.copy] == number) {
+                part.stage = index;
+                unqueued += part.unclaimed.len();
+                next += 1;
+            }
+            let (held, after, gates) = (options.held, order.stream(), gate.iter().cloned().collect());
+            Stage { number, parts: first..next, held, after, gates, unqueued, ..Stage::default() }
+        });
+        let stages: Vec<_> = stages.collect();
+        let left = stages.iter().map(|stage| stage.unqueued).sum();
+        engine.transfer_began();
+        Arc::new(Self {
+            engine: engine.clone(),
+            priority: options.priority,
+            number: NEXT_NUMBER.fetch_add(1, Ordering::Relaxed),
+            order,
+            label: options.label.map(str::to_owned),
+            began: Instant::now(),
+            abandoned: AtomicBool::new(false),
+            changed: Condvar::new(),
+            state: Mutex::new(State {
+                parts,
+                stages,
+                stage_of,
+                offered: Vec::new(),
+                outcome,
+                left,
+                events: 0,
+                watched: false,
+                ending: false,
+                end: None,
+                signals: Vec::new(),
+            }),
+        })
+    }
+
+    /// The next piece for `queue`, and whether there may be more.
+    pub fn claim(&self, queue: Queue) -> (Option<Piece>, bool) {
+        let State { offered, parts, .. } = &mut *self.state.lock();
+        let Some((_, line)) = offered.iter_mut().find(|(offered, _)| *offered == queue) else { return (None, false) };
+        let mut piece = None;
+        while let Some(&part) = line.front() {
+            if piece.is_none() {
+                piece = parts[part].unclaimed.next().zip(parts[part].task()).map(|(index, task)| Piece {
+                    task,
+                    part,
+                    index,
+                });
+            }
+            if !parts[part].unclaimed.is_empty() {
+                break;
+            }
+            line.pop_front();
+        }
+        (piece, !line.is_empty())
+    }
+
+    pub fn run(&self, piece: Piece) {
+        let Piece { task, part, index } = piece;
+        let done = self.profiled(|| task.run(index, &Worker { progress: self, part }));
+        drop(task);
+        let mut state = self.state.lock();
+        if let Err(error) = done {
+            state.fail_pieces(part, index..index + 1, &error);
+            self.abandon(&mut state, &error, |_| true);
+        }
+        state.retire(part, 1);
+        let stage = state.parts[part].stage;
+        if state.stages[stage].unqueued == 0 {
+            self.settle(&mut state);
+        }
+    }
+
+    /// Does work inside an NVTX range under the caller's label, which profilers extend to the GPU work queued in it.
+    fn profiled<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let Some(label) = &self.label else { return catch(work) };
+        nvtx::range_push!("{}", label.escape_debug());
+        let done = catch(work);
+        nvtx::range_pop!();
+        done
+    }
+
+    pub fn fail(&self, part: usize, positions: Range<usize>, error: Error) {
+        let mut state = self.state.lock();
+        let copy = state.parts[part].copy;
+        state.outcome.fail(copy, positions, error);
+    }
+
+    pub fn is_abandoned(&self) -> bool {
+        self.abandoned.load(Ordering::Relaxed)
+    }
+
+    /// Fails every unclaimed piece of the stages that `doomed` picks.
+    fn abandon(&self, state: &mut State, error: &Error, doomed: impl Fn(&Stage) -> bool) {
+        if state.stages.iter().all(&doomed) {
+            self.abandoned.store(true, Ordering::Relaxed);
+        }
+        for part in 0..state.parts.len() {
+            if doomed(&state.stages[state.parts[part].stage]) {
+                let pieces = std::mem::take(&mut state.parts[part].unclaimed);
+                state.fail_pieces(part, pieces.clone(), error);
+                state.retire(part, pieces.len());
+            }
+        }
+        self.changed.notify_all();
+    }
+
+    pub fn cancel(&self) {
+        let mut state = self.state.lock();
+        self.abandon(&mut state, &error!(Cancelled, "the transfer was cancelled"), |_| true);
+        self.settle(&mut state);
+    }
+
+    /// Cancels the stages that are still held, once nobody is left who could let them go.
+    pub fn cancel_held(&self) {
+        let mut state = self.state.lock();
+        if state.stages.iter().any(|stage| stage.held) {
+            self.abandon(&mut state, &error!(Cancelled, "the transfer was freed with stages held"), |stage| stage.held);
+            self.settle(&mut state);
+        }
+    }
+
+    /// Tells waiters of a change, and ends the transfer if nothing is left. Memory is released before the end shows.
+    fn settle(&self, state: &mut MutexGuard<'_, State>) {
+        if state.left > 0 || std::mem::replace(&mut state.ending, true) {
+            self.changed.notify_all();
+            return;
+        }
+        (0..state.parts.len()).for_each(|part| state.collect_reports(part));
+        let State { parts, outcome, .. } = &mut **state;
+        let tasks: Vec<_> = parts.iter_mut().map(|part| part.task.take()).collect();
+        let end = outcome.summary(|_| true).map_err(|error| error.labelled(self.label.as_deref()));
+        self.count(parts, outcome);
+        MutexGuard::unlocked(state, || {
+            drop(tasks);
+            self.announce(&end);
+        });
+        state.end = Some(end);
+        state.signals.drain(..).for_each(|signal| wait::raise(&signal));
+        self.changed.notify_all();
+        MutexGuard::unlocked(state, || self.engine.transfer_ended());
+    }
+
+    fn count(&self, parts: &[Part], outcome: &Outcome) {
+        let (counters, failed) = (&self.engine.counters, outcome.failed_copies());
+        let nanoseconds = self.began.elapsed().as_nanos() as u64;
+        for route in Route::ALL.into_iter().filter(|&route| parts.iter().any(|part| part.route == route)) {
+            let on_route = || parts.iter().filter(|part| part.route == route);
+            counters.add(Counter::Transfers, route, 1);
+            counters.add(Counter::Nanoseconds, route, nanoseconds);
+            counters.add(Counter::Failures, route, on_route().any(|part| failed[part.copy]).into());
+            counters.add(
+                Counter::Bytes,
+                route,
+                on_route().filter(|part| !failed[part.copy]).map(|part| part.bytes).sum(),
+            );
+        }
+    }
+
+    fn announce(&self, end: &Result<()>) {
+        match end {
+            Ok(()) => {
+                self.engine.log(LogLevel::Debug, format_args!("{:?}: done", self.label.as_deref().unwrap_or_default()))
+            }
+            Err(error) if error.kind() == ErrorKind::Cancelled => {
+                self.engine.log(LogLevel::Debug, format_args!("{error}"))
+            }
+            Err(error) => self.engine.log(LogLevel::Error, format_args!("{error}")),
+        }
+    }
+}

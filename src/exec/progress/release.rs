@@ -1,0 +1,228 @@
+//! Lets a stage go: small GPU work is queued at once, and the rest goes to the workers when its gates are open.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::Arc;
+
+use parking_lot::MutexGuard;
+
+use super::{Mark, Part, Piece, Progress, State};
+use crate::cuda::{Entered, Stream};
+use crate::error::{Result, require};
+use crate::exec::lanes::Placing;
+use crate::exec::{Order, knob};
+use crate::plan::Direction;
+
+/// Up to this much crosses the link without a worker's help, which saves two thread wake-ups. It takes under a
+/// millisecond, so priority and cancel lose little.
+const EAGER_BYTES: u64 = 32 << 20;
+
+type Locked<'a> = MutexGuard<'a, State>;
+
+fn direction(part: &Part) -> Option<Direction> {
+    Some(part.task.as_ref()?.as_gpu()?.direction())
+}
+
+fn link_bytes(parts: &[Part]) -> u64 {
+    parts.iter().filter(|part| direction(part).is_some_and(|way| way != Direction::Local)).map(|part| part.bytes).sum()
+}
+
+impl Progress {
+    /// Starts a new transfer.
+    pub fn release_unheld(self: &Arc<Self>, gpu: Option<&Entered<'_>>) {
+        let mut state = self.state.lock();
+        let small = link_bytes(&state.parts) <= knob("K_EAGER", EAGER_BYTES);
+        for stage in 0..state.stages.len() {
+            if !state.stages[stage].held {
+                self.release(&mut state, gpu, stage, small);
+            }
+        }
+        self.settle(&mut state);
+    }
+
+    /// Lets a held stage go, after the work now queued on `after`.
+    pub fn ready(self: &Arc<Self>, number: u32, after: Option<Stream>) -> Result<()> {
+        let gpu = if after.is_some() { Some(self.engine.enter()?) } else { self.engine.enter_if_any()? };
+        let gate = gpu.as_ref().zip(after).map(|(gpu, stream)| {
+            gpu.refuse_capture(stream, "letting a stage go")?;
+            gpu.record(stream).map(Arc::new)
+        });
+        let gate = gate.transpose()?;
+        let mut state = self.state.lock();
+        let index = state.stage(number)?;
+        let stage = &mut state.stages[index];
+        require!(stage.held, "stage {number} is not held: it was let go already, or the transfer holds no stages");
+        stage.held = false;
+        stage.after = after.or(stage.after);
+        stage.gates.extend(gate);
+        let small = link_bytes(&state.parts[state.stages[index].parts.clone()]) <= EAGER_BYTES;
+        self.release(&mut state, gpu.as_ref(), index, small);
+        self.settle(&mut state);
+        if self.is_abandoned() { self.result_of(&state, Some(index)) } else { Ok(()) }
+    }
+
+    fn release(self: &Arc<Self>, state: &mut Locked<'_>, gpu: Option<&Entered<'_>>, stage: usize, small: bool) {
+        if let Some(gpu) = gpu {
+            if matches!(self.order, Order::On(_)) {
+                self.push(state, gpu, stage, |_| true);
+            } else if !self.engine.lanes.is_crowded() {
+                self.push(state, gpu, stage, |way| small || way == Direction::Local);
+            }
+        }
+        if state.stages[stage].unqueued == 0 {
+            return;
+        }
+        if gpu.is_none_or(|gpu| self.gates_are_open(state, gpu, stage)) {
+            return self.offer(state, stage, true);
+        }
+        state.stages[stage].gated = true;
+        self.add_event(state, true);
+    }
+
+    /// Queues the stage's unclaimed GPU pieces, of the directions that `wanted` picks, from this thread.
+    pub(super) fn push(
+        self: &Arc<Self>,
+        state: &mut Locked<'_>,
+        gpu: &Entered<'_>,
+        stage: usize,
+        wanted: impl Fn(Direction) -> bool,
+    ) {
+        for way in
+            [Direction::Local, Direction::Up, Direction::Down, Direction::Host].into_iter().filter(|&way| wanted(way))
+        {
+            let (mut pieces, mut tasks) = (Vec::new(), Vec::new());
+            for index in state.stages[stage].parts.clone() {
+                let part = &mut state.parts[index];
+                if !part.unclaimed.is_empty() && direction(part) == Some(way) {
+                    pieces.push((index, std::mem::take(&mut part.unclaimed)));
+                    tasks.extend(part.task());
+                }
+            }
+            if pieces.is_empty() {
+                continue;
+            }
+            let (gates, after) = (state.stages[stage].gates.clone(), state.stages[stage].after);
+            let placing = Placing {
+                way,
+                urgent: self.priority > 0,
+                on_callers: matches!(self.order, Order::On(_)),
+                after,
+                gates: &gates,
+            };
+            let queued = MutexGuard::unlocked(state, || {
+                let tasks = tasks;
+                let work =
+                    tasks.iter().filter_map(|task| task.as_gpu()).zip(pieces.iter().map(|(_, range)| range.clone()));
+                self.profiled(|| self.engine.lanes.queue_tracked(&self.engine, gpu, &placing, work))
+            });
+            state.stages[stage].unqueued -= pieces.iter().map(|(_, range)| range.len()).sum::<usize>();
+            match queued {
+                Ok(event) => {
+                    state.stages[stage].marks.push(Mark { event, pieces });
+                    self.engine.lanes.marks_changed(1);
+                    self.add_event(state, false);
+                }
+                Err(error) => self.retire_queued(state, &pieces, Err(error)),
+            }
+        }
+    }
+
+    fn retire_queued(&self, state: &mut State, pieces: &[(usize, Range<usize>)], result: Result<()>) {
+        for (part, range) in pieces {
+            state.left -= range.len();
+            _ = result.as_ref().inspect_err(|error| state.fail_pieces(*part, range.clone(), error));
+        }
+        _ = result.inspect_err(|error| self.abandon(state, error, |_| true));
+    }
+
+    fn add_event(self: &Arc<Self>, state: &mut State, hurry: bool) {
+        state.events += 1;
+        let newly_watched = !std::mem::replace(&mut state.watched, true);
+        if newly_watched || hurry {
+            self.engine.monitor.watch(newly_watched.then(|| self.clone()), hurry);
+        }
+        // A waiter that was asleep now has an event to poll.
+        self.changed.notify_all();
+    }
+
+    /// A gate that fails abandons the transfer, and then counts as open.
+    fn gates_are_open(&self, state: &mut State, gpu: &Entered<'_>, stage: usize) -> bool {
+        while let Some(gate) = state.stages[stage].gates.last() {
+            match gate.is_done(gpu) {
+                Ok(false) => return false,
+                Ok(true) => {}
+                Err(error) => self.abandon(state, &error, |_| true),
+            }
+            state.stages[stage].gates.pop();
+        }
+        true
+    }
+
+    /// Hands the stage's unclaimed pieces to the workers. With `here`, this thread runs a brief one itself.
+    fn offer(self: &Arc<Self>, state: &mut Locked<'_>, stage: usize, here: bool) {
+        let here = here && state.parts.len() == 1;
+        for part in state.stages[stage].parts.clone() {
+            let Some(task) = state.parts[part].task().filter(|_| !state.parts[part].unclaimed.is_empty()) else {
+                continue;
+            };
+            if let Some(index) = (here && task.is_brief()).then(|| state.parts[part].unclaimed.next()).flatten() {
+                MutexGuard::unlocked(state, || self.run(Piece { task, part, index }));
+                continue;
+            }
+            let queue = task.queue();
+            drop(task);
+            let at = state.offered.iter().position(|(offered, _)| *offered == queue).unwrap_or_else(|| {
+                state.offered.push((queue, VecDeque::new()));
+                state.offered.len() - 1
+            });
+            let line = &mut state.offered[at].1;
+            line.insert(line.partition_point(|&other| other < part), part);
+            if let Err(error) = MutexGuard::unlocked(state, || self.engine.workers.offer(queue, self)) {
+                self.abandon(state, &error, |_| true);
+            }
+        }
+    }
+
+    /// Retires the marks that the GPU has passed, and offers the stages whose gates have opened.
+    pub(super) fn poll(self: &Arc<Self>, state: &mut Locked<'_>) {
+        if state.events == 0 {
+            return;
+        }
+        // If the context cannot be entered, nothing is known about the work, so it still counts as in flight.
+        let Ok(gpu) = self.engine.enter() else { return };
+        let (mut changed, mut blocked_gate) = (false, None);
+        for stage in 0..state.stages.len() {
+            while let Some(mark) = state.stages[stage].marks.last() {
+                let done = mark.event.is_done(&gpu);
+                let Some(mark) = state.stages[stage].marks.pop_if(|_| done != Ok(false)) else { break };
+                self.retire_queued(state, &mark.pieces, done.map(drop));
+                self.engine.lanes.marks_changed(-1);
+                (state.events, changed) = (state.events - 1, true);
+            }
+            let gate = state.stages[stage].gates.last().map(Arc::as_ptr);
+            if !state.stages[stage].gated || gate.is_some() && gate == blocked_gate && state.stages[stage].unqueued > 0
+            {
+                continue;
+            }
+            if state.stages[stage].unqueued == 0 || self.gates_are_open(state, &gpu, stage) {
+                state.stages[stage].gated = false;
+                (state.events, changed) = (state.events - 1, true);
+                self.offer(state, stage, false);
+            } else {
+                blocked_gate = gate;
+            }
+        }
+        drop(gpu);
+        if changed {
+            self.settle(state);
+        }
+    }
+
+    /// The monitor's poll: `None` once there is nothing to watch, or else whether anything hangs on the next poll.
+    pub fn check_in(self: &Arc<Self>) -> Option<bool> {
+        let mut state = self.state.lock();
+        self.poll(&mut state);
+        state.watched = state.events > 0;
+        state.watched.then(|| !state.signals.is_empty() || state.stages.iter().any(|stage| stage.gated))
+    }
+}

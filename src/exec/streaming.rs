@@ -1,0 +1,105 @@
+//! The CPU's copy loops, with streaming stores where the processor has them.
+
+use std::ptr::copy_nonoverlapping;
+
+use crate::plan::Runs;
+
+/// Copies runs of `bytes`. After a call with `stream`, [`fence`] must come before another thread reads them.
+///
+/// # Safety
+/// Each run must be valid on both sides, and no destination may overlap a source.
+pub(super) unsafe fn copy(runs: Runs, bytes: usize, stream: bool) {
+    // SAFETY: the caller vouches for the runs.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        if stream && x86::copy(runs, bytes) {
+            return;
+        }
+        #[cfg(not(target_arch = "x86_64"))]
+        let _ = stream;
+        match bytes {
+            1 => copy_each(runs, 1),
+            2 => copy_each(runs, 2),
+            4 => copy_each(runs, 4),
+            8 => copy_each(runs, 8),
+            16 => copy_each(runs, 16),
+            _ => copy_each(runs, bytes),
+        }
+    }
+}
+
+/// Inlined, so that a constant length becomes one move instead of a call.
+#[inline(always)]
+unsafe fn copy_each(runs: Runs, bytes: usize) {
+    // SAFETY: the caller vouches for the runs.
+    runs.pairs().for_each(|[src, dst]| unsafe { copy_nonoverlapping(src as *const u8, dst as *mut u8, bytes) });
+}
+
+/// Makes this thread's streaming stores visible to others.
+pub(super) fn fence() {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 processor has SSE.
+    unsafe {
+        std::arch::x86_64::_mm_sfence();
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+mod x86 {
+    use std::arch::x86_64::*;
+    use std::ptr::copy_nonoverlapping;
+
+    use crate::plan::{DST, Runs};
+
+    const LINE: usize = 64;
+    /// From this length on, streaming the middle of a run pays for copying its ragged ends the usual way.
+    const RAGGED_RUN: usize = 1024;
+
+    macro_rules! streamer {
+        ($name:ident, $feature:literal, $vector:ty, $load:ident, $store:ident) => {
+            #[target_feature(enable = $feature)]
+            unsafe fn $name(runs: Runs, bytes: usize) {
+                for [src, dst] in runs.pairs() {
+                    let (src, dst) = (src as *const u8, dst as *mut u8);
+                    let head = dst.addr().wrapping_neg() % LINE;
+                    let end = head + (bytes - head) / LINE * LINE;
+                    // SAFETY: all offsets lie inside the run, and the stores are aligned.
+                    unsafe {
+                        if head > 0 || end < bytes {
+                            copy_nonoverlapping(src, dst, head);
+                            copy_nonoverlapping(src.add(end), dst.add(end), bytes - end);
+                        }
+                        for line in (head..end).step_by(LINE) {
+                            for at in (0..LINE).step_by(size_of::<$vector>()) {
+                                $store(dst.add(line + at).cast(), $load(src.add(line + at).cast()));
+                            }
+                        }
+                    }
+                }
+            }
+        };
+    }
+
+    streamer!(with_avx512, "avx512f", __m512i, _mm512_loadu_si512, _mm512_stream_si512);
+    streamer!(with_avx, "avx", __m256i, _mm256_loadu_si256, _mm256_stream_si256);
+    streamer!(with_sse, "sse2", __m128i, _mm_loadu_si128, _mm_stream_si128);
+
+    /// Streams the runs if they are whole cache lines or long, and says whether it did.
+    pub unsafe fn copy(runs: Runs, bytes: usize) -> bool {
+        let whole_lines = ((runs.addresses[DST] | runs.strides[DST]) as usize | bytes).is_multiple_of(LINE);
+        if !whole_lines && bytes < RAGGED_RUN {
+            return false;
+        }
+        // SAFETY: each instruction set is detected before its use; the caller vouches for the runs.
+        unsafe {
+            if is_x86_feature_detected!("avx512f") {
+                with_avx512(runs, bytes);
+            } else if is_x86_feature_detected!("avx") {
+                with_avx(runs, bytes);
+            } else {
+                with_sse(runs, bytes);
+            }
+        }
+        true
+    }
+}

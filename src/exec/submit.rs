@@ -1,0 +1,166 @@
+//! Turns checked jobs into tasks, and starts them as one transfer. All that can be refused comes before any write.
+
+use std::sync::Arc;
+
+use super::cpu::CpuTask;
+use super::gpu::GpuTask;
+use super::monitor::Monitor;
+use super::outcome::Outcome;
+use super::progress::{Part, Progress};
+use super::staged::StagedTask;
+use super::{Engine, Job, LogLevel, Order, Task, Transfer, TransferOptions};
+use crate::cuda::{Capture, Entered, Stream};
+use crate::error::{Result, error, require};
+use crate::plan::{Facts, Route, Setting};
+
+/// A transfer that is being put together.
+pub(crate) struct Batch<'a> {
+    engine: &'a Arc<Engine>,
+    order: Order,
+    options: &'a TransferOptions<'a>,
+    /// Entered when first needed, so that an empty transfer never touches the driver.
+    gpu: Option<Entered<'a>>,
+    capture: Option<Capture>,
+    parts: Vec<Part>,
+    /// The stage of each copy.
+    stages: Vec<u32>,
+    outcome: Outcome,
+}
+
+impl<'a> Batch<'a> {
+    pub fn new(engine: &'a Arc<Engine>, order: Order, options: &'a TransferOptions<'a>) -> Result<Self> {
+        engine.check_process()?;
+        require!(
+            !(options.held && matches!(order, Order::On(_))),
+            "held stages run on the context's streams; order the transfer after the stream, not on it"
+        );
+        let (parts, stages) = (Vec::new(), Vec::new());
+        Ok(Self { engine, order, options, gpu: None, capture: None, parts, stages, outcome: Outcome::default() })
+    }
+
+    fn enter(&mut self) -> Result<&Entered<'a>> {
+        let gpu = self.gpu.take().map_or_else(|| self.engine.enter(), Ok)?;
+        Ok(self.gpu.insert(gpu))
+    }
+
+    /// Examines the caller's stream, once.
+    fn setting(&mut self) -> Result<Setting> {
+        match self.order {
+            _ if self.gpu.is_some() => {}
+            Order::Unordered => {}
+            Order::After(stream) => self.enter()?.refuse_capture(stream, "a transfer on the context's streams")?,
+            Order::On(stream) => self.capture = self.enter()?.capture_of(stream)?,
+        }
+        Ok(match self.order {
+            Order::On(_) if self.capture.is_some() => Setting::Capture,
+            Order::On(_) => Setting::CallersStream,
+            _ => Setting::ContextStreams,
+        })
+    }
+
+    fn add_copy(&mut self, stage: u32, positions: usize) -> usize {
+        self.stages.push(stage);
+        self.outcome.add_copy(positions)
+    }
+
+    /// Adds a job as the next copy. Its maker has ruled out races.
+    pub fn add_job(&mut self, job: Job, stage: u32, demand: Option<Route>) -> Result<()> {
+        let copy = self.add_copy(stage, job.dst.selection.ids.len() as usize);
+        if job.bytes() == 0 {
+            return Ok(());
+        }
+        let (engine, setting) = (self.engine, self.setting()?);
+        let (choice, facts) = engine.choose(&job, setting, demand)?;
+        let (route, label) = (choice.route, self.options.label.unwrap_or_default());
+        engine.log(
+            LogLevel::Debug,
+            format_args!("{label:?}: copy {copy}, {} bytes by route {route}: {}", job.bytes(), choice.reason),
+        );
+        if route.is_gpu_only() || !job.has_device_ids() {
+            return self.add_routed(copy, job, route, facts);
+        }
+        if self.options.nonblocking {
+            return Err(error!(Busy, "route {route} would wait for the GPU to fetch the ids; pass them from the host"));
+        }
+        require!(
+            !self.options.held,
+            "route {route} reads ids on the GPU at once, so it cannot be held; pass them from the host"
+        );
+        let after = self.order.stream();
+        let resolved = engine.resolve_ids(self.enter()?, job, after)?;
+        resolved.failures.into_iter().for_each(|(at, error)| self.outcome.fail(copy, at..at + 1, error));
+        resolved.jobs.into_iter().try_for_each(|job| self.add_routed(copy, job, route, None))
+    }
+
+    fn add_routed(&mut self, copy: usize, job: Job, route: Route, facts: Option<Facts>) -> Result<()> {
+        let (engine, bytes) = (self.engine, job.bytes());
+        let task: Arc<dyn Task> = match (job.dst.store().or(job.src.store()).cloned(), facts) {
+            (Some(store), _) => store.task(engine, job)?,
+            (_, Some(facts)) if route.is_gpu_only() => {
+                Arc::new(GpuTask::new(engine, self.enter()?, job, route, facts)?)
+            }
+            _ if route == Route::Staged => Arc::new(StagedTask::new(engine, job)?),
+            _ => Arc::new(CpuTask::new(engine, job)),
+        };
+        self.add_part(copy, task, route, bytes)
+    }
+
+    /// Adds a feature's own task as the next copy, with this many positions and bytes.
+    pub fn add_task(&mut self, task: Arc<dyn Task>, route: Route, positions: usize, bytes: u64) -> Result<()> {
+        let copy = self.add_copy(0, positions);
+        crate::plan::choose_stored(route, self.setting()?, None)?;
+        self.add_part(copy, task, route, bytes)
+    }
+
+    fn add_part(&mut self, copy: usize, task: Arc<dyn Task>, route: Route, bytes: u64) -> Result<()> {
+        if self.options.nonblocking && task.as_gpu().is_none() && matches!(self.order, Order::On(_)) {
+            return Err(error!(
+                Busy,
+                "route {route} needs host threads, so on the caller's stream the call would wait"
+            ));
+        }
+        self.parts.push(Part::new(copy, task, route, bytes));
+        Ok(())
+    }
+
+    pub fn submit(self) -> Result<Transfer> {
+        let Self { engine, order, options, gpu, capture, parts, stages, outcome } = self;
+        if gpu.is_some() || options.held && engine.device.is_some() {
+            engine.monitor.start(engine)?;
+        }
+        if let (Some(gpu), Some(capture), Order::On(stream)) = (&gpu, capture, order) {
+            return record_in_graph(engine, gpu, capture, &parts, stream);
+        }
+        let needs_host = parts.iter().any(|part| !part.is_gpu());
+        let gate = match (&gpu, order) {
+            (Some(gpu), Order::After(stream)) => Some(Arc::new(gpu.record(stream)?)),
+            (Some(gpu), Order::On(stream)) if needs_host => {
+                gpu.record(stream)?.wait(gpu)?;
+                None
+            }
+            _ => None,
+        };
+        let progress = Progress::begin(engine, options, order, gate, parts, stages, outcome);
+        progress.release_unheld(gpu.as_ref());
+        drop(gpu);
+        if needs_host && matches!(order, Order::On(_)) {
+            progress.wait_until_queued();
+        }
+        Ok(Transfer::running(progress))
+    }
+}
+
+fn record_in_graph(
+    engine: &Arc<Engine>,
+    gpu: &Entered<'_>,
+    capture: Capture,
+    parts: &[Part],
+    stream: Stream,
+) -> Result<Transfer> {
+    let tasks: Vec<_> = parts.iter().filter_map(Part::task).collect();
+    gpu.on_graph_destroyed(capture, Monitor::hold_for_graph(engine, Box::new(tasks.clone())))?;
+    for task in tasks.iter().filter_map(|task| task.as_gpu()) {
+        task.queue_direct(engine, gpu, 0..task.piece_count(), stream)?;
+    }
+    Ok(Transfer::captured())
+}

@@ -1,0 +1,101 @@
+//! The handle of a submitted transfer.
+
+use std::fmt;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::progress::Progress;
+use crate::cuda::Stream;
+use crate::error::{Error, ErrorKind, Result, error};
+
+/// Copies that were submitted together. It keeps their caches alive until it ends.
+///
+/// Dropping it neither waits nor cancels, except that stages which are still held are cancelled. A transfer that was
+/// captured into a graph refuses every call.
+#[must_use = "only a wait tells whether the blocks arrived"]
+pub struct Transfer(Option<Arc<Progress>>);
+
+impl Transfer {
+    pub(super) fn running(progress: Arc<Progress>) -> Self {
+        Self(Some(progress))
+    }
+
+    pub(super) fn captured() -> Self {
+        Self(None)
+    }
+
+    fn progress(&self) -> Result<&Arc<Progress>> {
+        let progress = self.0.as_ref().ok_or_else(|| {
+            error!(Unsupported, "the transfer was captured into a graph; wait for the stream that replays it")
+        })?;
+        progress.engine.check_process().map(|()| progress)
+    }
+
+    /// `false` while it is in flight, `true` once everything has arrived, or its error once it has ended otherwise.
+    pub fn poll(&self) -> Result<bool> {
+        self.progress()?.has_ended().map_or(Ok(false), |end| end.map(|()| true))
+    }
+
+    /// Waits for the end, and fails if any position did not arrive. A `Timeout` is not an end.
+    pub fn wait(&self, timeout: Option<Duration>) -> Result<()> {
+        self.progress()?.wait(timeout)
+    }
+
+    /// Holds later work on `stream` until everything has arrived. It returns the failures known by then.
+    ///
+    /// The host waits, for `timeout` at most, until the last GPU step is queued.
+    pub fn wait_stream(&self, stream: Stream, timeout: Option<Duration>) -> Result<()> {
+        self.progress()?.hold_stream(None, stream, timeout)
+    }
+
+    /// Lets a held stage go: after the work now queued on a stream, or with `None` at once.
+    pub fn ready(&self, stage: u32, after: Option<Stream>) -> Result<()> {
+        self.progress()?.ready(stage, after)
+    }
+
+    /// As [`Self::wait`], for one stage.
+    pub fn wait_stage(&self, stage: u32, timeout: Option<Duration>) -> Result<()> {
+        self.progress()?.wait_stage(stage, timeout)
+    }
+
+    /// As [`Self::wait_stream`], for one stage.
+    pub fn wait_stage_stream(&self, stage: u32, stream: Stream, timeout: Option<Duration>) -> Result<()> {
+        self.progress()?.hold_stream(Some(stage), stream, timeout)
+    }
+
+    /// Drops the pieces that have not started. The rest run on, so wait before reusing the memory.
+    pub fn cancel(&self) -> Result<()> {
+        self.progress().map(|progress| progress.cancel())
+    }
+
+    /// After the end: for each destination id of a copy, `None` if it arrived or was padding, or else why not.
+    pub fn statuses(&self, copy: usize) -> Result<Vec<Option<ErrorKind>>> {
+        self.progress()?.with_outcome(|outcome| outcome.statuses(copy))
+    }
+
+    /// After the end: the whole error of one position that did not arrive.
+    pub fn error_at(&self, copy: usize, position: usize) -> Result<Option<Error>> {
+        self.progress()?.with_outcome(|outcome| outcome.error_at(copy, position))
+    }
+
+    /// A new non-blocking eventfd that becomes readable when the transfer ends, for event loops.
+    pub fn event_fd(&self) -> Result<OwnedFd> {
+        self.progress()?.signal()
+    }
+}
+
+impl Drop for Transfer {
+    fn drop(&mut self) {
+        match self.progress() {
+            Ok(progress) => progress.cancel_held(),
+            Err(_) => std::mem::forget(self.0.take()),
+        }
+    }
+}
+
+impl fmt::Debug for Transfer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Transfer").field("captured", &self.0.is_none()).finish_non_exhaustive()
+    }
+}
