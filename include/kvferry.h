@@ -1,0 +1,737 @@
+/*
+ * kvferry moves an LLM's KV cache and weights between GPU memory, host memory, files and
+ * processes. These rules hold for every function, unless its comment says otherwise.
+ *
+ * Errors     A fallible call returns KVF_OK (0) or a KVF_ERROR_* status. If it fails and its last
+ *            argument is not NULL, it also stores an error there, which the caller frees with
+ *            kvf_error_free. Other outputs are written only on success. A refused call writes
+ *            no data.
+ * Ownership  Each handle that a call stores through a pointer is the caller's, to be freed once
+ *            with its kvf_*_free, which accepts NULL. Handles may be freed in any order and at
+ *            any time: a cache keeps its buffers alive, and a transfer its caches.
+ * Arguments  Host arrays, strings and structs are copied before the call returns. An array may be
+ *            NULL if its count is 0. Strings are UTF-8.
+ * Structs    A struct whose first field is `size` can grow. Zero it, set `size` to its sizeof,
+ *            and fill in what you need: zero means the default. NULL options are all defaults.
+ * Threads    Every handle may be used from any thread, and from several at once. Callbacks run
+ *            on any thread. They may call the library, but must not wait for a transfer.
+ * Streams    A stream is a CUstream or cudaStream_t of the GPU's primary context. NULL is refused:
+ *            pass KVF_STREAM_LEGACY or KVF_STREAM_PER_THREAD for a default stream.
+ */
+
+#ifndef KVFERRY_H
+#define KVFERRY_H
+
+/* Generated from src/ffi by `make header`. */
+
+#include <stddef.h>
+#include <stdint.h>
+
+// Refuse to write the memory.
+#define KVF_BORROW_READ_ONLY 1
+
+// Pin ordinary host memory for as long as it is borrowed. Only for kvf_buffer_borrow.
+#define KVF_BORROW_REGISTER 2
+
+#define KVF_DTYPE_F16 1
+
+#define KVF_DTYPE_BF16 2
+
+#define KVF_DTYPE_F32 3
+
+#define KVF_DTYPE_F64 4
+
+// The finite-only form, PyTorch's float8_e4m3fn.
+#define KVF_DTYPE_F8_E4M3 5
+
+#define KVF_DTYPE_F8_E5M2 6
+
+#define KVF_DTYPE_U8 7
+
+#define KVF_DTYPE_I8 8
+
+#define KVF_DTYPE_U16 9
+
+#define KVF_DTYPE_I16 10
+
+#define KVF_DTYPE_U32 11
+
+#define KVF_DTYPE_I32 12
+
+#define KVF_DTYPE_U64 13
+
+#define KVF_DTYPE_I64 14
+
+#define KVF_AXIS_BLOCK 1
+
+#define KVF_AXIS_LAYER 2
+
+#define KVF_AXIS_KV 3
+
+#define KVF_AXIS_TOKEN 4
+
+#define KVF_AXIS_HEAD 5
+
+#define KVF_AXIS_DIM 6
+
+// Ordinary, pageable host memory.
+#define KVF_TIER_SYSTEM 1
+
+// Page-locked host memory, which every GPU can address.
+#define KVF_TIER_PINNED 2
+
+#define KVF_TIER_DEVICE 3
+
+// Only a cache has this tier.
+#define KVF_TIER_FILE 4
+
+// Another process's memory, reached through NIXL. Only a cache has this tier.
+#define KVF_TIER_REMOTE 5
+
+// On the context's streams and threads, starting at once. The stream must be NULL.
+#define KVF_ORDER_NONE 1
+
+// On the context's streams and threads, after the work now queued on the stream.
+#define KVF_ORDER_AFTER_STREAM 2
+
+// On the stream, like any kernel. A route that needs host threads holds the call until they are done.
+#define KVF_ORDER_ON_STREAM 3
+
+// Host threads copy between host memories.
+#define KVF_ROUTE_CPU 1
+
+// The driver copies each contiguous run, on a copy engine.
+#define KVF_ROUTE_PLAIN 2
+
+// A kernel reads the source and writes the destination.
+#define KVF_ROUTE_KERNEL 3
+
+// A kernel permutes through a ring in GPU memory, which a copy engine carries.
+#define KVF_ROUTE_RING 4
+
+// Host threads pass pageable memory through pinned staging.
+#define KVF_ROUTE_STAGED 5
+
+#define KVF_ROUTE_FILE 6
+
+#define KVF_ROUTE_REMOTE 7
+
+// Payload of the copies that arrived whole.
+#define KVF_COUNTER_BYTES 1
+
+// Transfers that have ended. One that took several routes counts for each.
+#define KVF_COUNTER_TRANSFERS 2
+
+// Those of them that failed or were cancelled.
+#define KVF_COUNTER_FAILURES 3
+
+// Time from each submit until its end was seen.
+#define KVF_COUNTER_NANOSECONDS 4
+
+// The most host staging that was ever allocated at once. It has no route.
+#define KVF_COUNTER_STAGING_PEAK_BYTES 5
+
+// Batches that fell back from the driver's batch call to single copies.
+#define KVF_COUNTER_BATCH_FALLBACKS 6
+
+// Times that direct I/O was refused.
+#define KVF_COUNTER_BUFFERED_IO_FALLBACKS 7
+
+// Times that io_uring was refused.
+#define KVF_COUNTER_THREAD_IO_FALLBACKS 8
+
+#define KVF_COUNTER_DIRECT_IO_BYTES 9
+
+#define KVF_COUNTER_BUFFERED_IO_BYTES 10
+
+// Rises when a reading finds that graph replays have skipped ids out of range since the last.
+#define KVF_COUNTER_REPLAY_ID_ERRORS 11
+
+// A transfer failed.
+#define KVF_LOG_ERROR 1
+
+// A slower way was taken.
+#define KVF_LOG_WARNING 2
+
+// A transfer was submitted, or has ended.
+#define KVF_LOG_DEBUG 3
+
+// As a device: a context for host memory and files, which needs no driver.
+#define KVF_NO_DEVICE -1
+
+// As a timeout: none.
+#define KVF_FOREVER 18446744073709551615ull
+
+// The legacy default stream.
+#define KVF_STREAM_LEGACY (void*)1
+
+// The calling thread's default stream.
+#define KVF_STREAM_PER_THREAD (void*)2
+
+// The largest extent of an axis, and the most tokens in one copy.
+#define KVF_MAX_EXTENT 2147483647
+
+// The most buffers in one cache.
+#define KVF_MAX_BUFFERS 67108864
+
+// The most bytes in one buffer, layout or copy (256 TiB).
+#define KVF_MAX_BYTES 281474976710656
+
+// The most ids on one side of a copy.
+#define KVF_MAX_IDS 67108864
+
+// The most copies in one transfer.
+#define KVF_MAX_COPIES 65536
+
+// The most scales in one cast.
+#define KVF_MAX_SCALES 4096
+
+// The most loop nests in one copy. Only split axes that the two sides cut differently need more than a few.
+#define KVF_MAX_NESTS 65536
+
+// The most worker threads of one kind in a context.
+#define KVF_MAX_THREADS 1024
+
+// Each id is one token's slot, `block * tokens_per_block + token`, instead of a block.
+#define KVF_IDS_SLOTS 1
+
+// The ids are in device or pinned memory. They are read in stream order, and must stay valid until
+// the transfer ends. -1 is skipped; an id out of range is skipped and fails its position. Repeats
+// are not detected.
+#define KVF_IDS_ON_DEVICE 2
+
+// Convert between the two dtypes.
+#define KVF_COPY_CAST 1
+
+// `value` is the byte.
+#define KVF_PATTERN_CONSTANT 1
+
+// `(block + layer + offset) % 256`, where offset counts the payload bytes of one (block, layer, kv)
+// region in address order. `value` is 0.
+#define KVF_PATTERN_SEQUENCE 2
+
+// Bytes that depend on their logical coordinates alone. `value` is the seed.
+#define KVF_PATTERN_RANDOM 3
+
+// Hold each stage until kvf_stage_ready lets it go.
+#define KVF_TRANSFER_HELD 1
+
+// Return KVF_ERROR_BUSY where the submit would have to wait for the GPU or for host threads.
+#define KVF_TRANSFER_NONBLOCKING 2
+
+// Bytes in system, pinned or device memory, owned or borrowed. Host buffers serve every context.
+typedef struct kvf_buffer kvf_buffer;
+
+// A layout bound to memory, checked once so that no index in range can leave it.
+typedef struct kvf_cache kvf_cache;
+
+// One GPU or none, with its streams, threads, staging and counters.
+typedef struct kvf_context kvf_context;
+
+// A failure: its status, and a message that names the argument, its value and the remedy.
+typedef struct kvf_error kvf_error;
+
+// A dtype and a list of axes with extents and strides. It holds no memory.
+typedef struct kvf_layout kvf_layout;
+
+// Copies that were submitted together. One that was captured into a graph can only be freed.
+typedef struct kvf_transfer kvf_transfer;
+
+// The result of a fallible call. Later releases may add values.
+typedef int32_t kvf_status;
+
+typedef struct kvf_allocate_options {
+    size_t size;
+    // A power of two up to 1 GiB. The default is a page on the host, and 256 bytes on the GPU.
+    uint64_t alignment;
+    // The NUMA node that host memory must come from, or NULL for the system's choice.
+    const uint32_t *numa_node;
+} kvf_allocate_options;
+
+// Runs once, after the last use of borrowed memory, and never inside a CUDA host function.
+typedef void (*kvf_release_callback)(void *user_data);
+
+typedef struct kvf_borrow_options {
+    size_t size;
+    // The KVF_TIER_* that the memory is claimed to be, or 0 to take it for what it is.
+    uint32_t tier;
+    // KVF_BORROW_* flags.
+    uint32_t flags;
+    // Register this many bytes a call, for drivers that refuse a huge range. The default is all at once.
+    uint64_t register_piece_bytes;
+    // It does not run if the call fails.
+    kvf_release_callback release;
+    void *release_user_data;
+} kvf_borrow_options;
+
+typedef struct kvf_buffer_info {
+    size_t size;
+    // A host address, or a device address for device memory.
+    void *pointer;
+    uint64_t bytes;
+    uint32_t tier;
+    // The GPU that holds device memory, or KVF_NO_DEVICE.
+    int32_t device;
+    uint64_t read_only;
+} kvf_buffer_info;
+
+typedef struct kvf_cache_info {
+    size_t size;
+    uint32_t tier;
+    // The GPU that holds device memory, or KVF_NO_DEVICE.
+    int32_t device;
+    uint64_t read_only;
+} kvf_cache_info;
+
+// Takes a KVF_LOG_* level and one line, which lives until it returns.
+typedef void (*kvf_log_callback)(void *user_data, uint32_t level, const char *line);
+
+typedef struct kvf_context_options {
+    size_t size;
+    // The most host staging, at least 1 MiB. The default is 256 MiB, allocated only as it is needed.
+    uint64_t staging_bytes;
+    // Host threads for each route. The default is what the affinity mask and cgroup allow, up to 16.
+    uint32_t threads;
+    // The most thread blocks in any kernel, which caps how much of the GPU a transfer takes.
+    uint32_t max_thread_blocks;
+    // It may be called until the context is freed and its last transfer has ended.
+    kvf_log_callback log;
+    void *log_user_data;
+    // The least important KVF_LOG_* level to log. The default is KVF_LOG_WARNING.
+    uint64_t log_level;
+} kvf_context_options;
+
+// `count` coordinates from `start`.
+typedef struct kvf_range {
+    uint64_t start;
+    uint64_t count;
+} kvf_range;
+
+// A cache, ids into it, and the ranges that take part.
+typedef struct kvf_side {
+    size_t size;
+    const struct kvf_cache *cache;
+    const void *ids;
+    size_t id_count;
+    // KVF_DTYPE_I32 or KVF_DTYPE_I64.
+    uint32_t id_dtype;
+    // KVF_IDS_* flags.
+    uint32_t id_flags;
+    // Each range is NULL for the whole axis.
+    const struct kvf_range *layers;
+    const struct kvf_range *kv;
+    const struct kvf_range *heads;
+    // It counts along the whole sequence of tokens that the ids spell.
+    const struct kvf_range *tokens;
+    // For a block file, one tag for each id: what a write stores, or what a read expects. Or NULL.
+    const uint64_t *tags;
+} kvf_side;
+
+// Copies the tokens of `src` to those of `dst`, in order.
+typedef struct kvf_copy {
+    size_t size;
+    const struct kvf_side *src;
+    const struct kvf_side *dst;
+    // For a cast with FP8 on one side: one scale, or one for each (layer, kv) of that whole cache.
+    // The real value is the stored value times its scale. The default is 1.
+    const float *scales;
+    uint32_t scale_count;
+    // KVF_COPY_* flags.
+    uint32_t flags;
+    // A stage can be let go or awaited alone. Lower stages go first.
+    uint32_t stage;
+    // A KVF_ROUTE_* to demand, or 0 to let the planner choose.
+    uint32_t route;
+} kvf_copy;
+
+typedef struct kvf_route_info {
+    size_t size;
+    // A KVF_ROUTE_*.
+    uint64_t route;
+    // The longest run that is contiguous on both sides.
+    uint64_t run_bytes;
+    // Why, in words for people.
+    char reason[128];
+} kvf_route_info;
+
+// The extent of every axis. An axis that a cache lacks has extent 1.
+typedef struct kvf_geometry {
+    uint64_t blocks;
+    uint64_t layers;
+    // 2 for keys and values, 1 for one of them or for MLA.
+    uint64_t kv;
+    // Tokens in a block.
+    uint64_t tokens;
+    uint64_t heads;
+    // Elements in a head's row.
+    uint64_t dim;
+} kvf_geometry;
+
+// One axis of a layout, or one part of a split axis.
+typedef struct kvf_stride {
+    // A KVF_AXIS_*.
+    uint32_t axis;
+    uint64_t extent;
+    // From one coordinate to the next; 0 for an axis that chooses a buffer.
+    uint64_t bytes;
+} kvf_stride;
+
+typedef struct kvf_layout_info {
+    size_t size;
+    struct kvf_geometry geometry;
+    // How many buffers a cache of this layout has, and the least size of each.
+    uint64_t buffer_count;
+    uint64_t buffer_bytes;
+    // The payload of one block, without padding.
+    uint64_t block_bytes;
+    // The axes, outermost first. The first `buffer_axes` of the `stride_count` choose a buffer.
+    struct kvf_stride strides[12];
+    uint64_t stride_count;
+    uint32_t buffer_axes;
+    uint32_t dtype;
+} kvf_layout_info;
+
+typedef struct kvf_transfer_options {
+    size_t size;
+    // On the context's streams, a higher priority overtakes a lower. Above 0 is urgent.
+    int32_t priority;
+    // KVF_TRANSFER_* flags.
+    uint32_t flags;
+    // Names the transfer in errors, logs and NVTX ranges.
+    const char *label;
+} kvf_transfer_options;
+
+typedef struct kvf_driver_info {
+    size_t size;
+    // The newest CUDA that the driver supports, as 1000 * major + 10 * minor.
+    uint32_t version;
+    // How many GPUs it shows.
+    uint32_t devices;
+    // 1 if it has cuMemcpyBatchAsync.
+    uint64_t batch_copy;
+} kvf_driver_info;
+
+typedef struct kvf_device_info {
+    size_t size;
+    char name[256];
+    uint64_t memory_bytes;
+    uint32_t multiprocessors;
+    // 10 * major + minor.
+    uint32_t compute_capability;
+} kvf_device_info;
+
+#define KVF_OK 0
+
+// The request was refused as malformed, before any write.
+#define KVF_ERROR_INVALID_ARGUMENT 1
+
+// The request is well formed, but this machine, tier or route cannot serve it.
+#define KVF_ERROR_UNSUPPORTED 2
+
+// There is no usable CUDA driver or GPU.
+#define KVF_ERROR_NO_GPU 3
+
+#define KVF_ERROR_OUT_OF_MEMORY 4
+
+// The CUDA driver reported an error.
+#define KVF_ERROR_CUDA 5
+
+// A wait reached its deadline. The transfer goes on, and its memory is still in use.
+#define KVF_ERROR_TIMEOUT 6
+
+#define KVF_ERROR_CANCELLED 7
+
+// The call would have blocked, or something else holds the resource.
+#define KVF_ERROR_BUSY 8
+
+// A system call failed.
+#define KVF_ERROR_IO 9
+
+// Data is damaged, or is not what was expected.
+#define KVF_ERROR_CORRUPT 10
+
+// A file, tensor or block does not exist.
+#define KVF_ERROR_NOT_FOUND 11
+
+// Another process or the link to it failed.
+#define KVF_ERROR_REMOTE 12
+
+// A bug in this library.
+#define KVF_ERROR_INTERNAL 13
+
+#ifdef __cplusplus
+extern "C" {
+#endif // __cplusplus
+
+// Allocates system, pinned or device memory. Host memory comes zeroed.
+kvf_status kvf_buffer_allocate(const struct kvf_context *context,
+                               uint32_t tier,
+                               uint64_t bytes,
+                               const struct kvf_allocate_options *options,
+                               struct kvf_buffer **buffer,
+                               struct kvf_error **error);
+
+// Borrows the caller's memory, after finding out what it really is. It must stay valid until the
+// buffer, its caches and their transfers are all gone, which is when the release callback runs.
+kvf_status kvf_buffer_borrow(const struct kvf_context *context,
+                             void *pointer,
+                             uint64_t bytes,
+                             const struct kvf_borrow_options *options,
+                             struct kvf_buffer **buffer,
+                             struct kvf_error **error);
+
+kvf_status kvf_buffer_describe(const struct kvf_buffer *buffer,
+                               struct kvf_buffer_info *info,
+                               struct kvf_error **error);
+
+void kvf_buffer_free(struct kvf_buffer *buffer);
+
+// Allocates every buffer of a layout, in one allocation.
+kvf_status kvf_cache_allocate(const struct kvf_context *context,
+                              const struct kvf_layout *layout,
+                              uint32_t tier,
+                              const struct kvf_allocate_options *options,
+                              struct kvf_cache **cache,
+                              struct kvf_error **error);
+
+// Binds a layout to one buffer for each of its own. `offsets` says where the layout starts in each,
+// or is NULL for 0.
+kvf_status kvf_cache_bind(const struct kvf_layout *layout,
+                          const struct kvf_buffer *const *buffers,
+                          const uint64_t *offsets,
+                          size_t count,
+                          struct kvf_cache **cache,
+                          struct kvf_error **error);
+
+// Binds a layout to the caller's own pointers, each to `bytes_each` bytes. The release callback runs
+// once for all of them.
+kvf_status kvf_cache_borrow(const struct kvf_context *context,
+                            const struct kvf_layout *layout,
+                            void *const *pointers,
+                            size_t count,
+                            uint64_t bytes_each,
+                            const struct kvf_borrow_options *options,
+                            struct kvf_cache **cache,
+                            struct kvf_error **error);
+
+kvf_status kvf_cache_describe(const struct kvf_cache *cache,
+                              struct kvf_cache_info *info,
+                              struct kvf_error **error);
+
+// Gives a new handle to the cache's layout.
+kvf_status kvf_cache_layout(const struct kvf_cache *cache,
+                            struct kvf_layout **layout,
+                            struct kvf_error **error);
+
+// Gives the address at which a (block, layer, kv) region starts.
+kvf_status kvf_cache_locate(const struct kvf_cache *cache,
+                            uint64_t block,
+                            uint64_t layer,
+                            uint64_t kv,
+                            void **pointer,
+                            struct kvf_error **error);
+
+void kvf_cache_free(struct kvf_cache *cache);
+
+// Makes a context on GPU `device`, or with KVF_NO_DEVICE one that needs no driver.
+kvf_status kvf_context_create(int32_t device,
+                              const struct kvf_context_options *options,
+                              struct kvf_context **context,
+                              struct kvf_error **error);
+
+// Waits until no transfer of the context is in flight. This is the way to shut down.
+kvf_status kvf_context_drain(const struct kvf_context *context,
+                             uint64_t timeout_ns,
+                             struct kvf_error **error);
+
+// Reads a KVF_COUNTER_* for one KVF_ROUTE_*, or with route 0 over all.
+kvf_status kvf_context_counter(const struct kvf_context *context,
+                               uint32_t counter,
+                               uint32_t route,
+                               uint64_t *value,
+                               struct kvf_error **error);
+
+// Never waits for a transfer: those in flight run to their end.
+void kvf_context_free(struct kvf_context *context);
+
+// Says which route a copy would take, and why. Nothing is moved.
+kvf_status kvf_copy_explain(const struct kvf_context *context,
+                            const struct kvf_copy *copy,
+                            uint32_t order,
+                            void *stream,
+                            struct kvf_route_info *info,
+                            struct kvf_error **error);
+
+// The status that came with the error, or KVF_OK for NULL.
+kvf_status kvf_error_status(const struct kvf_error *error);
+
+// The message, which lives as long as the error. It is empty for NULL.
+const char *kvf_error_message(const struct kvf_error *error);
+
+void kvf_error_free(struct kvf_error *error);
+
+// Makes a layout from an axis string, such as "layer / kv block token head dim", or a preset: "nhd",
+// "hnd", "operational", "fully_contiguous", "universal" or "layer_separate".
+//
+// Axes run from outermost to innermost, and those before a "/" choose a buffer. "axis:N" gives the
+// extent of one part of a split axis, and "axis@N" a stride in bytes where there is padding.
+kvf_status kvf_layout_parse(const char *axes,
+                            uint32_t dtype,
+                            const struct kvf_geometry *geometry,
+                            struct kvf_layout **layout,
+                            struct kvf_error **error);
+
+// Makes a layout from its axes, outermost first. The first `buffer_axes` choose among separate
+// buffers, in row-major order. An axis that appears twice is split, its first part the more
+// significant. One that is left out has extent 1.
+kvf_status kvf_layout_create(const struct kvf_stride *strides,
+                             size_t count,
+                             size_t buffer_axes,
+                             uint32_t dtype,
+                             struct kvf_layout **layout,
+                             struct kvf_error **error);
+
+kvf_status kvf_layout_describe(const struct kvf_layout *layout,
+                               struct kvf_layout_info *info,
+                               struct kvf_error **error);
+
+// Gives the buffer and the byte offset at which a (block, layer, kv) region starts. Inside it, token,
+// head and dim step as kvf_layout_info.strides says.
+kvf_status kvf_layout_locate(const struct kvf_layout *layout,
+                             uint64_t block,
+                             uint64_t layer,
+                             uint64_t kv,
+                             uint64_t *buffer,
+                             uint64_t *offset,
+                             struct kvf_error **error);
+
+// Writes the axis string with its extents, like snprintf, and returns its whole length.
+size_t kvf_layout_format(const struct kvf_layout *layout, char *text, size_t capacity);
+
+void kvf_layout_free(struct kvf_layout *layout);
+
+// Starts a transfer that fills blocks, or ranges of them, with a KVF_PATTERN_*.
+kvf_status kvf_blocks_fill(const struct kvf_context *context,
+                           const struct kvf_side *blocks,
+                           uint32_t pattern,
+                           uint64_t value,
+                           uint32_t order,
+                           void *stream,
+                           const struct kvf_transfer_options *options,
+                           struct kvf_transfer **transfer,
+                           struct kvf_error **error);
+
+// Checks blocks against a pattern, and waits for the result. KVF_ERROR_CORRUPT names the first wrong
+// coordinate.
+kvf_status kvf_blocks_verify(const struct kvf_context *context,
+                             const struct kvf_side *blocks,
+                             uint32_t pattern,
+                             uint64_t value,
+                             uint32_t order,
+                             void *stream,
+                             struct kvf_error **error);
+
+// Gives one checksum for each id, of its whole block or its ranges, and waits for the result. The
+// value is the same in every layout, tier and block id.
+kvf_status kvf_blocks_checksum(const struct kvf_context *context,
+                               const struct kvf_side *blocks,
+                               uint32_t order,
+                               void *stream,
+                               uint64_t *checksums,
+                               struct kvf_error **error);
+
+// The library's version, such as "1.2.3".
+const char *kvf_library_version(void);
+
+// Bytes in one element of a KVF_DTYPE_*, or 0 for any other value.
+uint64_t kvf_dtype_size(uint32_t dtype);
+
+// Loads the CUDA driver and describes it. KVF_ERROR_NO_GPU says what is missing.
+kvf_status kvf_driver_describe(struct kvf_driver_info *info, struct kvf_error **error);
+
+// Describes one GPU, without making a context on it.
+kvf_status kvf_device_describe(int32_t device,
+                               struct kvf_device_info *info,
+                               struct kvf_error **error);
+
+// Checks the copies and starts them as one transfer. `order` is a KVF_ORDER_*.
+kvf_status kvf_transfer_submit(const struct kvf_context *context,
+                               const struct kvf_copy *copies,
+                               size_t count,
+                               uint32_t order,
+                               void *stream,
+                               const struct kvf_transfer_options *options,
+                               struct kvf_transfer **transfer,
+                               struct kvf_error **error);
+
+// Stores 0 while the transfer is in flight, and 1 once everything has arrived. If it has ended
+// otherwise, returns its error.
+kvf_status kvf_transfer_poll(const struct kvf_transfer *transfer,
+                             int *done,
+                             struct kvf_error **error);
+
+// Waits for the end, and fails if any position did not arrive. KVF_ERROR_TIMEOUT is not an end: the
+// memory is still in use.
+kvf_status kvf_transfer_wait(const struct kvf_transfer *transfer,
+                             uint64_t timeout_ns,
+                             struct kvf_error **error);
+
+// Holds later work on `stream` until everything has arrived, and returns the failures known by then.
+// The host waits, for `timeout_ns` at most, until the last GPU step is queued.
+kvf_status kvf_transfer_wait_stream(const struct kvf_transfer *transfer,
+                                    void *stream,
+                                    uint64_t timeout_ns,
+                                    struct kvf_error **error);
+
+// Gives a new non-blocking eventfd that becomes readable when the transfer ends. The caller closes it.
+kvf_status kvf_transfer_event_fd(const struct kvf_transfer *transfer,
+                                 int *fd,
+                                 struct kvf_error **error);
+
+// Drops the pieces that have not started. The rest run on, so wait before reusing the memory.
+kvf_status kvf_transfer_cancel(const struct kvf_transfer *transfer, struct kvf_error **error);
+
+// After the end, gives a status for each of the `count` destination ids of copy number `copy`: KVF_OK
+// if it arrived or was padding.
+kvf_status kvf_transfer_statuses(const struct kvf_transfer *transfer,
+                                 size_t copy,
+                                 kvf_status *statuses,
+                                 size_t count,
+                                 struct kvf_error **error);
+
+// After the end, gives the reason why one position did not arrive, or NULL if it did.
+kvf_status kvf_transfer_reason(const struct kvf_transfer *transfer,
+                               size_t copy,
+                               size_t position,
+                               struct kvf_error **reason,
+                               struct kvf_error **error);
+
+// Neither waits nor cancels, except that stages which are still held are cancelled.
+void kvf_transfer_free(struct kvf_transfer *transfer);
+
+// Lets a held stage go: at once with KVF_ORDER_NONE, or with KVF_ORDER_AFTER_STREAM after the work
+// now queued on `stream`.
+kvf_status kvf_stage_ready(const struct kvf_transfer *transfer,
+                           uint32_t stage,
+                           uint32_t order,
+                           void *stream,
+                           struct kvf_error **error);
+
+// As kvf_transfer_wait, for one stage.
+kvf_status kvf_stage_wait(const struct kvf_transfer *transfer,
+                          uint32_t stage,
+                          uint64_t timeout_ns,
+                          struct kvf_error **error);
+
+// As kvf_transfer_wait_stream, for one stage.
+kvf_status kvf_stage_wait_stream(const struct kvf_transfer *transfer,
+                                 uint32_t stage,
+                                 void *stream,
+                                 uint64_t timeout_ns,
+                                 struct kvf_error **error);
+
+#ifdef __cplusplus
+}  // extern "C"
+#endif  // __cplusplus
+
+#endif  /* KVFERRY_H */

@@ -1,0 +1,101 @@
+//! Contexts.
+
+use std::ffi::{CString, c_char, c_void};
+use std::mem::MaybeUninit;
+use std::sync::Arc;
+
+use super::args::{Growable, UserData, free, given, optional, read, store, store_new, timeout};
+use super::constants::{KVF_LOG_DEBUG, KVF_LOG_ERROR, KVF_LOG_WARNING, KVF_NO_DEVICE, kvf_status};
+use super::error::{guard, kvf_error};
+use crate::error::{Result, error, require};
+use crate::{Context, ContextOptions, LogLevel, Logger};
+
+/// One GPU or none, with its streams, threads, staging and counters.
+pub struct kvf_context(pub(super) Context);
+
+/// Takes a KVF_LOG_* level and one line, which lives until it returns.
+pub type kvf_log_callback = Option<unsafe extern "C" fn(user_data: *mut c_void, level: u32, line: *const c_char)>;
+
+#[repr(C)]
+pub struct kvf_context_options {
+    pub size: usize,
+    /// The most host staging, at least 1 MiB. The default is 256 MiB, allocated only as it is needed.
+    pub staging_bytes: u64,
+    /// Host threads for each route. The default is what the affinity mask and cgroup allow, up to 16.
+    pub threads: u32,
+    /// The most thread blocks in any kernel, which caps how much of the GPU a transfer takes.
+    pub max_thread_blocks: u32,
+    /// It may be called until the context is freed and its last transfer has ended.
+    pub log: kvf_log_callback,
+    pub log_user_data: *mut c_void,
+    /// The least important KVF_LOG_* level to log. The default is KVF_LOG_WARNING.
+    pub log_level: u64,
+}
+
+// SAFETY: it starts with its size, and holds only numbers and nullable pointers.
+unsafe impl Growable for kvf_context_options {}
+
+fn convert(options: &kvf_context_options) -> Result<ContextOptions> {
+    let &kvf_context_options { staging_bytes, threads, max_thread_blocks, log_level, .. } = options;
+    let log_level = match u32::try_from(log_level) {
+        Ok(KVF_LOG_ERROR) => LogLevel::Error,
+        Ok(0 | KVF_LOG_WARNING) => LogLevel::Warning,
+        Ok(KVF_LOG_DEBUG) => LogLevel::Debug,
+        _ => return Err(error!(InvalidArgument, "options.log_level is {log_level}, which names no level")),
+    };
+    let user_data = UserData(options.log_user_data);
+    let logger = options.log.map(|log| -> Logger {
+        Arc::new(move |level, line| {
+            let line = CString::new(line.replace('\0', "\\0")).unwrap_or_default();
+            // SAFETY: the caller gave this function for these arguments.
+            unsafe { log(user_data.get(), level as u32, line.as_ptr()) }
+        })
+    });
+    Ok(ContextOptions { threads, staging_bytes, max_thread_blocks, logger, log_level })
+}
+
+/// Makes a context on GPU `device`, or with KVF_NO_DEVICE one that needs no driver.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn kvf_context_create(
+    device: i32,
+    options: *const kvf_context_options,
+    context: Option<&mut MaybeUninit<*mut kvf_context>>,
+    error: Option<&mut MaybeUninit<*mut kvf_error>>,
+) -> kvf_status {
+    // SAFETY: the header's rules cover each pointer.
+    guard(error, || unsafe {
+        require!(device >= KVF_NO_DEVICE, "device is {device}; pass a GPU's number or KVF_NO_DEVICE");
+        let options = convert(&read(options, "options")?)?;
+        store_new(context, "context", || Context::new(device.try_into().ok(), &options).map(kvf_context))
+    })
+}
+
+/// Waits until no transfer of the context is in flight. This is the way to shut down.
+#[unsafe(no_mangle)]
+pub extern "C" fn kvf_context_drain(
+    context: Option<&kvf_context>,
+    timeout_ns: u64,
+    error: Option<&mut MaybeUninit<*mut kvf_error>>,
+) -> kvf_status {
+    guard(error, || given(context, "context")?.0.drain(timeout(timeout_ns)))
+}
+
+/// Reads a KVF_COUNTER_* for one KVF_ROUTE_*, or with route 0 over all.
+#[unsafe(no_mangle)]
+pub extern "C" fn kvf_context_counter(
+    context: Option<&kvf_context>,
+    counter: u32,
+    route: u32,
+    value: Option<&mut MaybeUninit<u64>>,
+    error: Option<&mut MaybeUninit<*mut kvf_error>>,
+) -> kvf_status {
+    guard(error, || {
+        store(value, "value", || Ok(given(context, "context")?.0.counter(counter.try_into()?, optional(route)?)))
+    })
+}
+
+/// Never waits for a transfer: those in flight run to their end.
+#[unsafe(no_mangle)]
+pub extern "C" fn kvf_context_free(context: Option<Box<kvf_context>>) {
+    free(context);
+}

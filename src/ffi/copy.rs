@@ -1,0 +1,162 @@
+//! The structs that describe a copy.
+
+use std::ffi::{c_char, c_void};
+use std::mem::MaybeUninit;
+
+use super::args::{self, Growable, array, check_flags, fill, given, optional, read, write_text};
+use super::cache::kvf_cache;
+use super::constants::{KVF_DTYPE_I32, KVF_DTYPE_I64, kvf_status};
+use super::context::kvf_context;
+use super::error::{guard, kvf_error};
+use crate::error::{Result, error, require};
+use crate::{CacheCopy, DeviceIds, Ids, Side};
+
+/// `count` coordinates from `start`.
+#[repr(C)]
+pub struct kvf_range {
+    pub start: u64,
+    pub count: u64,
+}
+
+/// Each id is one token's slot, `block * tokens_per_block + token`, instead of a block.
+pub const KVF_IDS_SLOTS: u32 = 1;
+/// The ids are in device or pinned memory. They are read in stream order, and must stay valid until
+/// the transfer ends. -1 is skipped; an id out of range is skipped and fails its position. Repeats
+/// are not detected.
+pub const KVF_IDS_ON_DEVICE: u32 = 2;
+
+/// A cache, ids into it, and the ranges that take part.
+#[repr(C)]
+pub struct kvf_side {
+    pub size: usize,
+    pub cache: *const kvf_cache,
+    pub ids: *const c_void,
+    pub id_count: usize,
+    /// KVF_DTYPE_I32 or KVF_DTYPE_I64.
+    pub id_dtype: u32,
+    /// KVF_IDS_* flags.
+    pub id_flags: u32,
+    /// Each range is NULL for the whole axis.
+    pub layers: *const kvf_range,
+    pub kv: *const kvf_range,
+    pub heads: *const kvf_range,
+    /// It counts along the whole sequence of tokens that the ids spell.
+    pub tokens: *const kvf_range,
+    /// For a block file, one tag for each id: what a write stores, or what a read expects. Or NULL.
+    pub tags: *const u64,
+}
+
+// SAFETY: it starts with its size, and holds only numbers and nullable pointers.
+unsafe impl Growable for kvf_side {}
+
+/// Convert between the two dtypes.
+pub const KVF_COPY_CAST: u32 = 1;
+
+/// Copies the tokens of `src` to those of `dst`, in order.
+#[repr(C)]
+pub struct kvf_copy {
+    pub size: usize,
+    pub src: *const kvf_side,
+    pub dst: *const kvf_side,
+    /// For a cast with FP8 on one side: one scale, or one for each (layer, kv) of that whole cache.
+    /// The real value is the stored value times its scale. The default is 1.
+    pub scales: *const f32,
+    pub scale_count: u32,
+    /// KVF_COPY_* flags.
+    pub flags: u32,
+    /// A stage can be let go or awaited alone. Lower stages go first.
+    pub stage: u32,
+    /// A KVF_ROUTE_* to demand, or 0 to let the planner choose.
+    pub route: u32,
+}
+
+// SAFETY: it starts with its size, and holds only numbers and nullable pointers.
+unsafe impl Growable for kvf_copy {}
+
+#[repr(C)]
+pub struct kvf_route_info {
+    pub size: usize,
+    /// A KVF_ROUTE_*.
+    pub route: u64,
+    /// The longest run that is contiguous on both sides.
+    pub run_bytes: u64,
+    /// Why, in words for people.
+    pub reason: [c_char; 128],
+}
+
+// SAFETY: it starts with its size, and holds only numbers and nullable pointers.
+unsafe impl Growable for kvf_route_info {}
+
+/// # Safety
+/// `side` and its pointers must be NULL or valid for as long as the result is used.
+pub(super) unsafe fn side<'a>(side: *const kvf_side, name: &str) -> Result<Side<'a>> {
+    require!(!side.is_null(), "{name} is NULL");
+    // SAFETY: the caller vouches for the struct and its pointers.
+    unsafe { convert_side(&read(side, name)?).map_err(|error| error.within(name)) }
+}
+
+unsafe fn convert_side<'a>(given_side: &kvf_side) -> Result<Side<'a>> {
+    let &kvf_side { cache, ids, id_count: count, id_dtype, id_flags, layers, kv, heads, tokens, tags, .. } = given_side;
+    check_flags(id_flags, KVF_IDS_SLOTS | KVF_IDS_ON_DEVICE, "id_flags")?;
+    // SAFETY: the caller vouches for each pointer.
+    unsafe {
+        let cache = &given(cache.as_ref(), "cache")?.0;
+        let ids = match (id_dtype, id_flags & KVF_IDS_ON_DEVICE != 0) {
+            (KVF_DTYPE_I32, false) => Ids::I32(array(ids.cast(), count, "ids")?),
+            (KVF_DTYPE_I64, false) => Ids::I64(array(ids.cast(), count, "ids")?),
+            (KVF_DTYPE_I32, true) => DeviceIds::from_i32(ids.cast(), count as u64).into(),
+            (KVF_DTYPE_I64, true) => DeviceIds::from_i64(ids.cast(), count as u64).into(),
+            _ => return Err(error!(InvalidArgument, "id_dtype is {id_dtype}; pass KVF_DTYPE_I32 or KVF_DTYPE_I64")),
+        };
+        let mut side = if id_flags & KVF_IDS_SLOTS != 0 { Side::slots(cache, ids) } else { Side::blocks(cache, ids) };
+        let setters = [Side::layers, Side::kv, Side::heads, Side::tokens];
+        for ((range, name), set) in
+            [(layers, "layers"), (kv, "kv"), (heads, "heads"), (tokens, "tokens")].into_iter().zip(setters)
+        {
+            if let Some(&kvf_range { start, count }) = range.as_ref() {
+                require!(
+                    start.checked_add(count).is_some(),
+                    "{name} starts at {start} and counts {count}, which overflows"
+                );
+                side = set(side, start..start + count);
+            }
+        }
+        Ok(if tags.is_null() { side } else { side.tags(array(tags, count, "tags")?) })
+    }
+}
+
+/// # Safety
+/// The pointers in `copy` must be NULL or valid for as long as the result is used.
+pub(super) unsafe fn convert<'a>(copy: &kvf_copy) -> Result<CacheCopy<'a>> {
+    let &kvf_copy { src, dst, scales, scale_count, flags, stage, route, .. } = copy;
+    check_flags(flags, KVF_COPY_CAST, "flags")?;
+    require!(flags & KVF_COPY_CAST != 0 || scale_count == 0, "scales are given, but KVF_COPY_CAST is not set");
+    // SAFETY: the caller vouches for each pointer.
+    let (src, dst, scales) =
+        unsafe { (side(src, "src")?, side(dst, "dst")?, array(scales, scale_count as usize, "scales")?) };
+    let copy = CacheCopy::new(src, dst).stage(stage);
+    let copy = if flags & KVF_COPY_CAST != 0 { copy.cast(scales) } else { copy };
+    Ok(if let Some(route) = optional(route)? { copy.route(route) } else { copy })
+}
+
+/// Says which route a copy would take, and why. Nothing is moved.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn kvf_copy_explain(
+    context: Option<&kvf_context>,
+    copy: *const kvf_copy,
+    order: u32,
+    stream: *mut c_void,
+    info: *mut kvf_route_info,
+    error: Option<&mut MaybeUninit<*mut kvf_error>>,
+) -> kvf_status {
+    // SAFETY: the header's rules cover each pointer.
+    guard(error, || unsafe {
+        require!(!copy.is_null(), "copy is NULL");
+        let (context, copy) = (&given(context, "context")?.0, convert(&read(copy, "copy")?)?);
+        fill(info, "info", || {
+            let (choice, mut reason) = (context.explain(&copy, args::order(order, stream)?)?, [0; 128]);
+            write_text(choice.reason, reason.as_mut_ptr(), reason.len());
+            Ok(kvf_route_info { size: 0, route: choice.route as u64, run_bytes: choice.run_bytes, reason })
+        })
+    })
+}

@@ -1,0 +1,163 @@
+//! Layouts.
+
+use std::ffi::c_char;
+use std::mem::MaybeUninit;
+
+use super::args::{Growable, array, fill, free, given, store, store_new, text, write_text};
+use super::constants::kvf_status;
+use super::error::{guard, kvf_error};
+use crate::error::{Result, require};
+use crate::{Geometry, Layout, Stride};
+
+/// A dtype and a list of axes with extents and strides. It holds no memory.
+pub struct kvf_layout(pub(super) Layout);
+
+/// The extent of every axis. An axis that a cache lacks has extent 1.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct kvf_geometry {
+    pub blocks: u64,
+    pub layers: u64,
+    /// 2 for keys and values, 1 for one of them or for MLA.
+    pub kv: u64,
+    /// Tokens in a block.
+    pub tokens: u64,
+    pub heads: u64,
+    /// Elements in a head's row.
+    pub dim: u64,
+}
+
+/// One axis of a layout, or one part of a split axis.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct kvf_stride {
+    /// A KVF_AXIS_*.
+    pub axis: u32,
+    pub extent: u64,
+    /// From one coordinate to the next; 0 for an axis that chooses a buffer.
+    pub bytes: u64,
+}
+
+#[repr(C)]
+pub struct kvf_layout_info {
+    pub size: usize,
+    pub geometry: kvf_geometry,
+    /// How many buffers a cache of this layout has, and the least size of each.
+    pub buffer_count: u64,
+    pub buffer_bytes: u64,
+    /// The payload of one block, without padding.
+    pub block_bytes: u64,
+    /// The axes, outermost first. The first `buffer_axes` of the `stride_count` choose a buffer.
+    pub strides: [kvf_stride; 12],
+    pub stride_count: u64,
+    pub buffer_axes: u32,
+    pub dtype: u32,
+}
+
+// SAFETY: it starts with its size, and holds only numbers and nullable pointers.
+unsafe impl Growable for kvf_layout_info {}
+
+/// Makes a layout from an axis string, such as "layer / kv block token head dim", or a preset: "nhd",
+/// "hnd", "operational", "fully_contiguous", "universal" or "layer_separate".
+///
+/// Axes run from outermost to innermost, and those before a "/" choose a buffer. "axis:N" gives the
+/// extent of one part of a split axis, and "axis@N" a stride in bytes where there is padding.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn kvf_layout_parse(
+    axes: *const c_char,
+    dtype: u32,
+    geometry: Option<&kvf_geometry>,
+    layout: Option<&mut MaybeUninit<*mut kvf_layout>>,
+    error: Option<&mut MaybeUninit<*mut kvf_error>>,
+) -> kvf_status {
+    // SAFETY: the header's rules cover each pointer.
+    guard(error, || unsafe {
+        let axes = given(text(axes, "axes")?, "axes")?;
+        let &kvf_geometry { blocks, layers, kv, tokens, heads, dim } = given(geometry, "geometry")?;
+        let geometry = Geometry { blocks, layers, kv, tokens, heads, dim };
+        store_new(layout, "layout", || Layout::parse(axes, dtype.try_into()?, geometry).map(kvf_layout))
+    })
+}
+
+/// Makes a layout from its axes, outermost first. The first `buffer_axes` choose among separate
+/// buffers, in row-major order. An axis that appears twice is split, its first part the more
+/// significant. One that is left out has extent 1.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn kvf_layout_create(
+    strides: *const kvf_stride,
+    count: usize,
+    buffer_axes: usize,
+    dtype: u32,
+    layout: Option<&mut MaybeUninit<*mut kvf_layout>>,
+    error: Option<&mut MaybeUninit<*mut kvf_error>>,
+) -> kvf_status {
+    // SAFETY: the header's rules cover each pointer.
+    guard(error, || unsafe {
+        require!(count <= 12, "there are {count} strides, but each of the 6 axes may appear twice at most");
+        let convert = |&kvf_stride { axis, extent, bytes }| Ok(Stride { axis: axis.try_into()?, extent, bytes });
+        let strides = array(strides, count, "strides")?.iter().map(convert).collect::<Result<Vec<_>>>()?;
+        store_new(layout, "layout", || Layout::from_strides(dtype.try_into()?, &strides, buffer_axes).map(kvf_layout))
+    })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn kvf_layout_describe(
+    layout: Option<&kvf_layout>,
+    info: *mut kvf_layout_info,
+    error: Option<&mut MaybeUninit<*mut kvf_error>>,
+) -> kvf_status {
+    // SAFETY: the header's rules cover each pointer.
+    guard(error, || unsafe {
+        let layout = &given(layout, "layout")?.0;
+        let Geometry { blocks, layers, kv, tokens, heads, dim } = layout.geometry();
+        let mut strides = [kvf_stride::default(); 12];
+        for (out, &Stride { axis, extent, bytes }) in strides.iter_mut().zip(layout.strides()) {
+            *out = kvf_stride { axis: axis as u32, extent, bytes };
+        }
+        fill(info, "info", || {
+            Ok(kvf_layout_info {
+                size: 0,
+                geometry: kvf_geometry { blocks, layers, kv, tokens, heads, dim },
+                buffer_count: layout.buffer_count(),
+                buffer_bytes: layout.buffer_bytes(),
+                block_bytes: layout.block_bytes(),
+                strides,
+                stride_count: layout.strides().len() as u64,
+                buffer_axes: layout.buffer_axes() as u32,
+                dtype: layout.dtype() as u32,
+            })
+        })
+    })
+}
+
+/// Gives the buffer and the byte offset at which a (block, layer, kv) region starts. Inside it, token,
+/// head and dim step as kvf_layout_info.strides says.
+#[unsafe(no_mangle)]
+pub extern "C" fn kvf_layout_locate(
+    layout: Option<&kvf_layout>,
+    block: u64,
+    layer: u64,
+    kv: u64,
+    buffer: Option<&mut MaybeUninit<u64>>,
+    offset: Option<&mut MaybeUninit<u64>>,
+    error: Option<&mut MaybeUninit<*mut kvf_error>>,
+) -> kvf_status {
+    guard(error, || {
+        let (buffer, region) = (given(buffer, "buffer")?, given(layout, "layout")?.0.region(block, layer, kv)?);
+        store(offset, "offset", || Ok(region.offset))?;
+        buffer.write(region.buffer);
+        Ok(())
+    })
+}
+
+/// Writes the axis string with its extents, like snprintf, and returns its whole length.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn kvf_layout_format(layout: Option<&kvf_layout>, text: *mut c_char, capacity: usize) -> usize {
+    // SAFETY: the header's rules cover the pointer.
+    unsafe { write_text(&layout.map(|layout| layout.0.to_string()).unwrap_or_default(), text, capacity) }
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn kvf_layout_free(layout: Option<Box<kvf_layout>>) {
+    free(layout);
+}

@@ -1,0 +1,85 @@
+//! What the library and the machine offer.
+
+use std::ffi::c_char;
+use std::mem::MaybeUninit;
+
+use super::args::{Growable, fill, write_text};
+use super::constants::kvf_status;
+use super::error::{guard, kvf_error};
+use crate::error::error;
+use crate::{DeviceInfo, DriverInfo, Dtype};
+
+#[repr(C)]
+pub struct kvf_driver_info {
+    pub size: usize,
+    /// The newest CUDA that the driver supports, as 1000 * major + 10 * minor.
+    pub version: u32,
+    /// How many GPUs it shows.
+    pub devices: u32,
+    /// 1 if it has cuMemcpyBatchAsync.
+    pub batch_copy: u64,
+}
+
+// SAFETY: it starts with its size, and holds only numbers and nullable pointers.
+unsafe impl Growable for kvf_driver_info {}
+
+#[repr(C)]
+pub struct kvf_device_info {
+    pub size: usize,
+    pub name: [c_char; 256],
+    pub memory_bytes: u64,
+    pub multiprocessors: u32,
+    /// 10 * major + minor.
+    pub compute_capability: u32,
+}
+
+// SAFETY: it starts with its size, and holds only numbers and nullable pointers.
+unsafe impl Growable for kvf_device_info {}
+
+/// The library's version, such as "1.2.3".
+#[unsafe(no_mangle)]
+pub extern "C" fn kvf_library_version() -> *const c_char {
+    concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()
+}
+
+/// Bytes in one element of a KVF_DTYPE_*, or 0 for any other value.
+#[unsafe(no_mangle)]
+pub extern "C" fn kvf_dtype_size(dtype: u32) -> u64 {
+    Dtype::try_from(dtype).map_or(0, Dtype::size)
+}
+
+/// Loads the CUDA driver and describes it. KVF_ERROR_NO_GPU says what is missing.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn kvf_driver_describe(
+    info: *mut kvf_driver_info,
+    error: Option<&mut MaybeUninit<*mut kvf_error>>,
+) -> kvf_status {
+    // SAFETY: the header's rules cover each pointer.
+    guard(error, || unsafe {
+        fill(info, "info", || {
+            let DriverInfo { version, devices, batch_copy } = DriverInfo::query()?;
+            Ok(kvf_driver_info { size: 0, version, devices, batch_copy: batch_copy.into() })
+        })
+    })
+}
+
+/// Describes one GPU, without making a context on it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn kvf_device_describe(
+    device: i32,
+    info: *mut kvf_device_info,
+    error: Option<&mut MaybeUninit<*mut kvf_error>>,
+) -> kvf_status {
+    // SAFETY: the header's rules cover each pointer.
+    guard(error, || unsafe {
+        fill(info, "info", || {
+            let ordinal = u32::try_from(device)
+                .map_err(|_| error!(InvalidArgument, "device is {device}, but GPUs count from 0"))?;
+            let DeviceInfo { name: text, memory_bytes, multiprocessors, compute_capability } =
+                DeviceInfo::query(ordinal)?;
+            let mut name = [0; 256];
+            write_text(&text, name.as_mut_ptr(), name.len());
+            Ok(kvf_device_info { size: 0, name, memory_bytes, multiprocessors, compute_capability })
+        })
+    })
+}
