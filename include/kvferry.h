@@ -203,6 +203,30 @@
 // Convert between the two dtypes.
 #define KVF_COPY_CAST 1
 
+// kvf_file_create replaces a file that exists. That one stays whole until the new one is ready.
+#define KVF_FILE_OVERWRITE 1
+
+// kvf_file_open only reads. Any number of handles may, beside the one that writes.
+#define KVF_FILE_READ_ONLY 2
+
+// Go through the page cache, not around it.
+#define KVF_FILE_BUFFERED 4
+
+// The longest identity, without its NUL.
+#define KVF_MAX_IDENTITY_BYTES 2048
+
+// Never written, or discarded.
+#define KVF_BLOCK_EMPTY 1
+
+// Every part was written. Only a read proves the payload.
+#define KVF_BLOCK_COMPLETE 2
+
+// Some parts of its latest write are missing.
+#define KVF_BLOCK_INCOMPLETE 3
+
+// Its records are damaged.
+#define KVF_BLOCK_DAMAGED 4
+
 // `value` is the byte.
 #define KVF_PATTERN_CONSTANT 1
 
@@ -353,6 +377,45 @@ typedef struct kvf_route_info {
     // Why, in words for people.
     char reason[128];
 } kvf_route_info;
+
+typedef struct kvf_file_create_options {
+    size_t size;
+    // What the blocks are good for, such as a model and its revision. NULL is the empty string.
+    const char *identity;
+    // Layers in a part, which is the least that can be written. The default is all.
+    uint64_t part_layers;
+    // Heads in a part. The default is all.
+    uint64_t part_heads;
+    // KVF_FILE_OVERWRITE and KVF_FILE_BUFFERED.
+    uint32_t flags;
+    uint32_t reserved;
+} kvf_file_create_options;
+
+typedef struct kvf_file_open_options {
+    size_t size;
+    // Refuse a file that was created under another identity. NULL accepts any.
+    const char *identity;
+    // KVF_FILE_READ_ONLY and KVF_FILE_BUFFERED.
+    uint32_t flags;
+    uint32_t reserved;
+} kvf_file_open_options;
+
+typedef struct kvf_file_info {
+    size_t size;
+    // It lives as long as the cache's handle.
+    const char *identity;
+    uint64_t part_layers;
+    uint64_t part_heads;
+} kvf_file_info;
+
+// What a file's table says of one block.
+typedef struct kvf_block_entry {
+    // A KVF_BLOCK_*.
+    uint32_t state;
+    // 1 if the block has a tag, and otherwise 0.
+    uint32_t has_tag;
+    uint64_t tag;
+} kvf_block_entry;
 
 // The extent of every axis. An axis that a cache lacks has extent 1.
 typedef struct kvf_geometry {
@@ -569,6 +632,55 @@ kvf_status kvf_error_status(const struct kvf_error *error);
 const char *kvf_error_message(const struct kvf_error *error);
 
 void kvf_error_free(struct kvf_error *error);
+
+// Creates a block file for blocks of the dtype and geometry of `layout`, and reserves all its space.
+// `path` need not be UTF-8. Free the result with kvf_cache_free, which does not flush.
+kvf_status kvf_file_create(const char *path,
+                           const struct kvf_layout *layout,
+                           const struct kvf_file_create_options *options,
+                           struct kvf_cache **file,
+                           struct kvf_error **error);
+
+// Opens a block file. A second handle for writing gets KVF_ERROR_BUSY.
+kvf_status kvf_file_open(const char *path,
+                         const struct kvf_file_open_options *options,
+                         struct kvf_cache **file,
+                         struct kvf_error **error);
+
+// Makes a cache in the caller's own file: plain bytes where `layout` puts them, counted from `offset`,
+// with no header, tags or verification. The descriptor is duplicated.
+kvf_status kvf_file_from_descriptor(int32_t descriptor,
+                                    uint64_t offset,
+                                    const struct kvf_layout *layout,
+                                    struct kvf_cache **file,
+                                    struct kvf_error **error);
+
+kvf_status kvf_file_describe(const struct kvf_cache *file,
+                             struct kvf_file_info *info,
+                             struct kvf_error **error);
+
+// Says what `count` blocks hold, from `first_block` on, without reading payloads.
+kvf_status kvf_file_list(const struct kvf_cache *file,
+                         uint64_t first_block,
+                         struct kvf_block_entry *entries,
+                         size_t count,
+                         struct kvf_error **error);
+
+// Makes blocks empty. Their bytes stay on the disk until they are overwritten.
+kvf_status kvf_file_discard(const struct kvf_cache *file,
+                            const int64_t *blocks,
+                            size_t count,
+                            struct kvf_error **error);
+
+// Makes every write and discard that has ended last through a power cut. After one failure, every
+// flush of the handle fails.
+kvf_status kvf_file_flush(const struct kvf_cache *file, struct kvf_error **error);
+
+// Refuses new transfers, waits for those in flight, flushes, and lets another handle write. After
+// KVF_ERROR_TIMEOUT, call it again. The handle must still be freed.
+kvf_status kvf_file_close(const struct kvf_cache *file,
+                          uint64_t timeout_ns,
+                          struct kvf_error **error);
 
 // Makes a layout from an axis string, such as "layer / kv block token head dim", or a preset: "nhd",
 // "hnd", "operational", "fully_contiguous", "universal" or "layer_separate".

@@ -5,9 +5,12 @@ use std::io;
 use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use parking_lot::Mutex;
 use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl};
+
+use crate::error::{Result, error};
 
 /// An open file. Reads and writes may be short, as the system calls are.
 pub(super) trait Device: Send + Sync {
@@ -20,17 +23,8 @@ pub(super) trait Device: Send + Sync {
         Ok(())
     }
 
-    /// How to keep several operations in flight.
-    fn depth(&self) -> Depth;
-}
-
-#[derive(Clone, Copy)]
-pub(super) enum Depth {
-    /// With io_uring on this descriptor, or with threads where that is refused.
-    Ring(RawFd),
-    /// Not at all, so that a seed fixes the order of operations.
-    #[cfg(test)]
-    None,
+    /// What io_uring may read and write. Without one, operations run one at a time and in order.
+    fn descriptor(&self) -> Option<RawFd>;
 }
 
 impl Device for File {
@@ -50,34 +44,19 @@ impl Device for File {
         Ok(fcntl_setfl(self, fcntl_getfl(self)? - OFlags::DIRECT)?)
     }
 
-    fn depth(&self) -> Depth {
-        Depth::Ring(self.as_raw_fd())
+    fn descriptor(&self) -> Option<RawFd> {
+        Some(self.as_raw_fd())
     }
-}
-
-/// How a file's payload has moved since it was opened. Bytes include each chunk's padding.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct FileCounters {
-    /// Bytes read or written with direct I/O.
-    pub direct_bytes: u64,
-    /// Bytes read or written through the page cache.
-    pub buffered_bytes: u64,
-    /// Times that direct I/O was refused, so that the file went on with buffered I/O.
-    pub direct_fallbacks: u64,
-    /// Times that io_uring was refused, so that threads took its place.
-    pub ring_fallbacks: u64,
 }
 
 /// A device whose reads and writes are whole, and which leaves direct I/O when that is refused.
 pub(super) struct Channel {
     device: Arc<dyn Device>,
     opened_direct: bool,
-    direct: AtomicBool,
-    direct_bytes: AtomicU64,
-    buffered_bytes: AtomicU64,
     direct_refused: AtomicBool,
     ring_refused: AtomicBool,
+    /// The kernel reports lost writes to one flush only, so the first failure is kept.
+    flushed: Mutex<Result<()>>,
 }
 
 /// How a device was opened.
@@ -94,11 +73,9 @@ impl Channel {
         Self {
             device,
             opened_direct: caching == Caching::Direct,
-            direct: (caching == Caching::Direct).into(),
-            direct_bytes: 0.into(),
-            buffered_bytes: 0.into(),
             direct_refused: (caching == Caching::Refused).into(),
             ring_refused: false.into(),
+            flushed: Mutex::new(Ok(())),
         }
     }
 
@@ -124,22 +101,18 @@ impl Channel {
         mut step: impl FnMut(usize, u64) -> io::Result<usize>,
         ended: impl Fn(u64) -> io::Error,
     ) -> io::Result<()> {
-        // Not `self.direct`: another thread may have left direct I/O since this one was refused.
+        // Not `is_direct`: another thread may have left direct I/O since this one was refused.
         let mut may_fall_back = self.opened_direct;
         let mut done = 0;
         while done < length {
             let at = offset + done as u64;
             match step(done, at) {
                 Ok(0) => return Err(ended(at)),
-                Ok(moved) => {
-                    self.count(moved);
-                    done += moved;
-                }
+                Ok(moved) => done += moved,
                 Err(cause) if cause.kind() == io::ErrorKind::Interrupted => {}
                 Err(cause) if cause.raw_os_error() == Some(libc::EINVAL) && may_fall_back => {
                     may_fall_back = false;
                     self.device.leave_direct()?;
-                    self.direct.store(false, Relaxed);
                     self.direct_refused.store(true, Relaxed);
                 }
                 Err(cause) => return Err(cause),
@@ -148,9 +121,22 @@ impl Channel {
         Ok(())
     }
 
-    pub fn count(&self, bytes: usize) {
-        let counter = if self.direct.load(Relaxed) { &self.direct_bytes } else { &self.buffered_bytes };
-        counter.fetch_add(bytes as u64, Relaxed);
+    pub fn flush(&self) -> Result<()> {
+        let mut flushed = self.flushed.lock();
+        if flushed.is_ok() {
+            *flushed = self.device.sync().map_err(|cause| {
+                error!(Io, "a flush failed: {cause}; blocks written since the last good flush may be lost")
+            });
+        }
+        flushed.clone()
+    }
+
+    pub fn is_direct(&self) -> bool {
+        self.opened_direct && !self.direct_refused()
+    }
+
+    pub fn direct_refused(&self) -> bool {
+        self.direct_refused.load(Relaxed)
     }
 
     pub fn ring_refused(&self) -> bool {
@@ -159,14 +145,5 @@ impl Channel {
 
     pub fn refuse_ring(&self) {
         self.ring_refused.store(true, Relaxed);
-    }
-
-    pub fn counters(&self) -> FileCounters {
-        FileCounters {
-            direct_bytes: self.direct_bytes.load(Relaxed),
-            buffered_bytes: self.buffered_bytes.load(Relaxed),
-            direct_fallbacks: self.direct_refused.load(Relaxed).into(),
-            ring_fallbacks: self.ring_refused().into(),
-        }
     }
 }

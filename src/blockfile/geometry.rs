@@ -9,9 +9,9 @@ use crate::layout::Dtype;
 pub(super) const PAGE: u64 = 4096;
 /// Bytes in one record of the table.
 pub(super) const RECORD: u64 = 32;
-/// New files cut their parts into chunks of at most this size, so that one is still in the CPU's cache when it is
-/// summed and copied (`file_read`).
-pub(super) const CHUNK_BYTES: u64 = 1 << 20;
+/// New files cut their parts into chunks of at most this size. Neighbours move together, so smaller chunks cost only
+/// records, and spare a read of a few layers the rest of the block.
+pub(super) const CHUNK_BYTES: u64 = 256 << 10;
 /// The most chunks in a block.
 const MAX_CHUNKS: u64 = 1 << 18;
 /// The largest chunk, and so the largest `dim` row.
@@ -211,7 +211,7 @@ fn steps(range: &Range<u64>, step: u64) -> impl Iterator<Item = Range<u64>> + us
 }
 
 /// `region` cut into boxes of `size`, with the layer outermost.
-pub(super) fn tiles(region: &Region, size: Extents) -> impl Iterator<Item = Region> + use<> {
+fn tiles(region: &Region, size: Extents) -> impl Iterator<Item = Region> + use<> {
     let [layers, kvs, tokens, heads] = region.0.clone();
     let planes = steps(&layers, size[LAYER]).flat_map(move |l| steps(&kvs, size[KV]).map(move |k| (l.clone(), k)));
     let rows = planes.flat_map(move |(l, k)| steps(&tokens, size[TOKEN]).map(move |t| (l.clone(), k.clone(), t)));

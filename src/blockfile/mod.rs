@@ -1,17 +1,222 @@
 //! Block files: a disk tier that describes itself and proves each block that it returns.
-#![allow(dead_code)]
+//!
+//! ```
+//! use kvferry::blockfile::{BlockFile, BlockState};
+//! use kvferry::{Context, Dtype, Geometry, Layout, Order, Pattern, Side};
+//!
+//! # let folder = tempfile::tempdir().unwrap();
+//! # let path = folder.path().join("cache.kvf");
+//! let context = Context::new(None, &Default::default())?;
+//! let geometry = Geometry { blocks: 2, layers: 4, kv: 2, tokens: 16, heads: 8, dim: 64 };
+//! let file = BlockFile::create(&path, &Layout::parse("nhd", Dtype::BF16, geometry)?, &Default::default())?;
+//! let block = Side::blocks(&file, &[1]).tags(&[0xfeed]);
+//! context.fill(&block, Pattern::Random(7), Order::Unordered, &Default::default())?.wait(None)?;
+//! file.close(None)?;
+//!
+//! let file = BlockFile::open(&path, &Default::default())?;
+//! assert_eq!(file.list(0..2)?, [BlockState::Empty, BlockState::Complete(Some(0xfeed))]);
+//! context.verify(&Side::blocks(&file, &[1]), Pattern::Random(7), Order::Unordered)?;
+//! # Ok::<(), kvferry::Error>(())
+//! ```
 
+// From the top: `store` makes a file a cache, and `task` cuts a job into pieces. A piece goes through `chunked`, or
+// for a caller's descriptor `plain`, which trade staging with the job's other side. Below that, `pipeline` proves
+// chunks against the records of `volume`, and `queue` keeps the `device` busy.
+mod chunked;
 mod device;
 mod geometry;
 mod header;
 mod open;
 mod pipeline;
+mod plain;
 mod queue;
 mod record;
+mod store;
+mod task;
 #[cfg(test)]
 mod tests;
 mod volume;
 
-pub use device::FileCounters;
+use std::ffi::CStr;
+use std::ops::{Deref, Range};
+use std::os::fd::BorrowedFd;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
 pub use header::MAX_IDENTITY_BYTES;
 pub use volume::BlockState;
+
+use crate::error::{Error, Result, error, require};
+use crate::exec::Cache;
+use crate::layout::{Axis, Geometry, Layout};
+use crate::plan::IdList;
+use geometry::{CHUNK_BYTES, Dimensions};
+use plain::Plain;
+use store::{Backing, FileStore};
+use volume::Volume;
+
+/// Options of a new block file. Zero means the default.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct CreateOptions<'a> {
+    /// What the blocks are good for, such as a model and its revision.
+    pub identity: &'a str,
+    /// Layers in a part, which is the least that can be written. The default is all.
+    pub part_layers: u64,
+    /// Heads in a part. The default is all.
+    pub part_heads: u64,
+    /// Replace a file that exists. It stays whole until the new one is ready.
+    pub overwrite: bool,
+    /// Go through the page cache, not around it.
+    pub buffered: bool,
+}
+
+/// Options for opening a block file.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct OpenOptions<'a> {
+    /// Refuse a file that was created under another identity. The default accepts any.
+    pub identity: Option<&'a str>,
+    /// Only read. Any number of handles may, beside the one that writes.
+    pub read_only: bool,
+    /// Go through the page cache, not around it.
+    pub buffered: bool,
+}
+
+/// A cache in a file. Clones share it, and every context and thread may use it.
+///
+/// Dropping the last use of it closes the file without a flush.
+#[derive(Clone)]
+pub struct BlockFile {
+    cache: Cache,
+    store: Arc<FileStore>,
+}
+
+impl BlockFile {
+    /// Creates a file for blocks of the dtype and geometry of `layout`, and reserves all its space.
+    pub fn create(path: impl AsRef<Path>, layout: &Layout, options: &CreateOptions<'_>) -> Result<Self> {
+        let Geometry { blocks, layers, kv, tokens, heads, dim } = layout.geometry();
+        let all_if_zero = |given, all| if given == 0 { all } else { given };
+        let dimensions = Dimensions {
+            dtype: layout.dtype(),
+            blocks,
+            block: [layers, kv, tokens, heads],
+            dim,
+            part_layers: all_if_zero(options.part_layers, layers),
+            part_heads: all_if_zero(options.part_heads, heads),
+            chunk: [1; 4],
+        };
+        let path = path.as_ref();
+        Self::of_volume(path, open::create(path, dimensions.with_chunks_of(CHUNK_BYTES), options))
+    }
+
+    /// Opens a file, reading only its header. A second handle for writing is refused as `Busy`.
+    pub fn open(path: impl AsRef<Path>, options: &OpenOptions<'_>) -> Result<Self> {
+        Self::of_volume(path.as_ref(), open::open(path.as_ref(), options))
+    }
+
+    /// A cache in the caller's own file: plain bytes where `layout` puts them, counted from `offset`. It has no
+    /// header, tags or verification. The descriptor is duplicated, and its position and flags are left alone.
+    pub fn from_descriptor(descriptor: BorrowedFd<'_>, offset: u64, layout: &Layout) -> Result<Self> {
+        let name = format!("descriptor {}", std::os::fd::AsRawFd::as_raw_fd(&descriptor));
+        let plain = Plain::new(descriptor, offset, layout).map_err(|cause| cause.within(&name))?;
+        Self::new(name, Backing::Plain(plain), layout)
+    }
+
+    fn of_volume(path: &Path, volume: Result<Volume>) -> Result<Self> {
+        let name = format!("file {path:?}");
+        let volume = volume.map_err(|cause| cause.within(&name))?;
+        let Dimensions { dtype, blocks, block: [layers, kv, tokens, heads], dim, .. } = volume.header.dimensions;
+        let axes: Vec<_> = Axis::ALL.into_iter().zip([blocks, layers, kv, tokens, heads, dim]).collect();
+        let layout = Layout::dense(dtype, &axes).map_err(|cause| error!(Unsupported, "{name}: {cause}"))?;
+        Self::new(name, Backing::Chunked(Box::new(volume)), &layout)
+    }
+
+    fn new(name: String, backing: Backing, layout: &Layout) -> Result<Self> {
+        let store = Arc::new(FileStore::new(name, backing));
+        Ok(Self { cache: Cache::stored(layout, store.clone())?, store })
+    }
+
+    /// The identity that it was created under. It is empty if none was given.
+    pub fn identity(&self) -> &str {
+        self.store.header.as_ref().map_or("", |header| &header.identity)
+    }
+
+    /// The same for C. It lives as long as any handle to the file.
+    pub(crate) fn c_identity(&self) -> &CStr {
+        &self.store.c_identity
+    }
+
+    /// The layers and the heads in a part. A caller's descriptor has no parts, and gives 1 for both.
+    pub fn part(&self) -> (u64, u64) {
+        self.store
+            .header
+            .as_ref()
+            .map_or((1, 1), |header| (header.dimensions.part_layers, header.dimensions.part_heads))
+    }
+
+    /// What each of these blocks holds, without reading payloads.
+    pub fn list(&self, blocks: Range<u64>) -> Result<Vec<BlockState>> {
+        let count = self.layout().extent(Axis::Block);
+        require!(
+            blocks.start <= blocks.end && blocks.end <= count,
+            "blocks is {blocks:?}, but the file has {}",
+            Axis::Block.counted(count)
+        );
+        self.store.with_volume(|volume| volume.list(blocks))
+    }
+
+    /// Makes these blocks empty. Their bytes stay on the disk until they are overwritten.
+    pub fn discard(&self, blocks: &[i64]) -> Result<()> {
+        let ids = IdList::checked(blocks.iter().copied(), self.layout().extent(Axis::Block), "blocks", "blocks")?;
+        self.store.with_volume(|volume| {
+            require!(volume.devices.writable, "it is open read-only; open it writable to discard blocks");
+            (0..ids.len()).map(|position| ids.get(position)).try_for_each(|block| {
+                volume.discard(block).map_err(|cause| cause.within(format_args!("block {block}")))
+            })
+        })
+    }
+
+    /// Makes every write and discard that has ended last through a power cut. After one failure, every flush fails.
+    pub fn flush(&self) -> Result<()> {
+        self.store.flush()
+    }
+
+    /// Refuses new transfers, waits for those in flight, flushes, and lets another handle write.
+    ///
+    /// After a `Timeout`, call it again. Closing a closed file repeats the result.
+    pub fn close(&self, timeout: Option<Duration>) -> Result<()> {
+        self.store.close(timeout)
+    }
+}
+
+impl Deref for BlockFile {
+    type Target = Cache;
+
+    fn deref(&self) -> &Cache {
+        &self.cache
+    }
+}
+
+impl From<BlockFile> for Cache {
+    fn from(file: BlockFile) -> Self {
+        file.cache
+    }
+}
+
+impl TryFrom<&Cache> for BlockFile {
+    type Error = Error;
+
+    fn try_from(cache: &Cache) -> Result<Self> {
+        let store = cache.store_as();
+        let store = store.ok_or_else(|| error!(InvalidArgument, "the cache is {} memory, not a file", cache.tier()))?;
+        Ok(Self { cache: cache.clone(), store })
+    }
+}
+
+impl std::fmt::Debug for BlockFile {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "BlockFile({})", self.store.name)
+    }
+}

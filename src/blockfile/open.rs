@@ -13,6 +13,7 @@ use super::device::{Caching, Channel, Device};
 use super::geometry::{Dimensions, Geometry};
 use super::header::Header;
 use super::volume::{Devices, Volume};
+use super::{CreateOptions, OpenOptions};
 use crate::error::{Error, Result, error, require};
 
 /// The right to write a file. It is a lock on the open file, so it also holds within one process, and the kernel
@@ -51,16 +52,10 @@ impl Drop for WriteLock {
 }
 
 /// Makes a file with all of its space reserved. A file that it replaces stays whole until the new one is ready.
-pub(super) fn create(
-    path: &Path,
-    dimensions: Dimensions,
-    identity: &str,
-    overwrite: bool,
-    direct: bool,
-) -> Result<Volume> {
-    let header = Header::new(random()?, identity, dimensions)?;
+pub(super) fn create(path: &Path, dimensions: Dimensions, options: &CreateOptions<'_>) -> Result<Volume> {
+    let header = Header::new(random()?, options.identity, dimensions)?;
     let geometry = Geometry::new(dimensions)?;
-    let replaced = fs::canonicalize(path).ok().filter(|_| overwrite);
+    let replaced = fs::canonicalize(path).ok().filter(|_| options.overwrite);
     let _old = replaced.as_deref().map(|old| WriteLock::take(&open_regular(old, false)?, old)).transpose()?;
     let draft = match &replaced {
         Some(old) => old.with_file_name(format!(".kvferry-{:016x}", header.file_id)),
@@ -75,7 +70,7 @@ pub(super) fn create(
     let mut unfinished = Unfinished(Some(draft.clone()));
     let lock = WriteLock::take(&file, &draft)?;
     reserve(&file, geometry.file_bytes)?;
-    let devices = devices(file, &draft, Some(lock), direct)?;
+    let devices = devices(file, &draft, Some(lock), !options.buffered)?;
     devices.table.write(&header.encode(), 0).map_err(|cause| Error::io("cannot write its header", cause))?;
     devices.table.device().sync().map_err(|cause| Error::io("cannot flush its header", cause))?;
     if let Some(old) = &replaced {
@@ -86,14 +81,15 @@ pub(super) fn create(
     Ok(Volume::new(devices, header, geometry, random()?))
 }
 
-pub(super) fn open(path: &Path, identity: Option<&str>, writable: bool, direct: bool) -> Result<Volume> {
+pub(super) fn open(path: &Path, options: &OpenOptions<'_>) -> Result<Volume> {
+    let writable = !options.read_only;
     let file = open_regular(path, writable)?;
     let lock = writable.then(|| WriteLock::take(&file, path)).transpose()?;
     let length = file.metadata().map_err(|cause| Error::io("cannot read its size", cause))?.len();
     if writable {
         check_size_limit(length)?;
     }
-    Volume::open(devices(file, path, lock, direct)?, length, identity, random()?)
+    Volume::open(devices(file, path, lock, !options.buffered)?, length, options.identity, random()?)
 }
 
 /// Removes a file whose creation failed.

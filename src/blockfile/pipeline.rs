@@ -54,14 +54,8 @@ pub(super) trait Peer {
     fn exchange(&mut self, window: usize, bytes: &mut [u8], cells: &[Cell], outcomes: &mut Outcomes) -> Result<()>;
 
     /// The version of a block that a read must find. A peer that reads one block in several runs keeps the first.
-    fn version(&mut self, volume: &Volume, access: &Access) -> Result<Version> {
-        volume.version(access.block, access.tag)
-    }
-}
-
-impl<F: FnMut(usize, &mut [u8], &[Cell], &mut Outcomes) -> Result<()>> Peer for F {
-    fn exchange(&mut self, window: usize, bytes: &mut [u8], cells: &[Cell], outcomes: &mut Outcomes) -> Result<()> {
-        self(window, bytes, cells, outcomes)
+    fn version(&mut self, volume: &Volume, block: u64) -> Result<Version> {
+        volume.version(block)
     }
 }
 
@@ -192,7 +186,10 @@ impl Pipeline<'_> {
         let chunks = self.volume.geometry.chunks_in(&access.region);
         let checksums = match self.direction {
             Direction::Write => vec![0; chunks.len()],
-            Direction::Read => self.volume.checksums(access.block, self.peer.version(self.volume, access)?, &chunks)?,
+            Direction::Read => {
+                let version = self.peer.version(self.volume, access.block)?.expect(access.tag)?;
+                self.volume.checksums(access.block, version, &chunks)?
+            }
         };
         let cells = chunks.into_iter().zip(checksums);
         self.backlog.extend(cells.map(|(chunk, checksum)| Cell { access: index, chunk, at: 0, checksum }));

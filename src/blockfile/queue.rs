@@ -10,14 +10,14 @@ use std::time::Duration;
 use io_uring::{IoUring, opcode, types::Fd};
 use parking_lot::Mutex;
 
-use super::device::{Channel, Depth};
+use super::device::Channel;
 
 /// The most operations that one queue gives the kernel at once. Only small, scattered blocks reach it.
 const RING_DEPTH: usize = 64;
 /// The most threads that stand in for one ring.
 const THREADS: usize = 8;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Direction {
     Read,
     Write,
@@ -57,20 +57,18 @@ pub(super) struct Queue {
     waiting: VecDeque<Operation>,
     ring: Option<Ring>,
     threads: Option<Threads>,
+    /// Bytes of the operations that succeeded, until someone takes the count.
+    pub moved: u64,
 }
 
 impl Queue {
     pub fn new(channel: Arc<Channel>) -> Self {
-        let mut queue = Self { channel, waiting: VecDeque::new(), ring: None, threads: None };
-        match queue.channel.device().depth() {
-            Depth::Ring(descriptor) => {
-                queue.ring = if queue.channel.ring_refused() { None } else { Ring::new(descriptor).ok() };
-                if queue.ring.is_none() {
-                    queue.turn_to_threads();
-                }
+        let mut queue = Self { channel, waiting: VecDeque::new(), ring: None, threads: None, moved: 0 };
+        if queue.channel.device().descriptor().is_some() {
+            queue.ring = if queue.channel.ring_refused() { None } else { Ring::new().ok() };
+            if queue.ring.is_none() {
+                queue.turn_to_threads();
             }
-            #[cfg(test)]
-            Depth::None => {}
         }
         queue
     }
@@ -90,7 +88,8 @@ impl Queue {
 
     pub fn start(&mut self) {
         if let (Some(ring), None) = (&mut self.ring, &self.threads)
-            && ring.start(&mut self.waiting).is_err()
+            && let Some(descriptor) = self.channel.device().descriptor()
+            && ring.start(descriptor, &mut self.waiting).is_err()
         {
             self.turn_to_threads();
         }
@@ -102,6 +101,12 @@ impl Queue {
     /// The next operation to complete, or `None` when none is left.
     pub fn wait(&mut self) -> Option<Completion> {
         self.start();
+        let (operation, result) = self.complete()?;
+        self.moved += if result.is_ok() { operation.length as u64 } else { 0 };
+        Some((operation, result))
+    }
+
+    fn complete(&mut self) -> Option<Completion> {
         if let Some((operation, result)) = self.ring.as_mut().and_then(Ring::wait) {
             // Short operations and refusals are rare, and the channel knows what to do about each.
             let done = match -result {
@@ -109,7 +114,6 @@ impl Queue {
                 libc::EINVAL | libc::EINTR | libc::EAGAIN | libc::ECANCELED | libc::EOPNOTSUPP => 0,
                 code => return Some((operation, Err(io::Error::from_raw_os_error(code)))),
             };
-            self.channel.count(done);
             return Some(operation.finish(&self.channel, done));
         }
         let completed = self.threads.as_mut().and_then(Threads::wait);
@@ -125,7 +129,6 @@ impl Queue {
 
 struct Ring {
     ring: IoUring,
-    descriptor: RawFd,
     /// What the kernel holds, by its user data.
     flying: [Option<Operation>; RING_DEPTH],
     /// An entry that the kernel refused is still in the ring, and must never be submitted.
@@ -133,18 +136,18 @@ struct Ring {
 }
 
 impl Ring {
-    fn new(descriptor: RawFd) -> io::Result<Self> {
-        let ring = IoUring::builder().dontfork().build(RING_DEPTH as u32)?;
-        Ok(Self { ring, descriptor, flying: [None; RING_DEPTH], broken: false })
+    fn new() -> io::Result<Self> {
+        let ring = IoUring::new(RING_DEPTH as u32)?;
+        Ok(Self { ring, flying: [None; RING_DEPTH], broken: false })
     }
 
     /// Gives the kernel as much of `waiting` as fits. After an error, `waiting` holds all that it did not take.
-    fn start(&mut self, waiting: &mut VecDeque<Operation>) -> io::Result<()> {
+    fn start(&mut self, descriptor: RawFd, waiting: &mut VecDeque<Operation>) -> io::Result<()> {
         let mut pushed = Vec::new();
         for (index, place) in self.flying.iter_mut().enumerate().filter(|(_, place)| place.is_none()) {
             let Some(&operation) = waiting.front() else { break };
             let Operation { memory, offset, .. } = operation;
-            let (file, length) = (Fd(self.descriptor), operation.length.min(1 << 30) as u32);
+            let (file, length) = (Fd(descriptor), operation.length.min(1 << 30) as u32);
             let entry = match operation.direction {
                 Direction::Read => opcode::Read::new(file, memory, length).offset(offset).build(),
                 Direction::Write => opcode::Write::new(file, memory, length).offset(offset).build(),

@@ -4,6 +4,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::geometry::RECORD;
 use super::header::array_at;
+use crate::error::{Result, error};
 
 pub(super) type RawRecord = [u8; RECORD as usize];
 
@@ -20,6 +21,17 @@ pub(super) struct Version {
 impl Version {
     pub fn new(generation: u64, tag: Option<u64>) -> Self {
         Self { generation: generation & !TAGGED, tag }
+    }
+
+    /// Itself, if it has the tag that a read expects.
+    pub fn expect(self, tag: Option<u64>) -> Result<Self> {
+        match (tag, self.tag) {
+            (Some(tag), None) => Err(error!(NotFound, "it has no tag, but tag {tag} was expected")),
+            (Some(tag), Some(held)) if tag != held => {
+                Err(error!(NotFound, "it has tag {held}, but tag {tag} was expected"))
+            }
+            _ => Ok(self),
+        }
     }
 }
 

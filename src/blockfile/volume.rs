@@ -61,8 +61,6 @@ pub(super) struct Volume {
     next_generation: AtomicU64,
     /// Held to read or change a block's own record.
     stripes: [Mutex<()>; STRIPES],
-    /// The kernel reports lost writes to one flush only, so the first failure is kept.
-    flushed: Mutex<Result<()>>,
     #[cfg(test)]
     pub without: Option<Check>,
 }
@@ -75,7 +73,6 @@ impl Volume {
             geometry,
             next_generation: first_generation.into(),
             stripes: [const { Mutex::new(()) }; STRIPES],
-            flushed: Mutex::new(Ok(())),
             #[cfg(test)]
             without: None,
         }
@@ -108,11 +105,6 @@ impl Volume {
         Ok(Self::new(devices, header, geometry, first_generation))
     }
 
-    pub fn check_writable(&self) -> Result<()> {
-        require!(self.devices.writable, "it is open read-only; open it writable");
-        Ok(())
-    }
-
     /// Starts a write, and returns the version for its chunks. Only a partial write under the block's present tag
     /// joins the present version; any other voids what the block holds.
     pub fn begin(&self, block: u64, tag: Option<u64>, whole: bool) -> Result<Version> {
@@ -134,19 +126,13 @@ impl Volume {
         self.put(block, first + 1, &records.collect::<Vec<_>>())
     }
 
-    /// Starts a read: the version that a block holds, which must carry `tag` if one is given.
-    pub fn version(&self, block: u64, tag: Option<u64>) -> Result<Version> {
+    /// Starts a read: the version that a block holds.
+    pub fn version(&self, block: u64) -> Result<Version> {
         let _guard = self.stripe(block).lock();
         match self.records(block, 0..1)?[0] {
             Record::Empty => Err(error!(NotFound, "it was never written, or was discarded")),
             Record::Damaged => Err(error!(Corrupt, "its record is damaged")),
-            Record::Sealed { version, .. } => match (tag, version.tag) {
-                (Some(tag), None) => Err(error!(NotFound, "it has no tag, but tag {tag} was expected")),
-                (Some(tag), Some(held)) if tag != held => {
-                    Err(error!(NotFound, "it has tag {held}, but tag {tag} was expected"))
-                }
-                _ => Ok(version),
-            },
+            Record::Sealed { version, .. } => Ok(version),
         }
     }
 
@@ -219,13 +205,7 @@ impl Volume {
 
     /// Makes every finished write and discard last through a power cut.
     pub fn flush(&self) -> Result<()> {
-        let mut flushed = self.flushed.lock();
-        if self.devices.writable && flushed.is_ok() {
-            *flushed = self.devices.table.device().sync().map_err(|cause| {
-                error!(Io, "a flush failed: {cause}; blocks written since the last good flush may be lost")
-            });
-        }
-        flushed.clone()
+        if self.devices.writable { self.devices.table.flush() } else { Ok(()) }
     }
 
     fn stripe(&self, block: u64) -> &Mutex<()> {

@@ -1,1 +1,242 @@
-//! Block files.
+//! Block files. Each is a `kvf_cache`.
+
+use std::ffi::{CStr, OsStr, c_char};
+use std::mem::MaybeUninit;
+use std::os::fd::BorrowedFd;
+use std::os::unix::ffi::OsStrExt;
+
+use super::args::{Growable, array, check_flags, fill, given, out_array, read, store_new, text, timeout};
+use super::cache::kvf_cache;
+use super::constants::kvf_status;
+use super::error::{guard, kvf_error};
+use super::layout::kvf_layout;
+use crate::blockfile::{BlockFile, BlockState, CreateOptions, OpenOptions};
+use crate::error::{Result, require};
+
+/// kvf_file_create replaces a file that exists. That one stays whole until the new one is ready.
+pub const KVF_FILE_OVERWRITE: u32 = 1;
+/// kvf_file_open only reads. Any number of handles may, beside the one that writes.
+pub const KVF_FILE_READ_ONLY: u32 = 2;
+/// Go through the page cache, not around it.
+pub const KVF_FILE_BUFFERED: u32 = 4;
+
+/// The longest identity, without its NUL.
+pub const KVF_MAX_IDENTITY_BYTES: usize = 2048;
+const _: () = assert!(KVF_MAX_IDENTITY_BYTES == crate::blockfile::MAX_IDENTITY_BYTES);
+
+/// Never written, or discarded.
+pub const KVF_BLOCK_EMPTY: u32 = 1;
+/// Every part was written. Only a read proves the payload.
+pub const KVF_BLOCK_COMPLETE: u32 = 2;
+/// Some parts of its latest write are missing.
+pub const KVF_BLOCK_INCOMPLETE: u32 = 3;
+/// Its records are damaged.
+pub const KVF_BLOCK_DAMAGED: u32 = 4;
+
+#[repr(C)]
+pub struct kvf_file_create_options {
+    pub size: usize,
+    /// What the blocks are good for, such as a model and its revision. NULL is the empty string.
+    pub identity: *const c_char,
+    /// Layers in a part, which is the least that can be written. The default is all.
+    pub part_layers: u64,
+    /// Heads in a part. The default is all.
+    pub part_heads: u64,
+    /// KVF_FILE_OVERWRITE and KVF_FILE_BUFFERED.
+    pub flags: u32,
+    pub reserved: u32,
+}
+
+#[repr(C)]
+pub struct kvf_file_open_options {
+    pub size: usize,
+    /// Refuse a file that was created under another identity. NULL accepts any.
+    pub identity: *const c_char,
+    /// KVF_FILE_READ_ONLY and KVF_FILE_BUFFERED.
+    pub flags: u32,
+    pub reserved: u32,
+}
+
+#[repr(C)]
+pub struct kvf_file_info {
+    pub size: usize,
+    /// It lives as long as the cache's handle.
+    pub identity: *const c_char,
+    pub part_layers: u64,
+    pub part_heads: u64,
+}
+
+// SAFETY: it starts with its size, and holds only numbers and nullable pointers.
+unsafe impl Growable for kvf_file_create_options {}
+// SAFETY: likewise.
+unsafe impl Growable for kvf_file_open_options {}
+// SAFETY: likewise.
+unsafe impl Growable for kvf_file_info {}
+
+/// What a file's table says of one block.
+#[repr(C)]
+pub struct kvf_block_entry {
+    /// A KVF_BLOCK_*.
+    pub state: u32,
+    /// 1 if the block has a tag, and otherwise 0.
+    pub has_tag: u32,
+    pub tag: u64,
+}
+
+impl From<BlockState> for kvf_block_entry {
+    fn from(state: BlockState) -> Self {
+        let (state, tag) = match state {
+            BlockState::Empty => (KVF_BLOCK_EMPTY, None),
+            BlockState::Complete(tag) => (KVF_BLOCK_COMPLETE, tag),
+            BlockState::Incomplete(tag) => (KVF_BLOCK_INCOMPLETE, tag),
+            BlockState::Damaged => (KVF_BLOCK_DAMAGED, None),
+        };
+        Self { state, has_tag: tag.is_some().into(), tag: tag.unwrap_or(0) }
+    }
+}
+
+fn as_file(file: Option<&kvf_cache>) -> Result<BlockFile> {
+    BlockFile::try_from(&given(file, "file")?.0)
+}
+
+/// # Safety
+/// Unless it is NULL, `path` must end with a NUL.
+unsafe fn as_path<'a>(path: *const c_char) -> Result<&'a OsStr> {
+    require!(!path.is_null(), "path is NULL");
+    // SAFETY: the caller vouches for the string.
+    Ok(OsStr::from_bytes(unsafe { CStr::from_ptr(path) }.to_bytes()))
+}
+
+/// Creates a block file for blocks of the dtype and geometry of `layout`, and reserves all its space.
+/// `path` need not be UTF-8. Free the result with kvf_cache_free, which does not flush.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn kvf_file_create(
+    path: *const c_char,
+    layout: Option<&kvf_layout>,
+    options: *const kvf_file_create_options,
+    file: Option<&mut MaybeUninit<*mut kvf_cache>>,
+    error: Option<&mut MaybeUninit<*mut kvf_error>>,
+) -> kvf_status {
+    // SAFETY: the header's rules cover each pointer.
+    guard(error, || unsafe {
+        let (path, layout) = (as_path(path)?, &given(layout, "layout")?.0);
+        let kvf_file_create_options { identity, part_layers, part_heads, flags, reserved, .. } =
+            read(options, "options")?;
+        check_flags(flags, KVF_FILE_OVERWRITE | KVF_FILE_BUFFERED, "options.flags")?;
+        check_flags(reserved, 0, "options.reserved")?;
+        let options = CreateOptions {
+            identity: text(identity, "options.identity")?.unwrap_or_default(),
+            part_layers,
+            part_heads,
+            overwrite: flags & KVF_FILE_OVERWRITE != 0,
+            buffered: flags & KVF_FILE_BUFFERED != 0,
+        };
+        store_new(file, "file", || Ok(kvf_cache(BlockFile::create(path, layout, &options)?.into())))
+    })
+}
+
+/// Opens a block file. A second handle for writing gets KVF_ERROR_BUSY.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn kvf_file_open(
+    path: *const c_char,
+    options: *const kvf_file_open_options,
+    file: Option<&mut MaybeUninit<*mut kvf_cache>>,
+    error: Option<&mut MaybeUninit<*mut kvf_error>>,
+) -> kvf_status {
+    // SAFETY: the header's rules cover each pointer.
+    guard(error, || unsafe {
+        let (path, kvf_file_open_options { identity, flags, reserved, .. }) =
+            (as_path(path)?, read(options, "options")?);
+        check_flags(flags, KVF_FILE_READ_ONLY | KVF_FILE_BUFFERED, "options.flags")?;
+        check_flags(reserved, 0, "options.reserved")?;
+        let options = OpenOptions {
+            identity: text(identity, "options.identity")?,
+            read_only: flags & KVF_FILE_READ_ONLY != 0,
+            buffered: flags & KVF_FILE_BUFFERED != 0,
+        };
+        store_new(file, "file", || Ok(kvf_cache(BlockFile::open(path, &options)?.into())))
+    })
+}
+
+/// Makes a cache in the caller's own file: plain bytes where `layout` puts them, counted from `offset`,
+/// with no header, tags or verification. The descriptor is duplicated.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn kvf_file_from_descriptor(
+    descriptor: i32,
+    offset: u64,
+    layout: Option<&kvf_layout>,
+    file: Option<&mut MaybeUninit<*mut kvf_cache>>,
+    error: Option<&mut MaybeUninit<*mut kvf_error>>,
+) -> kvf_status {
+    guard(error, || {
+        require!(descriptor >= 0, "descriptor is {descriptor}; pass an open file");
+        // SAFETY: it is only duplicated, which fails if it is not open.
+        let (descriptor, layout) = (unsafe { BorrowedFd::borrow_raw(descriptor) }, &given(layout, "layout")?.0);
+        store_new(file, "file", || Ok(kvf_cache(BlockFile::from_descriptor(descriptor, offset, layout)?.into())))
+    })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn kvf_file_describe(
+    file: Option<&kvf_cache>,
+    info: *mut kvf_file_info,
+    error: Option<&mut MaybeUninit<*mut kvf_error>>,
+) -> kvf_status {
+    // SAFETY: the header's rules cover each pointer.
+    guard(error, || unsafe {
+        let file = as_file(file)?;
+        let (identity, (part_layers, part_heads)) = (file.c_identity().as_ptr(), file.part());
+        fill(info, "info", || Ok(kvf_file_info { size: 0, identity, part_layers, part_heads }))
+    })
+}
+
+/// Says what `count` blocks hold, from `first_block` on, without reading payloads.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn kvf_file_list(
+    file: Option<&kvf_cache>,
+    first_block: u64,
+    entries: *mut kvf_block_entry,
+    count: usize,
+    error: Option<&mut MaybeUninit<*mut kvf_error>>,
+) -> kvf_status {
+    // SAFETY: the header's rules cover each pointer.
+    guard(error, || unsafe {
+        let entries = out_array(entries, count, "entries")?;
+        let states = as_file(file)?.list(first_block..first_block.saturating_add(count as u64))?;
+        entries.iter_mut().zip(states).for_each(|(entry, state)| _ = entry.write(state.into()));
+        Ok(())
+    })
+}
+
+/// Makes blocks empty. Their bytes stay on the disk until they are overwritten.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn kvf_file_discard(
+    file: Option<&kvf_cache>,
+    blocks: *const i64,
+    count: usize,
+    error: Option<&mut MaybeUninit<*mut kvf_error>>,
+) -> kvf_status {
+    // SAFETY: the header's rules cover each pointer.
+    guard(error, || as_file(file)?.discard(unsafe { array(blocks, count, "blocks") }?))
+}
+
+/// Makes every write and discard that has ended last through a power cut. After one failure, every
+/// flush of the handle fails.
+#[unsafe(no_mangle)]
+pub extern "C" fn kvf_file_flush(
+    file: Option<&kvf_cache>,
+    error: Option<&mut MaybeUninit<*mut kvf_error>>,
+) -> kvf_status {
+    guard(error, || as_file(file)?.flush())
+}
+
+/// Refuses new transfers, waits for those in flight, flushes, and lets another handle write. After
+/// KVF_ERROR_TIMEOUT, call it again. The handle must still be freed.
+#[unsafe(no_mangle)]
+pub extern "C" fn kvf_file_close(
+    file: Option<&kvf_cache>,
+    timeout_ns: u64,
+    error: Option<&mut MaybeUninit<*mut kvf_error>>,
+) -> kvf_status {
+    guard(error, || as_file(file)?.close(timeout(timeout_ns)))
+}

@@ -1,12 +1,13 @@
 //! A disk in memory that remembers what has not been flushed, and fails on request.
 
 use std::io;
+use std::os::fd::RawFd;
 use std::sync::Arc;
 
 use fastrand::Rng;
 use parking_lot::{Mutex, MutexGuard};
 
-use crate::blockfile::device::{Depth, Device};
+use crate::blockfile::device::Device;
 
 const SECTOR: usize = 512;
 
@@ -115,7 +116,7 @@ impl Device for SimulatedDisk {
         self.state().allow(Call::LeaveDirect).map(drop)
     }
 
-    fn depth(&self) -> Depth {
-        Depth::None
+    fn descriptor(&self) -> Option<RawFd> {
+        None
     }
 }

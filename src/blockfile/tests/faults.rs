@@ -91,7 +91,7 @@ fn a_write_that_fails_at_any_call_says_so_and_spares_other_blocks() {
         });
         assert_eq!(write(&volume, &whole(&volume, 1, None), 99).unwrap_err().kind(), ErrorKind::Io);
         let failed: Vec<_> = failures(&volume).into_iter().map(|(block, _)| block).collect();
-        assert_eq!(failed, if calls == 0 { vec![] } else { vec![1] }, "{code:?} at call {calls}");
+        assert_eq!(failed, if calls == 0 { vec![] } else { vec![1u64] }, "{code:?} at call {calls}");
     }
 }
 
@@ -113,7 +113,7 @@ fn a_failed_flush_is_never_forgotten() {
 }
 
 #[test]
-fn direct_io_refused_at_the_first_read_falls_back_and_is_counted() {
+fn direct_io_refused_at_the_first_read_falls_back() {
     let (disk, _) = filled(small(2));
     let volume = mount(&disk, 2).unwrap();
     let mut direct = true;
@@ -126,8 +126,7 @@ fn direct_io_refused_at_the_first_read_falls_back_and_is_counted() {
         }
     });
     assert_eq!(failures(&volume), []);
-    let counters = volume.devices.payload.counters();
-    assert_eq!((counters.direct_fallbacks, counters.direct_bytes, counters.buffered_bytes), (1, 0, 2 * 8 * 4096));
+    assert!(volume.devices.payload.direct_refused() && !volume.devices.payload.is_direct());
 }
 
 #[test]

@@ -68,6 +68,6 @@ fn chunks_hold_each_row_once_and_keep_within_parts_and_the_limit() {
                 }
             }
         }
-        assert_eq!(rows.len() as u64, block.iter().product(), "seed {seed}");
+        assert_eq!(rows.len() as u64, block.iter().product::<u64>(), "seed {seed}");
     }
 }

@@ -10,12 +10,18 @@ use std::sync::Arc;
 use super::device::{Caching, Channel};
 use super::geometry::{Dimensions, Geometry, PAGE, Region};
 use super::header::Header;
-use super::pipeline::{self, Access, Cell, Outcomes};
+use super::pipeline::{self, Access, Cell, Outcomes, Peer};
 use super::queue::{Direction, Queue};
 use super::volume::{Devices, Volume};
 use crate::error::Result;
 use crate::layout::Dtype;
 use disk::SimulatedDisk;
+
+impl<F: FnMut(usize, &mut [u8], &[Cell], &mut Outcomes) -> Result<()>> Peer for F {
+    fn exchange(&mut self, window: usize, bytes: &mut [u8], cells: &[Cell], outcomes: &mut Outcomes) -> Result<()> {
+        self(window, bytes, cells, outcomes)
+    }
+}
 
 /// Blocks of 2 layers, K and V, 2 tokens and 2 heads, in 4 parts of 2 chunks that span several sectors each.
 fn small(blocks: u64) -> Dimensions {
