@@ -87,7 +87,12 @@ impl Checkpoint {
 
     /// The files' `__metadata__`, sorted by key. Where shards disagree, the first one's value stands.
     pub fn metadata(&self) -> impl ExactSizeIterator<Item = (&str, &str)> {
-        self.0.metadata.iter().map(|(key, value)| (&**key, &**value))
+        (0..self.0.metadata.len()).map(|index| self.metadata_at(index))
+    }
+
+    pub(crate) fn metadata_at(&self, index: usize) -> (&str, &str) {
+        let (key, value) = &self.0.metadata[index];
+        (key, value)
     }
 
     pub(crate) fn position(&self, name: &str) -> Result<usize> {

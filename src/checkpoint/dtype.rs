@@ -1,5 +1,6 @@
 //! The element types of safetensors: those of a cache, and some that only checkpoints hold.
 
+use std::ffi::CStr;
 use std::fmt;
 use std::str::FromStr;
 
@@ -38,33 +39,33 @@ pub enum TensorDtype {
 }
 
 /// Each dtype with its safetensors name and its width in bits.
-const DTYPES: [(TensorDtype, &str, u64); 22] = [
-    (TensorDtype::BF16, "BF16", 16),
-    (TensorDtype::F16, "F16", 16),
-    (TensorDtype::F32, "F32", 32),
-    (TensorDtype::F64, "F64", 64),
-    (TensorDtype::F8E4M3, "F8_E4M3", 8),
-    (TensorDtype::F8E5M2, "F8_E5M2", 8),
-    (TensorDtype::U8, "U8", 8),
-    (TensorDtype::I8, "I8", 8),
-    (TensorDtype::U16, "U16", 16),
-    (TensorDtype::I16, "I16", 16),
-    (TensorDtype::U32, "U32", 32),
-    (TensorDtype::I32, "I32", 32),
-    (TensorDtype::U64, "U64", 64),
-    (TensorDtype::I64, "I64", 64),
-    (TensorDtype::Bool, "BOOL", 8),
-    (TensorDtype::C64, "C64", 64),
-    (TensorDtype::F8E8M0, "F8_E8M0", 8),
-    (TensorDtype::F8E4M3Fnuz, "F8_E4M3FNUZ", 8),
-    (TensorDtype::F8E5M2Fnuz, "F8_E5M2FNUZ", 8),
-    (TensorDtype::F6E2M3, "F6_E2M3", 6),
-    (TensorDtype::F6E3M2, "F6_E3M2", 6),
-    (TensorDtype::F4, "F4", 4),
+const DTYPES: [(TensorDtype, &CStr, u64); 22] = [
+    (TensorDtype::BF16, c"BF16", 16),
+    (TensorDtype::F16, c"F16", 16),
+    (TensorDtype::F32, c"F32", 32),
+    (TensorDtype::F64, c"F64", 64),
+    (TensorDtype::F8E4M3, c"F8_E4M3", 8),
+    (TensorDtype::F8E5M2, c"F8_E5M2", 8),
+    (TensorDtype::U8, c"U8", 8),
+    (TensorDtype::I8, c"I8", 8),
+    (TensorDtype::U16, c"U16", 16),
+    (TensorDtype::I16, c"I16", 16),
+    (TensorDtype::U32, c"U32", 32),
+    (TensorDtype::I32, c"I32", 32),
+    (TensorDtype::U64, c"U64", 64),
+    (TensorDtype::I64, c"I64", 64),
+    (TensorDtype::Bool, c"BOOL", 8),
+    (TensorDtype::C64, c"C64", 64),
+    (TensorDtype::F8E8M0, c"F8_E8M0", 8),
+    (TensorDtype::F8E4M3Fnuz, c"F8_E4M3FNUZ", 8),
+    (TensorDtype::F8E5M2Fnuz, c"F8_E5M2FNUZ", 8),
+    (TensorDtype::F6E2M3, c"F6_E2M3", 6),
+    (TensorDtype::F6E3M2, c"F6_E3M2", 6),
+    (TensorDtype::F4, c"F4", 4),
 ];
 
 impl TensorDtype {
-    fn row(self) -> &'static (Self, &'static str, u64) {
+    fn row(self) -> &'static (Self, &'static CStr, u64) {
         DTYPES.iter().find(|row| row.0 == self).expect("every dtype has a row")
     }
 
@@ -75,6 +76,10 @@ impl TensorDtype {
 
     /// The name that safetensors gives it, such as `BF16`.
     pub fn name(self) -> &'static str {
+        self.c_name().to_str().unwrap_or_default()
+    }
+
+    pub(crate) fn c_name(self) -> &'static CStr {
         self.row().1
     }
 
@@ -110,8 +115,8 @@ impl FromStr for TensorDtype {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self, Error> {
-        let names = || DTYPES.map(|row| row.1).join(", ");
-        let found = DTYPES.iter().find(|row| row.1 == name).map(|row| row.0);
+        let names = || DTYPES.map(|row| row.0.name()).join(", ");
+        let found = DTYPES.iter().find(|row| row.1.to_bytes() == name.as_bytes()).map(|row| row.0);
         found.ok_or_else(|| error!(InvalidArgument, "dtype {name:?} is unknown; the dtypes are {}", names()))
     }
 }

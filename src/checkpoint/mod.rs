@@ -1,23 +1,22 @@
 //! Loading safetensors checkpoints into device or host memory.
 
 mod catalog;
+mod delivery;
 mod dtype;
 mod folder;
 mod header;
 mod index;
 mod json;
-#[allow(dead_code)]
 mod overlap;
-#[allow(dead_code)]
 mod pieces;
-#[allow(dead_code)]
 mod reader;
-#[allow(dead_code)]
 mod residency;
-#[allow(dead_code)]
 mod select;
 mod shard;
+mod task;
+mod tensors;
 mod text;
+mod upload;
 
 #[cfg(test)]
 mod plan_tests;
@@ -27,6 +26,8 @@ mod reader_tests;
 pub use catalog::{Checkpoint, TensorInfo};
 pub use dtype::TensorDtype;
 pub use select::Cast;
+pub use tensors::{Tensor, Tensors};
+pub use upload::{Entry, Upload, UploadOptions};
 
 /// The largest header of a safetensors file, and the largest index, in bytes.
 pub const MAX_HEADER_BYTES: u64 = 256 << 20;

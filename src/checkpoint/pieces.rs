@@ -12,8 +12,8 @@ use crate::error::{Result, try_vec};
 /// as copying a few pages, and direct reads round up to pages at both ends.
 const SKIP_BYTES: u64 = 8 << 10;
 
-/// Bounds the time that a piece of very short runs takes, so that it spreads over threads and can be cancelled.
-const MAX_READS: u64 = 1024;
+/// Bounds the time that a piece of very short runs or very small tensors takes, so that it spreads over threads and can be cancelled.
+const MAX_PARTS: u64 = 1024;
 
 /// Reads of equal length from one file, which lie end to end once staged.
 #[derive(Debug)]
@@ -21,6 +21,17 @@ pub(super) struct Reads {
     pub shard: usize,
     pub offsets: Vec<u64>,
     pub length: u64,
+}
+
+impl Reads {
+    pub fn bytes(&self) -> u64 {
+        self.offsets.len() as u64 * self.length
+    }
+
+    /// From the first byte of the first to the end of the last.
+    pub fn span(&self) -> Range<u64> {
+        self.offsets[0]..self.offsets[self.offsets.len() - 1] + self.length
+    }
 }
 
 /// A loop nest from staged bytes to an entry's destination.
@@ -51,16 +62,18 @@ struct Cut {
 enum Group {
     /// One piece: a range of the file that holds these positions of `order`.
     Shared { members: Range<usize>, window: Range<u64> },
-    /// The pieces of one entry.
-    Alone { entry: usize, cut: Cut },
+    /// The pieces of the entry at one position of `order`.
+    Alone { position: usize, cut: Cut },
 }
 
 /// The pieces of a batch, numbered in the order of the files' bytes.
 #[derive(Debug)]
 pub(super) struct Schedule {
+    /// The entries that are not empty, by file and offset.
     order: Vec<usize>,
     /// Each with the number of its first piece.
     groups: Vec<(u64, Group)>,
+    pub pieces: u64,
     /// How many pieces read each shard.
     pub pieces_of_shard: Vec<u64>,
 }
@@ -81,6 +94,7 @@ impl Schedule {
                 let bytes = selection.offset..selection.offset + length;
                 if let Some((_, Group::Shared { members, window })) = groups.last_mut()
                     && selections[order[members.start]].shard == selection.shard
+                    && (members.len() as u64) < MAX_PARTS
                     && bytes.start < window.end + SKIP_BYTES
                     && bytes.end - window.start <= capacity
                     && (bytes.start - window.start).is_multiple_of(selection.unit().0)
@@ -91,24 +105,36 @@ impl Schedule {
                 (Group::Shared { members: position..position + 1, window: bytes }, 1)
             } else {
                 let cut = Cut::new(selection, capacity);
-                (Group::Alone { entry, cut }, cut.pieces(selection))
+                (Group::Alone { position, cut }, cut.pieces(selection))
             };
             groups.push((count, group));
             count += pieces;
             pieces_of_shard[selection.shard] += pieces;
         }
-        Ok(Self { order, groups, pieces_of_shard })
+        Ok(Self { order, groups, pieces: count, pieces_of_shard })
     }
 
-    pub fn len(&self) -> u64 {
-        self.pieces_of_shard.iter().sum()
+    fn group(&self, piece: u64) -> &(u64, Group) {
+        &self.groups[self.groups.partition_point(|group| group.0 <= piece) - 1]
+    }
+
+    /// The positions, in the order of the files, of the entries that some `pieces` write any part of.
+    pub fn positions(&self, pieces: Range<u64>) -> Range<usize> {
+        let of = |piece| match &self.group(piece).1 {
+            Group::Shared { members, .. } => members.clone(),
+            Group::Alone { position, .. } => *position..position + 1,
+        };
+        of(pieces.start).start..of(pieces.end - 1).end
     }
 
     /// Piece `number` of the selections that the schedule was made from.
     pub fn piece(&self, selections: &[Selection], number: u64) -> Piece {
-        let (first, group) = &self.groups[self.groups.partition_point(|group| group.0 <= number) - 1];
+        let (first, group) = self.group(number);
         match group {
-            Group::Alone { entry, cut } => cut.piece(&selections[*entry], *entry, number - first),
+            Group::Alone { position, cut } => {
+                let entry = self.order[*position];
+                cut.piece(&selections[entry], entry, number - first)
+            }
             Group::Shared { members, window } => {
                 let members = &self.order[members.clone()];
                 let whole = |&entry: &usize| {
@@ -144,7 +170,7 @@ impl Cut {
         for (level, dim) in selection.dims.iter().enumerate().rev() {
             let skips = level < read_level;
             let pitch = if skips { staged } else { dim.from };
-            let fitting = ((capacity - staged) / pitch + 1).min(if skips { MAX_READS / reads } else { u64::MAX });
+            let fitting = ((capacity - staged) / pitch + 1).min(if skips { MAX_PARTS / reads } else { u64::MAX });
             cut = Self { level, steps: fitting.min(dim.extent) };
             if fitting < dim.extent {
                 break;

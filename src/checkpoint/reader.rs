@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::ErrorKind;
 use std::num::NonZeroU64;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -24,12 +25,6 @@ pub(super) const SLACK: u64 = 3 * DIRECT_ALIGN as u64;
 /// The widest element. Staged bytes start at a multiple of it.
 const ELEMENT_ALIGN: usize = 8;
 
-/// How far behind a read the cache is released: beyond the pieces that other threads are still reading.
-const RELEASE_LAG: u64 = 128 << 20;
-
-/// The kernel drops only folios that lie wholly in a range, so successive ranges overlap by the largest.
-const RELEASE_OVERLAP: u64 = 2 << 20;
-
 /// An open shard. Many threads read through one.
 pub(super) struct Reader {
     file: File,
@@ -37,7 +32,6 @@ pub(super) struct Reader {
     /// Opened at the first cold read.
     direct: OnceLock<Option<File>>,
     direct_refused: AtomicBool,
-    release_cache: bool,
 }
 
 /// Where staged bytes start in their slot, and how they came.
@@ -48,11 +42,11 @@ pub(super) struct Staged {
 }
 
 impl Reader {
-    pub fn open(shard: &Shard, release_cache: bool) -> Result<Self> {
+    pub fn open(shard: &Shard) -> Result<Self> {
         let file = shard.reopen(OFlags::empty())?;
         let in_memory = rustix::fs::fstatfs(&file).is_ok_and(|system| system.f_type == libc::TMPFS_MAGIC);
         let residency = if in_memory { Residency::Unknown } else { Residency::new(shard, &file) };
-        Ok(Self { file, residency, direct: OnceLock::new(), direct_refused: AtomicBool::new(false), release_cache })
+        Ok(Self { file, residency, direct: OnceLock::new(), direct_refused: AtomicBool::new(false) })
     }
 
     /// Whether `reads` should bypass the page cache.
@@ -91,21 +85,18 @@ impl Reader {
         for (&offset, run) in reads.offsets.iter().zip(memory[..reads.offsets.len() * length].chunks_mut(length)) {
             self.file.read_exact_at(run, offset).map_err(|cause| self.failure(shard, cause))?;
         }
-        if self.release_cache {
-            let start = reads.offsets[0].saturating_sub(RELEASE_LAG + RELEASE_OVERLAP);
-            let end = (reads.offsets[reads.offsets.len() - 1] + reads.length).saturating_sub(RELEASE_LAG);
-            if let Some(length) = NonZeroU64::new(end - start) {
-                let _ = rustix::fs::fadvise(&self.file, start, Some(length), Advice::DontNeed);
-            }
-        }
         Ok(())
     }
 
-    /// To be called after the last read: a file that was rewritten meanwhile gave a mix of old and new bytes.
-    pub fn close(&self, shard: &Shard) -> Result<()> {
-        if self.release_cache {
-            let _ = rustix::fs::fadvise(&self.file, 0, None, Advice::DontNeed);
+    /// Drops `range` from the page cache, as far as it is clean and nobody has it mapped.
+    pub fn release(&self, range: Range<u64>) {
+        if let Some(length) = NonZeroU64::new(range.end.saturating_sub(range.start)) {
+            let _ = rustix::fs::fadvise(&self.file, range.start, Some(length), Advice::DontNeed);
         }
+    }
+
+    /// To be called after the last read: a file that was rewritten meanwhile gave a mix of old and new bytes.
+    pub fn check_unchanged(&self, shard: &Shard) -> Result<()> {
         shard.check_unchanged(&self.file)
     }
 

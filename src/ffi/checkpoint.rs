@@ -1,1 +1,218 @@
 //! Checkpoints.
+
+mod dlpack;
+mod tensors;
+mod upload;
+
+use std::ffi::{CStr, OsStr, c_char, c_void};
+use std::mem::MaybeUninit;
+use std::os::unix::ffi::OsStrExt;
+
+use super::args::{Growable, array, fill, free, given, store, store_new, text};
+use super::constants::{KVF_NO_DEVICE, kvf_status};
+use super::error::{guard, kvf_error};
+use crate::checkpoint::{self, Checkpoint, TensorDtype};
+use crate::error::{Result, error};
+
+/// A validated index of safetensors files. It holds no payload and no open file.
+pub struct kvf_checkpoint(Checkpoint);
+
+/// This and the dtypes after it occur only in checkpoints.
+pub const KVF_DTYPE_BOOL: u32 = 64;
+pub const KVF_DTYPE_C64: u32 = 65;
+pub const KVF_DTYPE_F8_E8M0: u32 = 66;
+pub const KVF_DTYPE_F8_E4M3FNUZ: u32 = 67;
+pub const KVF_DTYPE_F8_E5M2FNUZ: u32 = 68;
+pub const KVF_DTYPE_F6_E2M3: u32 = 69;
+pub const KVF_DTYPE_F6_E3M2: u32 = 70;
+pub const KVF_DTYPE_F4: u32 = 71;
+
+/// The largest header of a safetensors file, and the largest index.
+pub const KVF_MAX_HEADER_BYTES: u64 = 268_435_456;
+/// The deepest nesting in a header or an index.
+pub const KVF_MAX_NESTING: usize = 32;
+/// The most tensors in a checkpoint, and the most entries in an upload.
+pub const KVF_MAX_TENSORS: usize = 2_097_152;
+/// The most dimensions of a tensor.
+pub const KVF_MAX_RANK: usize = 64;
+/// The most files in a checkpoint.
+pub const KVF_MAX_SHARDS: usize = 65_536;
+
+// cbindgen needs literals.
+const _: () = assert!(
+    KVF_DTYPE_BOOL == TensorDtype::Bool as u32
+        && KVF_DTYPE_C64 == TensorDtype::C64 as u32
+        && KVF_DTYPE_F8_E8M0 == TensorDtype::F8E8M0 as u32
+        && KVF_DTYPE_F8_E4M3FNUZ == TensorDtype::F8E4M3Fnuz as u32
+        && KVF_DTYPE_F8_E5M2FNUZ == TensorDtype::F8E5M2Fnuz as u32
+        && KVF_DTYPE_F6_E2M3 == TensorDtype::F6E2M3 as u32
+        && KVF_DTYPE_F6_E3M2 == TensorDtype::F6E3M2 as u32
+        && KVF_DTYPE_F4 == TensorDtype::F4 as u32
+        && KVF_MAX_HEADER_BYTES == checkpoint::MAX_HEADER_BYTES
+        && KVF_MAX_NESTING == checkpoint::MAX_NESTING
+        && KVF_MAX_TENSORS == checkpoint::MAX_TENSORS
+        && KVF_MAX_RANK == checkpoint::MAX_RANK
+        && KVF_MAX_SHARDS == checkpoint::MAX_SHARDS
+);
+
+/// A string that the library lends. It ends with a NUL, which `length` leaves out, and may hold others.
+#[repr(C)]
+pub struct kvf_text {
+    pub data: *const c_char,
+    pub length: usize,
+}
+
+impl kvf_text {
+    /// Every string of a checkpoint is followed by a NUL.
+    fn lent(text: &str) -> Self {
+        Self { data: text.as_ptr().cast(), length: text.len() }
+    }
+}
+
+/// A stored or a loaded tensor. Its pointers live as long as the handle that gave it.
+#[repr(C)]
+pub struct kvf_tensor_info {
+    pub size: usize,
+    pub name: kvf_text,
+    /// The dtype as safetensors spells it, such as "BF16".
+    pub dtype_name: *const c_char,
+    pub dtype: u32,
+    pub rank: u32,
+    /// `rank` extents, outermost first.
+    pub shape: *const u64,
+    /// The size of its elements together.
+    pub bytes: u64,
+    /// A loaded tensor's first element: a host or a device address.
+    pub pointer: *mut c_void,
+    /// A loaded tensor's `rank` strides in bytes. NULL for a scalar, and for F4 and F6, which are dense.
+    pub strides: *const u64,
+    /// A loaded tensor's KVF_TIER_*, and KVF_TIER_FILE for a stored one.
+    pub tier: u32,
+    /// The GPU that holds it, or KVF_NO_DEVICE.
+    pub device: i32,
+}
+
+// SAFETY: it starts with its size, and holds only numbers and nullable pointers.
+unsafe impl Growable for kvf_tensor_info {}
+
+impl kvf_tensor_info {
+    fn stored(name: &str, dtype: TensorDtype, shape: &[u64], bytes: u64) -> Self {
+        Self {
+            size: 0,
+            name: kvf_text::lent(name),
+            dtype_name: dtype.c_name().as_ptr(),
+            dtype: dtype as u32,
+            rank: shape.len() as u32,
+            shape: shape.as_ptr(),
+            bytes,
+            pointer: std::ptr::null_mut(),
+            strides: std::ptr::null(),
+            tier: crate::Tier::File as u32,
+            device: KVF_NO_DEVICE,
+        }
+    }
+}
+
+fn nth<T>(mut items: impl ExactSizeIterator<Item = T>, index: usize, what: &str) -> Result<T> {
+    let count = items.len();
+    items.nth(index).ok_or_else(|| error!(InvalidArgument, "index is {index}, but there are {count} {what}"))
+}
+
+/// A name of `length` bytes, or with 0 one that ends with a NUL.
+///
+/// # Safety
+/// Unless it is NULL, `name` must be so.
+unsafe fn name<'a>(name: *const c_char, length: usize, argument: &str) -> Result<Option<&'a str>> {
+    if length == 0 {
+        // SAFETY: the caller vouches for the string.
+        return unsafe { text(name, argument) };
+    }
+    // SAFETY: likewise.
+    let bytes = unsafe { array(name.cast::<u8>(), length, argument) }?;
+    str::from_utf8(bytes).map(Some).map_err(|cause| error!(InvalidArgument, "{argument} is not UTF-8: {cause}"))
+}
+
+/// Reads the headers of a .safetensors file, of the shards that an index names, or of a model's folder.
+/// `path` need not be UTF-8.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn kvf_checkpoint_open(
+    path: *const c_char,
+    checkpoint: Option<&mut MaybeUninit<*mut kvf_checkpoint>>,
+    error: Option<&mut MaybeUninit<*mut kvf_error>>,
+) -> kvf_status {
+    // SAFETY: the header's rules cover each pointer.
+    guard(error, || unsafe {
+        given(path.as_ref(), "path")?;
+        let path = OsStr::from_bytes(CStr::from_ptr(path).to_bytes());
+        store_new(checkpoint, "checkpoint", || Checkpoint::open(path).map(kvf_checkpoint))
+    })
+}
+
+/// 0 for NULL.
+#[unsafe(no_mangle)]
+pub extern "C" fn kvf_checkpoint_tensor_count(checkpoint: Option<&kvf_checkpoint>) -> usize {
+    checkpoint.map_or(0, |checkpoint| checkpoint.0.tensors().len())
+}
+
+/// Describes a tensor. They are numbered in the order of the files and of the bytes in them.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn kvf_checkpoint_tensor(
+    checkpoint: Option<&kvf_checkpoint>,
+    index: usize,
+    info: *mut kvf_tensor_info,
+    error: Option<&mut MaybeUninit<*mut kvf_error>>,
+) -> kvf_status {
+    // SAFETY: the header's rules cover each pointer.
+    guard(error, || unsafe {
+        let tensor = nth(given(checkpoint, "checkpoint")?.0.tensors().iter(), index, "tensors")?;
+        fill(info, "info", || {
+            Ok(kvf_tensor_info::stored(tensor.name(), tensor.dtype(), tensor.shape(), tensor.bytes()))
+        })
+    })
+}
+
+/// Gives a tensor's number, or KVF_ERROR_NOT_FOUND. With a `name_length` of 0, `name` ends with a NUL.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn kvf_checkpoint_find(
+    checkpoint: Option<&kvf_checkpoint>,
+    name: *const c_char,
+    name_length: usize,
+    index: Option<&mut MaybeUninit<usize>>,
+    error: Option<&mut MaybeUninit<*mut kvf_error>>,
+) -> kvf_status {
+    // SAFETY: the header's rules cover each pointer.
+    guard(error, || unsafe {
+        let name = given(self::name(name, name_length, "name")?, "name")?;
+        store(index, "index", || given(checkpoint, "checkpoint")?.0.position(name))
+    })
+}
+
+/// 0 for NULL.
+#[unsafe(no_mangle)]
+pub extern "C" fn kvf_checkpoint_metadata_count(checkpoint: Option<&kvf_checkpoint>) -> usize {
+    checkpoint.map_or(0, |checkpoint| checkpoint.0.metadata().len())
+}
+
+/// Lends one pair of the files' "__metadata__", in order of key, for as long as the checkpoint lives.
+#[unsafe(no_mangle)]
+pub extern "C" fn kvf_checkpoint_metadata(
+    checkpoint: Option<&kvf_checkpoint>,
+    index: usize,
+    key: Option<&mut MaybeUninit<kvf_text>>,
+    value: Option<&mut MaybeUninit<kvf_text>>,
+    error: Option<&mut MaybeUninit<*mut kvf_error>>,
+) -> kvf_status {
+    guard(error, || {
+        let (key, value) = (given(key, "key")?, given(value, "value")?);
+        let checkpoint = &given(checkpoint, "checkpoint")?.0;
+        let pair = checkpoint.metadata_at(nth(0..checkpoint.metadata().len(), index, "metadata entries")?);
+        key.write(kvf_text::lent(pair.0));
+        value.write(kvf_text::lent(pair.1));
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn kvf_checkpoint_free(checkpoint: Option<Box<kvf_checkpoint>>) {
+    free(checkpoint);
+}

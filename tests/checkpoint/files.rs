@@ -17,7 +17,7 @@ pub struct Stored {
 
 /// A tensor of random bytes, which depend on its name.
 pub fn random(name: &str, dtype: &'static str, bits: u64, shape: &[u64]) -> Stored {
-    let mut data = vec![0; (shape.iter().product::<u64>() * bits / 8) as usize];
+    let mut data = vec![0; (shape.iter().fold(bits, |bits, extent| bits * extent) / 8) as usize];
     fastrand::Rng::with_seed(name.bytes().fold(1, |seed: u64, byte| seed.wrapping_mul(131) ^ u64::from(byte)))
         .fill(&mut data);
     Stored { name: name.into(), dtype, shape: shape.into(), data }

@@ -1,4 +1,8 @@
 //! Checkpoints through the public API, on files that the tests write.
 
+mod faults;
 mod files;
+mod load;
 mod open;
+mod refusals;
+mod rig;

@@ -1,0 +1,106 @@
+//! From staged bytes to their destinations, as jobs for the planner that moves blocks.
+
+use super::pieces::Piece;
+use super::select::{Dim, Selection};
+use super::tensors::Place;
+use crate::error::Result;
+use crate::exec::{Job, Memory, Op, Operand};
+use crate::layout::{Axis, Dtype, Layout, Stride};
+use crate::memory::{Buffer, Tier};
+use crate::plan;
+
+/// The axes that stand for a tensor's loops, which have no meaning of their own. Further loops become further jobs.
+const AXES: [Axis; 4] = [Axis::Layer, Axis::Kv, Axis::Head, Axis::Dim];
+
+/// A loop nest from staged bytes into a buffer.
+pub(super) struct Delivery<'a> {
+    /// The first entry that it serves.
+    pub entry: usize,
+    from: u64,
+    buffer: &'a Buffer,
+    to: u64,
+    dims: Vec<Dim>,
+    dtypes: (Dtype, Dtype),
+}
+
+impl<'a> Delivery<'a> {
+    /// A piece's moves, with those joined that continue one another on both sides, as small tensors mostly do.
+    pub fn of(piece: &Piece, selections: &[Selection], place: impl Fn(usize) -> &'a Place) -> Vec<Self> {
+        let mut deliveries = Vec::<Self>::new();
+        for step in &piece.moves {
+            let (Place { buffer, offset }, entry) = (place(step.entry), step.entry);
+            let dtypes = selections[entry].conversion.unwrap_or((Dtype::U8, Dtype::U8));
+            let next = Self { entry, from: step.from, buffer, to: offset + step.to, dims: step.dims.clone(), dtypes };
+            if !deliveries.last_mut().is_some_and(|last| last.absorb(&next)) {
+                deliveries.push(next);
+            }
+        }
+        deliveries
+    }
+
+    fn absorb(&mut self, next: &Self) -> bool {
+        let (Some(first), Some(second)) = (self.run(), next.run()) else { return false };
+        let (from, to) = (self.dtypes.0.size(), self.dtypes.1.size());
+        // Separate allocations may lie side by side, but one copy cannot span them.
+        let continues = (self.dtypes, self.buffer.extent()) == (next.dtypes, next.buffer.extent())
+            && (self.from + first * from, self.to + first * to) == (next.from, next.to);
+        if continues {
+            self.dims = vec![Dim { extent: first + second, from, to }];
+        }
+        continues
+    }
+
+    /// The count of elements, if they are contiguous on both sides.
+    fn run(&self) -> Option<u64> {
+        let (from, to) = (self.dtypes.0.size(), self.dtypes.1.size());
+        let grown = |run: u64, dim: &Dim| ((dim.from, dim.to) == (run * from, run * to)).then_some(run * dim.extent);
+        self.dims.iter().rev().try_fold(1, grown)
+    }
+
+    /// Whether it only copies all `staged` bytes to one range of host memory, so that they can be read there.
+    pub fn is_plain_copy_to_host(&self, staged: u64) -> bool {
+        self.buffer.tier() != Tier::Device && self.dtypes.0 == Dtype::U8 && self.run() == Some(staged)
+    }
+
+    /// Of the first byte that it writes.
+    pub fn address(&self) -> u64 {
+        self.buffer.as_ptr() as u64 + self.to
+    }
+
+    /// What it writes.
+    pub fn bytes(&self) -> u64 {
+        self.dims.iter().map(|dim| dim.extent).product::<u64>() * self.dtypes.1.size()
+    }
+
+    /// Hands `start` the jobs that do it, from bytes staged at `staged` in `slot`.
+    pub fn jobs(&self, slot: &Buffer, staged: u64, start: &mut impl FnMut(Job) -> Result<()>) -> Result<()> {
+        self.split(&self.dims, slot, (staged + self.from, self.address()), start)
+    }
+
+    fn split(
+        &self,
+        dims: &[Dim],
+        slot: &Buffer,
+        (from, address): (u64, u64),
+        start: &mut impl FnMut(Job) -> Result<()>,
+    ) -> Result<()> {
+        if dims.len() > AXES.len() {
+            let at = |index: u64| (from + index * dims[0].from, address + index * dims[0].to);
+            return (0..dims[0].extent).try_for_each(|index| self.split(&dims[1..], slot, at(index), start));
+        }
+        let (src, dst) = (layout(self.dtypes.0, dims, |dim| dim.from)?, layout(self.dtypes.1, dims, |dim| dim.to)?);
+        let tier = self.buffer.tier();
+        let memory = Memory::Flat { address, device_address: (tier == Tier::Device).then_some(address), tier };
+        start(Job {
+            op: Op::converting(&src, &dst),
+            src: Operand::within(plan::Selection::whole(src), slot, from),
+            dst: Operand::new(plan::Selection::whole(dst), memory),
+        })
+    }
+}
+
+fn layout(dtype: Dtype, dims: &[Dim], stride: impl Fn(&Dim) -> u64) -> Result<Layout> {
+    let named = AXES[AXES.len() - dims.len()..].iter().zip(dims);
+    let strides = Vec::from_iter(named.map(|(&axis, dim)| Stride { axis, extent: dim.extent, bytes: stride(dim) }));
+    Layout::from_strides(dtype, &strides, 0)
+}

@@ -1,0 +1,153 @@
+//! What an upload gives, and the memory that it allocates for it.
+
+use std::collections::HashMap;
+
+use super::TensorDtype;
+use super::select::Selection;
+use super::text::Text;
+use crate::error::{Result, error, try_vec};
+use crate::exec::Context;
+use crate::memory::{AllocateOptions, Buffer, Tier};
+
+/// What `cudaMalloc` gives, and so what kernels assume.
+const ALIGNMENT: u64 = 256;
+
+/// Tensors share allocations of up to this size. One each would cost the driver more time than the load
+/// (`load_tmpfs`), and one for all would keep the whole model for as long as any tensor lives.
+const SLAB_BYTES: u64 = 256 << 20;
+
+/// Where a tensor's first element is.
+#[derive(Clone, Debug)]
+pub(super) struct Place {
+    pub buffer: Buffer,
+    pub offset: u64,
+}
+
+impl Place {
+    pub fn address(&self) -> u64 {
+        self.buffer.as_ptr() as u64 + self.offset
+    }
+}
+
+/// A loaded tensor. It keeps its memory alive, so a clone outlives the set.
+#[derive(Clone, Debug)]
+pub struct Tensor {
+    name: Text,
+    dtype: TensorDtype,
+    shape: Box<[u64]>,
+    strides: Box<[u64]>,
+    bytes: u64,
+    place: Place,
+}
+
+impl Tensor {
+    pub(super) fn new(name: Text, selection: &Selection, strides: Option<Box<[u64]>>, place: Place) -> Self {
+        let Selection { dtype, shape, bytes, .. } = selection;
+        let strides = strides.unwrap_or_else(|| dense_strides(*dtype, shape));
+        Self { name, dtype: *dtype, shape: shape.clone(), strides, bytes: *bytes, place }
+    }
+
+    /// Its result name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The type of its elements, after any cast.
+    pub fn dtype(&self) -> TensorDtype {
+        self.dtype
+    }
+
+    /// Its extents, after any slicing.
+    pub fn shape(&self) -> &[u64] {
+        &self.shape
+    }
+
+    /// Its stride in bytes for each dimension. Elements narrower than a byte are packed densely, and have none.
+    pub fn strides(&self) -> &[u64] {
+        &self.strides
+    }
+
+    /// The size of its elements together.
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    /// The buffer that holds it, which other tensors may share.
+    pub fn buffer(&self) -> &Buffer {
+        &self.place.buffer
+    }
+
+    /// Bytes from the start of the buffer to its first element.
+    pub fn offset(&self) -> u64 {
+        self.place.offset
+    }
+}
+
+fn dense_strides(dtype: TensorDtype, shape: &[u64]) -> Box<[u64]> {
+    let mut strides = Box::<[u64]>::from(if dtype.bits() < 8 { &[] } else { shape });
+    let mut stride = dtype.bits() / 8;
+    for extent in strides.iter_mut().rev() {
+        // Only an empty tensor's extents can overflow, and its strides lead nowhere.
+        stride = stride.checked_mul(std::mem::replace(extent, stride).max(1)).unwrap_or(stride);
+    }
+    strides
+}
+
+/// The results of an upload.
+#[derive(Clone, Debug)]
+pub struct Tensors {
+    pub(super) loaded: Vec<Tensor>,
+    pub(super) positions: HashMap<Text, usize>,
+}
+
+impl Tensors {
+    /// All of them, in the order that they were enqueued.
+    pub fn all(&self) -> &[Tensor] {
+        &self.loaded
+    }
+
+    /// The one with this result name.
+    pub fn get(&self, name: &str) -> Result<&Tensor> {
+        Ok(&self.loaded[self.position(name)?])
+    }
+
+    pub(crate) fn position(&self, name: &str) -> Result<usize> {
+        self.positions.get(name).copied().ok_or_else(|| error!(NotFound, "the upload gave no tensor named {name:?}"))
+    }
+}
+
+/// An aligned place for each of `sizes`.
+pub(super) fn allocate(
+    context: &Context,
+    tier: Option<Tier>,
+    sizes: impl Iterator<Item = u64> + Clone,
+) -> Result<Vec<Place>> {
+    let tier = tier.unwrap_or(if context.device().is_some() { Tier::Device } else { Tier::System });
+    let total: u64 = sizes.clone().sum();
+    let within = |cause: crate::Error| cause.within(format_args!("allocating {total} bytes for the tensors"));
+    // Each slab alone would be granted, and the process killed as they filled.
+    if let Some(memory) = host_memory().filter(|&memory| tier != Tier::Device && total > memory) {
+        return Err(within(error!(OutOfMemory, "this machine has {memory} bytes of memory and swap")));
+    }
+    let mut places = try_vec(sizes.clone().count(), "tensors")?;
+    let (mut sizes, mut offsets) = (sizes.peekable(), Vec::new());
+    while let Some(first) = sizes.next() {
+        let mut end = first;
+        offsets.push(0);
+        while let Some(size) = sizes.next_if(|size| end + size <= SLAB_BYTES) {
+            let offset = end.next_multiple_of(ALIGNMENT);
+            offsets.push(offset);
+            end = offset + size;
+        }
+        let buffer = context.allocate(tier, end.max(1), &AllocateOptions::default()).map_err(within)?;
+        places.extend(offsets.drain(..).map(|offset| Place { buffer: buffer.clone(), offset }));
+    }
+    Ok(places)
+}
+
+fn host_memory() -> Option<u64> {
+    let mut info = std::mem::MaybeUninit::<libc::sysinfo>::uninit();
+    // SAFETY: the call fills the struct when it succeeds.
+    let info = unsafe { (libc::sysinfo(info.as_mut_ptr()) == 0).then(|| info.assume_init()) }?;
+    Some((info.totalram + info.totalswap) * u64::from(info.mem_unit))
+}

@@ -1,0 +1,272 @@
+//! An upload: a batch of entries that are checked as they are enqueued, and loaded together.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::ops::{ControlFlow, Range};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use super::overlap::{Footprint, find_overlap};
+use super::select::{Cast, Selection};
+use super::task::{LoadTask, Tally};
+use super::tensors::{self, Place, Tensor, Tensors};
+use super::text::Text;
+use super::{Checkpoint, MAX_TENSORS};
+use crate::error::{Error, ErrorKind, Result, error, require, try_vec};
+use crate::exec::{Batch, Context, Order, Transfer, TransferOptions};
+use crate::memory::{Buffer, Tier};
+use crate::{Route, Stream};
+
+/// Often enough for a progress bar, and for Ctrl-C to feel immediate.
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(50);
+
+/// One tensor to load, or one slice of it.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Entry<'a> {
+    name: &'a str,
+    result_name: &'a str,
+    ranges: &'a [Range<u64>],
+    cast: Cast,
+    destination: Option<(&'a Buffer, u64)>,
+    strides: Option<&'a [u64]>,
+}
+
+impl<'a> Entry<'a> {
+    /// The whole of a tensor, as stored, into memory that the library allocates.
+    pub fn new(name: &'a str) -> Self {
+        Self { name, result_name: name, ranges: &[], cast: Cast::None, destination: None, strides: None }
+    }
+
+    /// Gives the result another name, as several slices of one tensor need.
+    pub fn named(self, result_name: &'a str) -> Self {
+        Self { result_name, ..self }
+    }
+
+    /// Only these ranges of the leading dimensions. The other dimensions are whole.
+    pub fn ranges(self, ranges: &'a [Range<u64>]) -> Self {
+        Self { ranges, ..self }
+    }
+
+    /// Converts the elements.
+    pub fn cast(self, cast: Cast) -> Self {
+        Self { cast, ..self }
+    }
+
+    /// Writes into `buffer`, with the first element `offset` bytes in.
+    pub fn destination(self, buffer: &'a Buffer, offset: u64) -> Self {
+        Self { destination: Some((buffer, offset)), ..self }
+    }
+
+    /// The destination's stride in bytes for each dimension. Without them it is dense and row-major.
+    pub fn strides(self, strides: &'a [u64]) -> Self {
+        Self { strides: Some(strides), ..self }
+    }
+}
+
+/// How an upload runs.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct UploadOptions {
+    /// Where entries with no destination go. The default is the context's GPU if it has one, or else system memory.
+    pub tier: Option<Tier>,
+    /// Write nothing until the work now queued on this stream is done.
+    pub after: Option<Stream>,
+    /// Drop the files from the page cache as they are read.
+    pub release_page_cache: bool,
+}
+
+/// A batch of tensors to load from one checkpoint. Nothing is read or written before [`Upload::finish`].
+pub struct Upload {
+    context: Context,
+    checkpoint: Checkpoint,
+    /// Gone once `finish` has begun.
+    entries: Mutex<Option<Entries>>,
+    cancelled: AtomicBool,
+}
+
+/// Each list has one item an entry.
+#[derive(Default)]
+struct Entries {
+    selections: Vec<Selection>,
+    wanted: Vec<Wanted>,
+    positions: HashMap<Text, usize>,
+}
+
+struct Wanted {
+    /// The tensor's position in the checkpoint.
+    stored: usize,
+    name: Text,
+    strides: Option<Box<[u64]>>,
+    destination: Option<(Place, Footprint)>,
+}
+
+impl Upload {
+    /// An empty batch, which will use the context's threads and staging.
+    pub fn new(context: &Context, checkpoint: &Checkpoint) -> Self {
+        let entries = Mutex::new(Some(Entries::default()));
+        Self { context: context.clone(), checkpoint: checkpoint.clone(), entries, cancelled: AtomicBool::new(false) }
+    }
+
+    /// Checks an entry and adds it. A refused entry leaves the batch as it was.
+    pub fn enqueue(&self, entry: &Entry<'_>) -> Result<()> {
+        self.add(vec![self.check(self.checkpoint.position(entry.name)?, entry)?])
+    }
+
+    /// Adds every tensor of the checkpoint, whole and under its own name, or none if one is refused.
+    pub fn enqueue_all(&self, cast: Cast) -> Result<()> {
+        let mut checked = try_vec(self.checkpoint.tensors().len(), "entries")?;
+        for (stored, tensor) in self.checkpoint.tensors().iter().enumerate() {
+            checked.push(self.check(stored, &Entry::new(tensor.name()).cast(cast))?);
+        }
+        self.add(checked)
+    }
+
+    /// Loads the batch, once, and returns when every byte has arrived or nothing more will be written.
+    ///
+    /// `progress` runs on this thread with the bytes done and the bytes in all: at the start, about every 50 ms, and
+    /// after the last byte. `Break` cancels. After a failure, the caller's destinations hold undefined bytes.
+    pub fn finish(
+        &self,
+        options: &UploadOptions,
+        mut progress: impl FnMut(u64, u64) -> ControlFlow<()>,
+    ) -> Result<Tensors> {
+        self.context.engine().check_process()?;
+        let Entries { selections, wanted, positions } = self.entries.lock().take().ok_or_else(finished)?;
+        check_overlaps(&wanted)?;
+        let total = selections.iter().try_fold(0u64, |sum, selection| sum.checked_add(selection.bytes));
+        let total = total.ok_or_else(|| error!(InvalidArgument, "the size of the upload overflows 64 bits"))?;
+        let mut go_on = |done| progress(done, total).is_continue() && !self.cancelled.load(Relaxed);
+        if !go_on(0) {
+            return Err(error!(Cancelled, "the upload was cancelled before it began"));
+        }
+
+        let mut loaded = try_vec(wanted.len(), "tensors")?;
+        let mut targets = try_vec(wanted.len(), "entries")?;
+        let sizes = wanted.iter().zip(&selections).filter(|(wanted, _)| wanted.destination.is_none());
+        let mut allocated =
+            tensors::allocate(&self.context, options.tier, sizes.map(|entry| entry.1.bytes))?.into_iter();
+        for (Wanted { stored, name, strides, destination }, selection) in wanted.into_iter().zip(&selections) {
+            let place = destination.map(|given| given.0).or_else(|| allocated.next()).expect("each entry has a place");
+            loaded.push(Tensor::new(name, selection, strides, place.clone()));
+            targets.push((stored, place));
+        }
+
+        if total > 0 {
+            let engine = self.context.engine();
+            let task = LoadTask::new(engine, &self.checkpoint, selections, targets, options.release_page_cache)?;
+            let (tally, count, transfer_options) = (task.tally(), task.entries(), TransferOptions::default());
+            let mut batch =
+                Batch::new(engine, options.after.map_or(Order::Unordered, Order::After), &transfer_options)?;
+            batch.add_task(Arc::new(task), Route::File, count, total)?;
+            watch(&batch.submit()?, &tally, &mut go_on)?;
+            go_on(total);
+        }
+        Ok(Tensors { loaded, positions })
+    }
+
+    /// From any thread: makes `finish`, now or later, stop soon with a `Cancelled` error.
+    pub fn cancel(&self) {
+        self.cancelled.store(true, Relaxed);
+    }
+
+    fn check(&self, stored: usize, entry: &Entry<'_>) -> Result<(Selection, Wanted)> {
+        let tensor = &self.checkpoint.tensors()[stored];
+        let check = || {
+            require!(entry.strides.is_none() || entry.destination.is_some(), "strides need a destination buffer");
+            let selection = Selection::new(tensor, entry.ranges, entry.cast, entry.strides)?;
+            let destination = entry.destination.map(|(buffer, offset)| self.check_place(&selection, buffer, offset));
+            let name = if entry.result_name == tensor.name() { tensor.name.clone() } else { entry.result_name.into() };
+            let strides = entry.strides.map(Box::from);
+            Ok((selection, Wanted { stored, name, strides, destination: destination.transpose()? }))
+        };
+        check().map_err(|cause: Error| cause.within(format_args!("tensor {:?}", tensor.name)))
+    }
+
+    fn check_place(&self, selection: &Selection, buffer: &Buffer, offset: u64) -> Result<(Place, Footprint)> {
+        require!(!buffer.is_read_only(), "the destination is read-only");
+        self.context.engine().check_reach(buffer.device(), "destination")?;
+        let (footprint, size, Selection { dtype, shape, .. }) = (Footprint::new(selection)?, buffer.bytes(), selection);
+        require!(
+            offset.checked_add(footprint.span).is_some_and(|end| end <= size),
+            "the destination has {size} bytes, but {dtype} {shape:?} spans {} bytes from offset {offset}",
+            footprint.span
+        );
+        let (place, unit) = (Place { buffer: buffer.clone(), offset }, selection.unit().1);
+        require!(
+            selection.dims.iter().map(|dim| dim.to).chain([place.address()]).all(|bytes| bytes % unit == 0),
+            "a cast to {dtype} needs the destination's address ({:#x}) and strides to be multiples of {unit}",
+            place.address()
+        );
+        Ok((place, footprint))
+    }
+
+    fn add(&self, checked: Vec<(Selection, Wanted)>) -> Result<()> {
+        let mut entries = self.entries.lock();
+        let Entries { selections, wanted, positions } = entries.as_mut().ok_or_else(finished)?;
+        if let Some((_, Wanted { name, .. })) = checked.iter().find(|(_, entry)| positions.contains_key(&entry.name)) {
+            return Err(error!(InvalidArgument, "the result name {name:?} is repeated; give this entry another"));
+        }
+        let (more, count) = (checked.len(), wanted.len() + checked.len());
+        require!(count <= MAX_TENSORS, "the upload would have {count} entries, but the limit is {MAX_TENSORS}");
+        let reserved = selections.try_reserve(more).and(wanted.try_reserve(more)).and(positions.try_reserve(more));
+        reserved.map_err(|_| error!(OutOfMemory, "out of memory for {count} entries"))?;
+        for (selection, entry) in checked {
+            positions.insert(entry.name.clone(), wanted.len());
+            selections.push(selection);
+            wanted.push(entry);
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Upload {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Upload").field("context", &self.context).finish_non_exhaustive()
+    }
+}
+
+fn finished() -> Error {
+    error!(InvalidArgument, "the upload has been finished already; make a new one")
+}
+
+/// Compares addresses, since two buffers may borrow the same memory. Host and device share one address space.
+fn check_overlaps(wanted: &[Wanted]) -> Result<()> {
+    let mut given = try_vec(wanted.len(), "destinations")?;
+    for Wanted { name, destination, .. } in wanted {
+        given.extend(destination.as_ref().map(|(place, footprint)| (place.address(), footprint, name)));
+    }
+    find_overlap(&mut given).map_or(Ok(()), |(first, second)| {
+        Err(error!(InvalidArgument, "the destinations of {first:?} and {second:?} overlap; give each its own bytes"))
+    })
+}
+
+/// Waits for the end, asking `go_on` at intervals.
+fn watch(transfer: &Transfer, tally: &Tally, go_on: &mut impl FnMut(u64) -> bool) -> Result<()> {
+    loop {
+        match transfer.wait(Some(PROGRESS_INTERVAL)) {
+            Err(cause) if cause.kind() == ErrorKind::Timeout && !go_on(tally.load(Relaxed)) => {
+                transfer.cancel()?;
+                return transfer.wait(None).map_err(|cause| explain(transfer).unwrap_or(cause));
+            }
+            Err(cause) if cause.kind() == ErrorKind::Timeout => {}
+            ended => return ended.map_err(|cause| explain(transfer).unwrap_or(cause)),
+        }
+    }
+}
+
+/// A transfer's failure in terms of tensors.
+fn explain(transfer: &Transfer) -> Option<Error> {
+    let statuses = transfer.statuses(0).ok()?;
+    let outcome = format!("{} of {} tensors did not arrive", statuses.iter().flatten().count(), statuses.len());
+    Some(match statuses.iter().position(|status| status.is_some_and(|kind| kind != ErrorKind::Cancelled)) {
+        Some(position) => {
+            let cause = transfer.error_at(0, position).ok()??;
+            Error::new(cause.kind(), format!("{cause} ({outcome})"))
+        }
+        None => error!(Cancelled, "the upload was cancelled ({outcome})"),
+    })
+}
