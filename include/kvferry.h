@@ -33,6 +33,47 @@
 // Pin ordinary host memory for as long as it is borrowed. Only for kvf_buffer_borrow.
 #define KVF_BORROW_REGISTER 2
 
+// This and the dtypes after it occur only in checkpoints.
+#define KVF_DTYPE_BOOL 64
+
+#define KVF_DTYPE_C64 65
+
+#define KVF_DTYPE_F8_E8M0 66
+
+#define KVF_DTYPE_F8_E4M3FNUZ 67
+
+#define KVF_DTYPE_F8_E5M2FNUZ 68
+
+#define KVF_DTYPE_F6_E2M3 69
+
+#define KVF_DTYPE_F6_E3M2 70
+
+#define KVF_DTYPE_F4 71
+
+// The largest header of a safetensors file, and the largest index.
+#define KVF_MAX_HEADER_BYTES 268435456
+
+// The deepest nesting in a header or an index.
+#define KVF_MAX_NESTING 32
+
+// The most tensors in a checkpoint, and the most entries in an upload.
+#define KVF_MAX_TENSORS 2097152
+
+// The most dimensions of a tensor.
+#define KVF_MAX_RANK 64
+
+// The most files in a checkpoint.
+#define KVF_MAX_SHARDS 65536
+
+// Give a DLManagedTensor, for consumers older than DLPack 1.0.
+#define KVF_DLPACK_LEGACY 1
+
+// Convert F16, BF16 and F32 to `dtype`, and load every other tensor as stored instead of refusing it.
+#define KVF_ENTRY_FLOATS_ONLY 1
+
+// Drop the files from the page cache as they are read.
+#define KVF_UPLOAD_RELEASE_PAGE_CACHE 1
+
 #define KVF_DTYPE_F16 1
 
 #define KVF_DTYPE_BF16 2
@@ -157,16 +198,16 @@
 #define KVF_LOG_DEBUG 3
 
 // As a device: a context for host memory and files, which needs no driver.
-#define KVF_NO_DEVICE -1
+#define KVF_NO_DEVICE (-1)
 
 // As a timeout: none.
 #define KVF_FOREVER 18446744073709551615ull
 
 // The legacy default stream.
-#define KVF_STREAM_LEGACY (void*)1
+#define KVF_STREAM_LEGACY ((void*)1)
 
 // The calling thread's default stream.
-#define KVF_STREAM_PER_THREAD (void*)2
+#define KVF_STREAM_PER_THREAD ((void*)2)
 
 // The largest extent of an axis, and the most tokens in one copy.
 #define KVF_MAX_EXTENT 2147483647
@@ -249,6 +290,9 @@ typedef struct kvf_buffer kvf_buffer;
 // A layout bound to memory, checked once so that no index in range can leave it.
 typedef struct kvf_cache kvf_cache;
 
+// A validated index of safetensors files. It holds no payload and no open file.
+typedef struct kvf_checkpoint kvf_checkpoint;
+
 // One GPU or none, with its streams, threads, staging and counters.
 typedef struct kvf_context kvf_context;
 
@@ -258,8 +302,14 @@ typedef struct kvf_error kvf_error;
 // A dtype and a list of axes with extents and strides. It holds no memory.
 typedef struct kvf_layout kvf_layout;
 
+// The results of an upload, numbered in the order that they were enqueued.
+typedef struct kvf_tensors kvf_tensors;
+
 // Copies that were submitted together. One that was captured into a graph can only be freed.
 typedef struct kvf_transfer kvf_transfer;
+
+// A batch of tensors to load from one checkpoint. Nothing is read or written before kvf_upload_finish.
+typedef struct kvf_upload kvf_upload;
 
 // The result of a fallible call. Later releases may add values.
 typedef int32_t kvf_status;
@@ -307,6 +357,80 @@ typedef struct kvf_cache_info {
     uint64_t read_only;
 } kvf_cache_info;
 
+// A string that the library lends. It ends with a NUL, which `length` leaves out, and may hold others.
+typedef struct kvf_text {
+    const char *data;
+    size_t length;
+} kvf_text;
+
+// A stored or a loaded tensor. Its pointers live as long as the handle that gave it.
+typedef struct kvf_tensor_info {
+    size_t size;
+    struct kvf_text name;
+    // The dtype as safetensors spells it, such as "BF16".
+    const char *dtype_name;
+    uint32_t dtype;
+    uint32_t rank;
+    // `rank` extents, outermost first.
+    const uint64_t *shape;
+    // The size of its elements together.
+    uint64_t bytes;
+    // A loaded tensor's first element: a host or a device address.
+    void *pointer;
+    // A loaded tensor's `rank` strides in bytes. NULL for a scalar, and for F4 and F6, which are dense.
+    const uint64_t *strides;
+    // A loaded tensor's KVF_TIER_*, and KVF_TIER_FILE for a stored one.
+    uint32_t tier;
+    // The GPU that holds it, or KVF_NO_DEVICE.
+    int32_t device;
+} kvf_tensor_info;
+
+// `count` coordinates from `start`.
+typedef struct kvf_range {
+    uint64_t start;
+    uint64_t count;
+} kvf_range;
+
+// One tensor to load, or one slice of it.
+typedef struct kvf_upload_entry {
+    size_t size;
+    // The stored tensor. With a length of 0, a name ends with a NUL.
+    const char *name;
+    size_t name_length;
+    // What the result is called, or NULL for the same.
+    const char *result_name;
+    size_t result_name_length;
+    // Ranges of the leading dimensions. The other dimensions are whole.
+    const struct kvf_range *ranges;
+    size_t range_count;
+    // The KVF_DTYPE_* to cast to, or 0 to load as stored.
+    uint32_t dtype;
+    // KVF_ENTRY_* flags.
+    uint32_t flags;
+    // The destination, or NULL to have the library allocate it.
+    const struct kvf_buffer *buffer;
+    // Bytes from the start of `buffer` to the first element.
+    uint64_t offset;
+    // The destination's stride in bytes for every dimension, or NULL for dense and row-major.
+    const uint64_t *strides;
+    size_t stride_count;
+} kvf_upload_entry;
+
+// Runs on the thread that called kvf_upload_finish: at the start, about every 50 ms, and after the
+// last byte. Returning other than 0 cancels the upload.
+typedef int (*kvf_progress_callback)(void *user_data, uint64_t done_bytes, uint64_t total_bytes);
+
+typedef struct kvf_upload_options {
+    size_t size;
+    // The KVF_TIER_* for entries with no buffer. The default is the context's GPU if it has one, or
+    // else system memory.
+    uint32_t tier;
+    // KVF_UPLOAD_* flags.
+    uint32_t flags;
+    kvf_progress_callback progress;
+    void *progress_user_data;
+} kvf_upload_options;
+
 // Takes a KVF_LOG_* level and one line, which lives until it returns.
 typedef void (*kvf_log_callback)(void *user_data, uint32_t level, const char *line);
 
@@ -324,12 +448,6 @@ typedef struct kvf_context_options {
     // The least important KVF_LOG_* level to log. The default is KVF_LOG_WARNING.
     uint64_t log_level;
 } kvf_context_options;
-
-// `count` coordinates from `start`.
-typedef struct kvf_range {
-    uint64_t start;
-    uint64_t count;
-} kvf_range;
 
 // A cache, ids into it, and the ranges that take part.
 typedef struct kvf_side {
@@ -595,6 +713,109 @@ kvf_status kvf_cache_locate(const struct kvf_cache *cache,
                             struct kvf_error **error);
 
 void kvf_cache_free(struct kvf_cache *cache);
+
+// Reads the headers of a .safetensors file, of the shards that an index names, or of a model's folder.
+// `path` need not be UTF-8.
+kvf_status kvf_checkpoint_open(const char *path,
+                               struct kvf_checkpoint **checkpoint,
+                               struct kvf_error **error);
+
+// 0 for NULL.
+size_t kvf_checkpoint_tensor_count(const struct kvf_checkpoint *checkpoint);
+
+// Describes a tensor. They are numbered in the order of the files and of the bytes in them.
+kvf_status kvf_checkpoint_tensor(const struct kvf_checkpoint *checkpoint,
+                                 size_t index,
+                                 struct kvf_tensor_info *info,
+                                 struct kvf_error **error);
+
+// Gives a tensor's number, or KVF_ERROR_NOT_FOUND. With a `name_length` of 0, `name` ends with a NUL.
+kvf_status kvf_checkpoint_find(const struct kvf_checkpoint *checkpoint,
+                               const char *name,
+                               size_t name_length,
+                               size_t *index,
+                               struct kvf_error **error);
+
+// 0 for NULL.
+size_t kvf_checkpoint_metadata_count(const struct kvf_checkpoint *checkpoint);
+
+// Lends one pair of the files' "__metadata__", in order of key, for as long as the checkpoint lives.
+kvf_status kvf_checkpoint_metadata(const struct kvf_checkpoint *checkpoint,
+                                   size_t index,
+                                   struct kvf_text *key,
+                                   struct kvf_text *value,
+                                   struct kvf_error **error);
+
+void kvf_checkpoint_free(struct kvf_checkpoint *checkpoint);
+
+// 0 for NULL.
+size_t kvf_tensors_count(const struct kvf_tensors *tensors);
+
+kvf_status kvf_tensors_describe(const struct kvf_tensors *tensors,
+                                size_t index,
+                                struct kvf_tensor_info *info,
+                                struct kvf_error **error);
+
+// As kvf_checkpoint_find, by result name.
+kvf_status kvf_tensors_find(const struct kvf_tensors *tensors,
+                            const char *name,
+                            size_t name_length,
+                            size_t *index,
+                            struct kvf_error **error);
+
+// Gives a new handle to the buffer that holds a tensor, and the tensor's offset in it. The handle keeps
+// the memory alive after the set is freed.
+kvf_status kvf_tensors_buffer(const struct kvf_tensors *tensors,
+                              size_t index,
+                              struct kvf_buffer **buffer,
+                              uint64_t *offset,
+                              struct kvf_error **error);
+
+// Gives a new DLManagedTensorVersioned, which keeps the memory alive until its deleter is called.
+// `flags` are KVF_DLPACK_*. Pinned memory is described as the CPU's. F4 with an even last extent is
+// described as pairs, as PyTorch takes it.
+kvf_status kvf_tensors_export_dlpack(const struct kvf_tensors *tensors,
+                                     size_t index,
+                                     uint32_t flags,
+                                     void **managed,
+                                     struct kvf_error **error);
+
+// Frees the memory that the upload allocated, except what a buffer or a DLPack tensor still holds.
+void kvf_tensors_free(struct kvf_tensors *tensors);
+
+// Makes an empty batch, which will use the context's threads and staging.
+kvf_status kvf_upload_create(const struct kvf_context *context,
+                             const struct kvf_checkpoint *checkpoint,
+                             struct kvf_upload **upload,
+                             struct kvf_error **error);
+
+// Checks an entry and adds it. A refused entry leaves the batch as it was.
+kvf_status kvf_upload_enqueue(const struct kvf_upload *upload,
+                              const struct kvf_upload_entry *entry,
+                              struct kvf_error **error);
+
+// Adds every tensor of the checkpoint, whole and under its own name, or none if one is refused.
+// `dtype` and `flags` are as in an entry.
+kvf_status kvf_upload_enqueue_all(const struct kvf_upload *upload,
+                                  uint32_t dtype,
+                                  uint32_t flags,
+                                  struct kvf_error **error);
+
+// Loads the batch, once, and returns when every byte has arrived or nothing more will be written.
+// With KVF_ORDER_AFTER_STREAM or KVF_ORDER_ON_STREAM, the first write follows the work now queued on
+// `stream`. After a failure, what it allocated is freed and the caller's buffers hold undefined bytes.
+kvf_status kvf_upload_finish(const struct kvf_upload *upload,
+                             uint32_t order,
+                             void *stream,
+                             const struct kvf_upload_options *options,
+                             struct kvf_tensors **tensors,
+                             struct kvf_error **error);
+
+// From any thread: makes kvf_upload_finish, now or later, stop soon with KVF_ERROR_CANCELLED.
+kvf_status kvf_upload_cancel(const struct kvf_upload *upload, struct kvf_error **error);
+
+// Not while kvf_upload_finish is running.
+void kvf_upload_free(struct kvf_upload *upload);
 
 // Makes a context on GPU `device`, or with KVF_NO_DEVICE one that needs no driver.
 kvf_status kvf_context_create(int32_t device,
