@@ -1,0 +1,56 @@
+"""Draws the comparison's JSON lines. Usage: chart.py RESULTS.jsonl CHART.svg"""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+from matplotlib.figure import Figure
+
+LIBRARIES = {
+    "gbps": ("kvferry", "#0b62a4", "-o"),
+    "kvbm_gbps": ("kvbm-kernels", "#d9730d", "-s"),
+    "pytorch_gbps": ("PyTorch", "#8a3ffc", "-^"),
+    "limit_gbps": ("plain copy", "#777777", "--"),
+}
+
+
+def draw(lines: list[dict[str, Any]], path: Path) -> None:
+    """One panel for each route and shape of the sweep."""
+    swept = [line for line in lines if line.get("case") == "sweep"]
+    if not swept:
+        raise SystemExit("there is no line of the sweep to draw")
+    routes = list(dict.fromkeys(line["route"] for line in swept))
+    titles = list(dict.fromkeys(line["shape"] for line in swept))
+    figure = Figure(figsize=(max(7, 3 * len(titles)), 0.9 + 2.3 * len(routes)), layout="constrained")
+    panels = figure.subplots(len(routes), len(titles), sharex=True, sharey="row", squeeze=False)
+    for route, row in zip(routes, panels, strict=True):
+        for title, panel in zip(titles, row, strict=True):
+            points = [line for line in swept if (line["route"], line["shape"]) == (route, title)]
+            blocks = [point["blocks"] for point in points]
+            for key, (label, color, style) in LIBRARIES.items():
+                if points and key in points[0]:
+                    speeds = [point[key] for point in points]
+                    panel.plot(blocks, speeds, style, color=color, label=label, markersize=4)
+            panel.set_xscale("log")
+            panel.set_xticks(blocks, map(str, blocks))
+            panel.minorticks_off()
+            panel.grid(alpha=0.25)
+            panel.spines[["top", "right"]].set_visible(False)
+        row[0].set_ylim(bottom=0)
+        row[0].set_ylabel(f"{route}, GB/s")
+    for title, top, bottom in zip(titles, panels[0], panels[-1], strict=True):
+        top.set_title(title, fontsize=10)
+        bottom.set_xlabel("blocks in the transfer")
+    figure.suptitle(f"Layer-separate NHD and universal blocks, on {swept[0]['device']}")
+    legend = panels[0][0].get_legend_handles_labels()
+    figure.legend(*legend, loc="outside lower center", ncols=4, frameon=False)
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "kvferry"}):
+        figure.savefig(path, dpi=110, metadata={"Date": None})
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 3:
+        sys.exit(__doc__)
+    draw([json.loads(line) for line in Path(sys.argv[1]).read_text().splitlines()], Path(sys.argv[2]))

@@ -1,0 +1,170 @@
+"""Runs kvferry, kvbm-kernels and PyTorch on the same buffers, and prints a JSON line for each case.
+
+A time is the median of whole calls, from submit to completion, in the worse direction. Every way
+of moving the blocks is first checked against a poisoned destination. Without a GPU, only the
+permute in host memory is compared, with PyTorch.
+"""
+
+import argparse
+import json
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from ours import Kvferry
+from peers import Kvbm, Ways, in_order, pytorch_ways
+from pools import REFERENCE, SWEPT, Pools, Shape, pool_blocks
+
+# For each route, whether it is run towards the universal pool, from it, or both.
+DIRECTIONS = {"permute": (True, False), "offload": (True,), "onboard": (False,)}
+SWEPT_BLOCKS = (1, 4, 16, 64, 256, 1024, 4096)
+REFERENCE_BLOCKS = 128
+SECONDS_A_WAY = 0.02
+PEERS = ("kvbm", "pytorch")
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    route: str
+    shape: Shape
+    blocks: int
+
+
+def median_seconds(run: Callable[[], object]) -> float:
+    times: list[float] = []
+    total = 0.0
+    while len(times) < 3 or total < SECONDS_A_WAY:
+        start = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - start)
+        total += times[-1]
+    return statistics.median(times)
+
+
+def plain_copy(pools: Pools, to_universal: bool) -> Callable[[], None]:
+    """The limit: as many bytes between the same pools, contiguous on both sides."""
+    count = pools.moved * pools.shape.elements
+    paged, universal = pools.paged.view(-1)[:count], pools.universal.view(-1)[:count]
+    dst, src = (universal, paged) if to_universal else (paged, universal)
+    return in_order(pools, to_universal, lambda: dst.copy_(src, non_blocking=True))
+
+
+class Comparison:
+    def __init__(self, libraries: Path, device: torch.device, pinned_bytes: int) -> None:
+        self.device = device
+        on_gpu = device.type == "cuda"
+        if on_gpu:
+            # The peer's batch copy refuses the legacy stream.
+            torch.cuda.set_stream(torch.cuda.Stream())
+        self.device_name = torch.cuda.get_device_name() if on_gpu else "the CPU"
+        self.ours = Kvferry(str(libraries / "libcompare.so"), device, pinned_bytes)
+        self.kvbm = Kvbm(str(libraries / "libkvbm_kernels.so")) if on_gpu else None
+
+    def contestants(self, pools: Pools, to_universal: bool) -> Iterator[tuple[str, Ways]]:
+        yield "kvferry", {"submit and wait": self.ours.way(pools, to_universal)}
+        if self.kvbm:
+            yield "kvbm", self.kvbm.ways(pools, to_universal)
+        yield "pytorch", pytorch_ways(pools, to_universal)
+
+    def measure(self, case: Case) -> dict[str, Any]:
+        host = None if case.route == "permute" else self.ours.pinned
+        pools = Pools(case.shape, case.blocks, self.device, host)
+        worst: dict[str, tuple[float, str]] = {}
+        wrong: dict[str, int] = {}
+        for to_universal in DIRECTIONS[case.route]:
+            pools.prepare(to_universal)
+            timings = {}
+            for library, ways in self.contestants(pools, to_universal):
+                for run in ways.values():
+                    pools.poison()
+                    run()
+                    wrong[library] = wrong.get(library, 0) + pools.wrong_bytes()
+                timings[library] = min((median_seconds(run), way) for way, run in ways.items())
+            timings["limit"] = median_seconds(plain_copy(pools, to_universal)), "plain copy"
+            worst = {name: max(timing, worst.get(name, timing)) for name, timing in timings.items()}
+        return self.line(case, worst, wrong)
+
+    def line(self, case: Case, timings: dict[str, tuple[float, str]], wrong: dict[str, int]) -> dict[str, Any]:
+        gigabytes = case.blocks * case.shape.bytes / 1e9
+        seconds = {name: timing[0] for name, timing in timings.items()}
+        peers = [peer for peer in PEERS if peer in seconds]
+        # The target of one_block is stated against kvbm-kernels; the others, against either peer.
+        rival = seconds["kvbm"] if case.name == "one_block" else min(seconds[p] for p in peers)
+        line = {
+            "case": case.name,
+            "route": case.route,
+            "shape": case.shape.title,
+            "blocks": case.blocks,
+            "gbps": round(gigabytes / seconds["kvferry"], 2),
+            "limit_gbps": round(gigabytes / seconds["limit"], 2),
+            "ratio": round(rival / seconds["kvferry"], 3),
+            "wrong_bytes": wrong["kvferry"],
+            "us": round(seconds["kvferry"] * 1e6, 1),
+        }
+        for peer in peers:
+            line[f"{peer}_gbps"] = round(gigabytes / seconds[peer], 2)
+            line[f"{peer}_us"] = round(seconds[peer] * 1e6, 1)
+            line[f"{peer}_way"] = timings[peer][1]
+            line[f"{peer}_wrong_bytes"] = wrong[peer]
+        return line | {"device": self.device_name}
+
+
+def chosen_cases(parts: list[str], max_blocks: int, on_gpu: bool) -> list[Case]:
+    routes = list(DIRECTIONS) if on_gpu else ["permute"]
+    cases = []
+    if "one_block" in parts and on_gpu:
+        cases.append(Case("one_block", "permute", REFERENCE, 1))
+    if "reference" in parts:
+        blocks = min(REFERENCE_BLOCKS, max_blocks)
+        cases += [Case(f"{route}_peers", route, REFERENCE, blocks) for route in routes]
+    counts = [blocks for blocks in SWEPT_BLOCKS if blocks <= max_blocks]
+    for name, shape in SWEPT.items():
+        if "sweep" in parts or name in parts:
+            cases += [Case("sweep", route, shape, blocks) for route in routes for blocks in counts]
+    return cases
+
+
+def main() -> int:
+    everything = ["one_block", "reference", "sweep"]
+    known = [*everything, *SWEPT]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(known)}; all by default")
+    parser.add_argument("--libraries", type=Path, required=True, help="the folder of libcompare.so")
+    parser.add_argument("--max-blocks", type=int, help="4096 on a GPU, 64 without")
+    parser.add_argument("--chart", type=Path, help="where to draw the sweep (.svg or .png)")
+    options = parser.parse_args()
+    if unknown := set(options.parts) - set(known):
+        parser.error(f"there is no part {unknown.pop()!r}; choose from {', '.join(known)}")
+
+    on_gpu = torch.cuda.is_available()
+    if not on_gpu:
+        print("skipped: one_block, offload, onboard and kvbm-kernels need a GPU", file=sys.stderr)
+    max_blocks = options.max_blocks or (SWEPT_BLOCKS[-1] if on_gpu else 64)
+    cases = chosen_cases(options.parts or everything, max_blocks, on_gpu)
+    pinned = [pool_blocks(c.blocks) * c.shape.bytes for c in cases if c.route != "permute"]
+    device = torch.device("cuda:0" if on_gpu else "cpu")
+    comparison = Comparison(options.libraries.resolve(), device, max(pinned, default=0))
+
+    lines = []
+    for case in cases:
+        lines.append(comparison.measure(case))
+        print(json.dumps(lines[-1]), flush=True)
+    for line in lines:
+        if line["ratio"] < 1:
+            summary = "slower than a peer: {route}, {shape}, {blocks} blocks: {ratio}"
+            print(summary.format(**line), file=sys.stderr)
+    if options.chart and any(case.name == "sweep" for case in cases):
+        from chart import draw  # Importing matplotlib takes a while.
+
+        draw(lines, options.chart)
+    return int(any(line[key] for line in lines for key in line if key.endswith("wrong_bytes")))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
