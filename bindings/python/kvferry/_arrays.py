@@ -1,0 +1,143 @@
+"""Finds where another library's array lies, without importing that library or copying the array."""
+
+import ctypes as c
+import math
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from . import _dlpack as dlpack
+from ._errors import Error, InvalidArgumentError
+from ._values import dtype_name
+
+
+class View(NamedTuple):
+    """An array's memory, which stays where it is for as long as `owner` lives."""
+
+    owner: object
+    pointer: int
+    dtype: str
+    itemsize: int
+    shape: tuple[int, ...]
+    # In bytes, and 0 where the extent is 1, since libraries disagree about those.
+    strides: tuple[int, ...]
+    read_only: bool
+    # The GPU that holds it, or None for host memory.
+    device: int | None = None
+    pinned: bool = False
+    # The top-level module of its type.
+    framework: str = ""
+
+    def reach(self) -> int:
+        """Bytes from the first element to the end of the last."""
+        steps = (stride * (extent - 1) for extent, stride in zip(self.shape, self.strides, strict=True))
+        return sum(steps) + self.itemsize if all(self.shape) else 0
+
+    def is_contiguous(self) -> bool:
+        return not all(self.shape) or self.strides == _strides(self.shape, None, self.itemsize)
+
+    def require_forward(self, name: str) -> None:
+        if any(stride < 0 for stride in self.strides):
+            raise InvalidArgumentError(f"{name} has negative strides, {self.strides}; pass a view that is not reversed")
+
+
+def _strides(shape: Sequence[int], given: Sequence[int] | None, itemsize: int, unit: int = 1) -> tuple[int, ...]:
+    if given is None:
+        given, unit = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))], itemsize
+    return tuple([stride * unit if extent > 1 else 0 for extent, stride in zip(shape, given, strict=True)])
+
+
+def _of_torch(tensor: Any) -> View:
+    """PyTorch's DLPack export refuses parameters, tensors on another GPU than the current one, and (before 2.9) FP8."""
+    if not (tensor.is_cuda or tensor.is_cpu):
+        raise BufferError(f"it is on device {tensor.device}, not on the CPU or a CUDA GPU")
+    if tensor.is_neg() or tensor.is_conj():
+        raise BufferError("its values are negated or conjugated lazily; resolve them first")
+    size, shape = tensor.element_size(), tuple(tensor.shape)
+    strides = _strides(shape, tensor.stride(), size, size)
+    device = tensor.get_device() if tensor.is_cuda else None
+    pinned = device is None and sys.modules["torch"].cuda.is_initialized() and tensor.is_pinned()
+    # A detached alias keeps the storage even if the caller assigns to `tensor.data`.
+    owner, dtype = tensor.detach(), dtype_name(tensor.dtype)
+    return View(owner, tensor.data_ptr(), dtype, size, shape, strides, False, device, pinned, "torch")
+
+
+def _of_numpy(array: Any) -> View:
+    """NumPy's DLPack export refuses the dtypes of ml_dtypes, and (before 2.1) read-only arrays."""
+    if not array.dtype.isnative or array.dtype.hasobject:
+        raise BufferError(f"its dtype, {array.dtype}, is not a number in this machine's byte order")
+    pointer, read_only = array.__array_interface__["data"]
+    strides = _strides(array.shape, array.strides, array.itemsize)
+    return View(array, pointer, dtype_name(array.dtype), array.itemsize, array.shape, strides, read_only)
+
+
+def _of_dlpack(array: Any) -> View:
+    framework = type(array).__module__.partition(".")[0]
+    immutable = framework in ("jax", "jaxlib")
+    if immutable:
+        # JAX shows no stream to order after, but an array that is ready never changes.
+        array.block_until_ready()
+    # -1 asks for no ordering now: each transfer orders itself later.
+    options = {} if immutable or array.__dlpack_device__()[0] in (dlpack.CPU, dlpack.CUDA_HOST) else {"stream": -1}
+    try:
+        capsule = array.__dlpack__(max_version=(1, 1), **options)
+    except TypeError:
+        capsule = array.__dlpack__(**options)
+    tensor, flags = dlpack.read(capsule)
+    if flags & dlpack.IS_COPY:
+        raise BufferError("its library exported a copy")
+    if tensor.device_type not in (dlpack.CPU, dlpack.CUDA, dlpack.CUDA_HOST, dlpack.CUDA_MANAGED):
+        raise BufferError(f"it is on DLPack device type {tensor.device_type}, not on the CPU or a CUDA GPU")
+    size, shape = tensor.bits * tensor.lanes // 8, tuple(tensor.shape[: tensor.ndim])
+    return View(
+        owner=(capsule, array),
+        pointer=(tensor.data or 0) + tensor.byte_offset,
+        dtype=tensor.dtype(),
+        itemsize=size,
+        shape=shape,
+        strides=_strides(shape, tensor.strides[: tensor.ndim] if tensor.strides else None, size, size),
+        read_only=immutable or bool(flags & dlpack.READ_ONLY),
+        device=tensor.device_id if tensor.device_type in (dlpack.CUDA, dlpack.CUDA_MANAGED) else None,
+        pinned=tensor.device_type == dlpack.CUDA_HOST,
+        framework=framework,
+    )
+
+
+_get_buffer = dlpack.python_function("PyObject_GetBuffer", c.c_int, c.py_object, c.c_void_p, c.c_int)
+_release_buffer = dlpack.python_function("PyBuffer_Release", None, c.c_void_p)
+_PYBUF_STRIDES = 0x18
+_FORMATS = {**dict.fromkeys("bhilqn", "I"), **dict.fromkeys("BHILQNc", "U"), **dict.fromkeys("efd", "F")}
+
+
+def _of_buffer(view: memoryview) -> View:
+    # A Py_buffer, whose first field is the address. The memoryview goes on holding the export.
+    exported = (c.c_void_p * 16)()
+    _get_buffer(view, exported, _PYBUF_STRIDES)
+    pointer, shape = exported[0] or 0, view.shape or ()
+    _release_buffer(exported)
+    kind = _FORMATS.get(view.format.lstrip("@=<"))
+    dtype = f"{kind}{8 * view.itemsize}" if kind else f"format {view.format!r}"
+    return View(view, pointer, dtype, view.itemsize, shape, _strides(shape, view.strides, view.itemsize), view.readonly)
+
+
+def _is(array: object, module: str, kind: str) -> bool:
+    return isinstance(array, getattr(sys.modules.get(module), kind, ()))
+
+
+def is_array(value: object) -> bool:
+    return hasattr(value, "__dlpack__") or isinstance(value, memoryview)
+
+
+def view_of(array: Any, name: str) -> View:
+    """Takes a PyTorch or NumPy array, or anything with DLPack or the buffer protocol."""
+    try:
+        if _is(array, "torch", "Tensor"):
+            return _of_torch(array)
+        if _is(array, "numpy", "ndarray"):
+            return _of_numpy(array)
+        return _of_dlpack(array) if hasattr(array, "__dlpack__") else _of_buffer(memoryview(array))
+    except Error:
+        raise
+    except Exception as cause:
+        kind = type(array).__name__
+        raise InvalidArgumentError(f"{name}, of type {kind}, cannot be used as an array: {cause}") from cause

@@ -1,0 +1,158 @@
+"""Copies between caches."""
+
+from collections.abc import Iterable
+from ctypes import addressof, byref, sizeof
+from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
+
+from . import _abi as abi
+from ._context import Context
+from ._library import describe, lib
+from ._memory import Cache
+from ._side import Ids, pack, refuse_rest, select
+from ._streams import Order, Stream
+from ._transfer import Ordering, Transfer, TransferOptions, place, start
+from ._values import ROUTES, address, instance, items, numbers, u32
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+_SIZE = sizeof(abi.kvf_copy)
+_submit = lib.kvf_transfer_submit
+
+
+class CopyOptions(TypedDict, total=False):
+    """The options of one copy. See `Copy`."""
+
+    src_slots: Ids
+    dst_slots: Ids
+    src_layers: range | None
+    dst_layers: range | None
+    src_kv: range | None
+    dst_kv: range | None
+    src_heads: range | None
+    dst_heads: range | None
+    src_tokens: range | None
+    dst_tokens: range | None
+    src_tags: Iterable[int] | None
+    dst_tags: Iterable[int] | None
+    cast: bool
+    scales: float | Iterable[float] | None
+    stage: int
+    route: str | None
+
+
+def _pack(
+    src: Cache, dst: Cache, src_blocks: Ids, dst_blocks: Ids, options: Any, kept: list[object], lent: list[object]
+) -> tuple[abi.kvf_copy, int]:
+    """Makes a kvf_copy, and counts its destination ids."""
+    if options or src_blocks is None or dst_blocks is None:
+        source = select(src, src_blocks, options, "src_", kept, lent)
+        target = select(dst, dst_blocks, options, "dst_", kept, lent)
+    else:
+        source, target = pack(src, src_blocks, "src_", kept, lent), pack(dst, dst_blocks, "dst_", kept, lent)
+    kept += source, target
+    packed = abi.kvf_copy(_SIZE, addressof(source), addressof(target))
+    if options:
+        packed.flags = abi.KVF_COPY_CAST if options.pop("cast", False) else 0
+        packed.stage = u32(options.pop("stage", 0), "stage")
+        packed.route = ROUTES.optional(options.pop("route", None), "route")
+        if (given := options.pop("scales", None)) is not None:
+            single = getattr(given, "ndim", None) == 0 or not isinstance(given, Iterable)
+            kept.append(scales := numbers([given] if single else given, "scales", "f"))
+            packed.scales, packed.scale_count = address(scales), u32(len(scales), "the number of scales")
+        refuse_rest(options)
+    return packed, target.id_count
+
+
+class Copy:
+    """The description of one copy, for `submit` and `explain`. It can be submitted many times.
+
+    Args:
+        src_blocks, dst_blocks: Block ids, which spell a sequence of tokens: a list, a range or an integer array.
+            Ids in a GPU array are read in stream order, and -1 there is skipped.
+        src_slots, dst_slots: Token slots (`block * tokens_per_block + token`), in place of block ids.
+        src_layers, dst_layers, src_kv, dst_kv, src_heads, dst_heads: Ranges. The default is the whole axis.
+        src_tokens, dst_tokens: A range of the whole sequence that the ids spell.
+        src_tags, dst_tags: For a block file, one tag for each id: what a read expects, or what a write stores.
+        cast: Converts between the two dtypes.
+        scales: For a cast with FP8 on one side: one scale, or one for each (layer, kv) of that cache.
+        stage: A number by which this copy can be let go or awaited alone. Lower stages go first.
+        route: A route to demand: "cpu", "plain", "kernel", "ring", "staged", "file" or "remote".
+    """
+
+    def __init__(
+        self, src: Cache, dst: Cache, src_blocks: Ids = None, dst_blocks: Ids = None, **options: "Unpack[CopyOptions]"
+    ) -> None:
+        self._caches = src, dst
+        self._kept: list[object] = []
+        self._lent: list[object] = []
+        self._packed, self._count = _pack(src, dst, src_blocks, dst_blocks, options, self._kept, self._lent)
+
+    def __repr__(self) -> str:
+        return f"<kvferry.Copy from {self._caches[0]!r} to {self._count} ids of {self._caches[1]!r}>"
+
+
+def copy(
+    src: Cache,
+    dst: Cache,
+    src_blocks: Ids = None,
+    dst_blocks: Ids = None,
+    *,
+    stream: Stream = None,
+    order: Order | None = None,
+    context: Context | None = None,
+    priority: int = 0,
+    held: bool = False,
+    nonblocking: bool = False,
+    label: str | None = None,
+    **options: "Unpack[CopyOptions]",
+) -> Transfer:
+    """Starts copying the tokens of `src_blocks` to those of `dst_blocks`, in order, between any layouts and tiers.
+
+    It takes the options of `Copy`, such as `src_layers=range(0, 8)`, and those of `submit`, such as `stream=`.
+    """
+    kept: list[object] = []
+    lent: list[object] = []
+    packed, count = _pack(src, dst, src_blocks, dst_blocks, options, kept, lent)
+    return start(
+        _submit, (byref(packed), 1), (src, dst), (count,), lent, (packed.stage,),
+        stream, order, context, priority, held, nonblocking, label,
+    )  # fmt: skip
+
+
+def submit(copies: Iterable[Copy], **options: "Unpack[TransferOptions]") -> Transfer:
+    """Checks the copies and starts them as one transfer.
+
+    Args:
+        stream: The default is the current stream of the arrays' framework.
+        order: "on" runs on that stream like a kernel; a route that needs host threads then holds the call until they
+            are done. "after" runs on the context's streams, after the work now queued on that stream. "none" starts
+            there at once. The default is "on" for device memory or a given stream, "after" for pinned memory or
+            with `priority` or `held`, and "none" where no GPU is involved.
+        context: The default is that of the arrays' device.
+        priority: On the context's streams, a higher one overtakes a lower. Above 0 is urgent.
+        held: Holds each stage until `Transfer.ready` lets it go.
+        nonblocking: Raises BusyError where the call would have to wait.
+        label: Names the transfer in errors, logs and NVTX ranges.
+    """
+    given = [instance(each, f"copies[{index}]", Copy) for index, each in enumerate(items(copies, "copies"))]
+    packed = (abi.kvf_copy * len(given))(*(each._packed for each in given))
+    caches = [cache for each in given for cache in each._caches]
+    lent = [owner for each in given for owner in each._lent]
+    counts, stages = [each._count for each in given], [each.stage for each in packed]
+    return start(_submit, (packed, len(given)), caches, counts, lent, stages, **options)
+
+
+class Route(NamedTuple):
+    """The way that a copy takes, the longest run that is contiguous on both sides, and why in words."""
+
+    name: str
+    run_bytes: int
+    reason: str
+
+
+def explain(copy: Copy, **ordering: "Unpack[Ordering]") -> Route:
+    """Says which route a copy would take, and why. Nothing is moved."""
+    context, order, stream = place(instance(copy, "copy", Copy)._caches, **ordering)
+    info = describe(abi.kvf_route_info, lib.kvf_copy_explain, context._open(), byref(copy._packed), order, stream)
+    return Route(ROUTES.name(info.route), info.run_bytes, info.reason.decode())

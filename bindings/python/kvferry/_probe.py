@@ -1,0 +1,88 @@
+"""Fills blocks, verifies them, and sums them."""
+
+from collections.abc import Iterable
+from ctypes import byref, c_uint64
+from typing import TYPE_CHECKING, Any, TypedDict
+
+from . import _abi as abi
+from ._library import call, lib
+from ._memory import Cache
+from ._side import Ids, refuse_rest, select
+from ._transfer import Ordering, Transfer, TransferOptions, place, start
+from ._values import PATTERNS, instance, u64
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+class Selection(TypedDict, total=False):
+    """The parts of the blocks that take part, as for one side of a `Copy`."""
+
+    slots: Ids
+    layers: range | None
+    kv: range | None
+    heads: range | None
+    tokens: range | None
+    tags: Iterable[int] | None
+
+
+class FillOptions(Selection, TransferOptions, total=False):
+    """The options of `fill`."""
+
+
+class ScanOptions(Selection, Ordering, total=False):
+    """The options of `verify` and `checksum`."""
+
+
+def _select(
+    cache: Cache, blocks: Ids, options: Any, known: Any, kept: list[object], lent: list[object]
+) -> abi.kvf_side:
+    if blocks is None and options.get("slots") is None:
+        blocks = range(instance(cache, "cache", Cache).geometry.blocks)
+    side = select(cache, blocks, options, "", kept, lent)
+    refuse_rest({name: value for name, value in options.items() if name not in known.__annotations__})
+    return side
+
+
+def fill(
+    cache: Cache, blocks: Ids = None, pattern: str = "constant", value: int = 0, **options: "Unpack[FillOptions]"
+) -> Transfer:
+    """Starts filling blocks (by default all), or their `layers`, `kv`, `heads` and `tokens` ranges.
+
+    Args:
+        pattern: "constant", where `value` is the byte; "sequence", which is `(block + layer + offset) % 256`; or
+            "random", where `value` is the seed and each byte depends on its logical coordinates alone.
+        options: Also those of `submit`.
+    """
+    kept: list[object] = []
+    lent: list[object] = []
+    rest: Any = options
+    side = _select(cache, blocks, rest, TransferOptions, kept, lent)
+    arguments = byref(side), PATTERNS.code(pattern, "pattern"), u64(value, "value")
+    return start(lib.kvf_blocks_fill, arguments, (cache,), (side.id_count,), lent, **rest)
+
+
+def verify(
+    cache: Cache, blocks: Ids = None, pattern: str = "constant", value: int = 0, **options: "Unpack[ScanOptions]"
+) -> None:
+    """Checks blocks against a pattern of `fill`, and waits. CorruptError names the first wrong coordinate."""
+    kept: list[object] = []
+    rest: Any = options
+    side = _select(cache, blocks, rest, Ordering, kept, kept)
+    context, order, stream = place((cache,), **rest)
+    arguments = byref(side), PATTERNS.code(pattern, "pattern"), u64(value, "value")
+    call(lib.kvf_blocks_verify, context._open(), *arguments, order, stream)
+
+
+def checksum(cache: Cache, blocks: Ids = None, **options: "Unpack[ScanOptions]") -> list[int]:
+    """Gives a 64-bit checksum of each block (by default all), or of its ranges, and waits for it.
+
+    The value is the same in every layout, tier and block id.
+    """
+    kept: list[object] = []
+    rest: Any = options
+    side = _select(cache, blocks, rest, Ordering, kept, kept)
+    context, order, stream = place((cache,), **rest)
+    sums = (c_uint64 * side.id_count)()
+    call(lib.kvf_blocks_checksum, context._open(), byref(side), order, stream, sums)
+    return list(sums)

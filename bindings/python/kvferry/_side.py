@@ -1,0 +1,79 @@
+"""One side of a copy: a cache, ids into it, and the ranges that take part."""
+
+from array import array
+from ctypes import addressof, sizeof
+from typing import Any
+
+from . import _abi as abi
+from ._arrays import is_array, view_of
+from ._errors import InvalidArgumentError
+from ._handles import raw_of
+from ._memory import Cache
+from ._values import DTYPES, address, numbers, span
+
+Ids = Any
+"""A list, range or one-dimensional array of integers. An int32 or int64 array may be on the GPU."""
+
+_SIZE = sizeof(abi.kvf_side)
+_I64 = abi.KVF_DTYPE_I64
+_RANGES = ("layers", "kv", "heads", "tokens")
+
+
+def pack(
+    cache: Cache, ids: Ids, prefix: str, kept: list[object], lent: list[object], noun: str = "blocks"
+) -> abi.kvf_side:
+    """Makes a kvf_side. What it points to goes into `kept`, or into `lent` if it is still read after the call."""
+    raw = cache._raw if isinstance(cache, Cache) else None
+    if raw is None:
+        raw = raw_of(cache, prefix.rstrip("_") or "cache", Cache)
+    if type(ids) is list:
+        try:
+            packed = array("q", ids)
+        except (TypeError, OverflowError):
+            packed = numbers(ids, prefix + noun, "q")
+    elif is_array(ids):
+        view = view_of(ids, prefix + noun)
+        usable = len(view.shape) == 1 and view.dtype in ("I32", "I64") and view.is_contiguous()
+        if usable and view.shape[0]:
+            on_device = view.device is not None
+            kept.append(raw)
+            (lent if on_device else kept).append(view.owner)
+            flags = abi.KVF_IDS_ON_DEVICE if on_device else 0
+            return abi.kvf_side(_SIZE, raw, view.pointer, view.shape[0], DTYPES.codes[view.dtype], flags)
+        if not usable and (view.device is not None or len(view.shape) != 1 or view.dtype[0] not in "IU"):
+            raise InvalidArgumentError(
+                f"{prefix}{noun} has dtype {view.dtype} and shape {view.shape}; ids are one row of integers, and on "
+                "the GPU contiguous int32 or int64"
+            )
+        packed = numbers(() if usable else ids, prefix + noun, "q")
+    else:
+        packed = numbers(ids, prefix + noun, "q")
+    kept += raw, packed
+    return abi.kvf_side(_SIZE, raw, *packed.buffer_info(), _I64)
+
+
+def select(
+    cache: Cache, blocks: Ids, options: dict[str, Any], prefix: str, kept: list[object], lent: list[object]
+) -> abi.kvf_side:
+    """As `pack`, and takes this side's slots, ranges and tags out of `options`."""
+    slots = options.pop(prefix + "slots", None)
+    if (blocks is None) == (slots is None):
+        raise InvalidArgumentError(f"pass either {prefix}blocks or {prefix}slots")
+    side = pack(cache, blocks, prefix, kept, lent) if slots is None else pack(cache, slots, prefix, kept, lent, "slots")
+    if slots is not None:
+        side.id_flags |= abi.KVF_IDS_SLOTS
+    for axis in _RANGES:
+        if (given := options.pop(prefix + axis, None)) is not None:
+            kept.append(packed := span(given, prefix + axis))
+            setattr(side, axis, addressof(packed))
+    if (given := options.pop(prefix + "tags", None)) is not None:
+        kept.append(tags := numbers(given, prefix + "tags"))
+        if len(tags) != side.id_count:
+            raise InvalidArgumentError(f"{prefix}tags has {len(tags)} tags, but there are {side.id_count} ids")
+        side.tags = address(tags)
+    return side
+
+
+def refuse_rest(options: dict[str, Any]) -> None:
+    for name in options:
+        raise InvalidArgumentError(f"there is no option {name!r}")

@@ -1,0 +1,256 @@
+"""Transfers: where one runs, and how to wait for it."""
+
+import contextlib
+import os
+from collections.abc import Callable, Generator, Sequence
+from ctypes import byref, c_int, c_int32, c_void_p
+from typing import TYPE_CHECKING, Any, TypedDict
+
+from . import _abi as abi
+from ._context import Context, context_for, held_transfers
+from ._errors import BY_STATUS, Error, UnsupportedError
+from ._handles import Handle, Process, Raw, keep_until
+from ._library import call, fetch, lib, sized, take_error, wait
+from ._memory import Memory
+from ._streams import Order, Stream, current_device, current_stream, order_code, stream_pointer
+from ._values import i32, instance, integer, optional_text, u32, u64
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+
+class Ordering(TypedDict, total=False):
+    """Where a call runs. See `submit`."""
+
+    stream: Stream
+    order: Order | None
+    context: Context | None
+
+
+class TransferOptions(Ordering, total=False):
+    """The options of every call that starts a transfer. See `submit`."""
+
+    priority: int
+    held: bool
+    nonblocking: bool
+    label: str | None
+
+
+def place(
+    memories: Sequence[Memory],
+    background: bool = False,
+    stream: Stream = None,
+    order: Order | None = None,
+    context: Context | None = None,
+) -> tuple[Context, int, int | None]:
+    """Fills in the context, the KVF_ORDER_* and the stream that the caller left out."""
+    gpu, on_device, frameworks = None, False, []
+    for memory in memories:
+        if memory._gpu is not None:
+            frameworks.append(memory._framework)
+            if not on_device:
+                gpu, on_device = memory._gpu, memory.device is not None
+    if context is None:
+        context = context_for(current_device() if gpu is None and stream is not None else gpu)
+    else:
+        instance(context, "context", Context)
+    if order is not None:
+        code = order_code(order)
+    elif stream is None and (gpu is None or context.device is None):
+        return context, abi.KVF_ORDER_NONE, None
+    elif background or not (on_device or stream is not None):
+        code = abi.KVF_ORDER_AFTER_STREAM
+    else:
+        code = abi.KVF_ORDER_ON_STREAM
+    if stream is not None:
+        return context, code, stream_pointer(stream)
+    if code == abi.KVF_ORDER_NONE or context.device is None:
+        return context, abi.KVF_ORDER_NONE, None
+    return context, code, current_stream(context.device, frameworks)
+
+
+class _Hold:
+    """Keeps arrays that the library reads by address, such as device ids, until a transfer has ended."""
+
+    def __init__(self, raw: Raw, owners: object, unready: set[int]) -> None:
+        self.raw, self.unready = raw, unready
+        raw.process.lent[id(self)] = owners
+
+    def __del__(self) -> None:
+        raw, process, done = self.raw, self.raw.process, c_int()
+        if process is process.current and not process.exiting:
+            if self.unready:
+                lib.kvf_transfer_cancel(raw, None)
+            owners = process.lent.pop(id(self))
+            keep_until(lambda: bool(lib.kvf_transfer_poll(raw, byref(done), None) or done.value), owners)
+
+
+class Transfer(Handle):
+    """Copies that were submitted together. `await transfer` waits under asyncio.
+
+    Leaving a `with` waits for it; on an exception, it is cancelled first. Dropping or closing it neither waits nor
+    cancels, except that stages which are still held are cancelled.
+    """
+
+    __slots__ = ("_context", "_counts", "_hold", "_memories", "_unready")
+    _context: Context
+    # The number of destination ids of each copy.
+    _counts: Sequence[int]
+    _hold: _Hold | None
+    _memories: Sequence[Memory]
+    _unready: set[int] | None
+
+    def _open(self) -> Raw:
+        raw = self._raw or super()._open()
+        if raw.process is not Process.current:
+            raise UnsupportedError("the transfer belongs to the process before a fork; wait for it there")
+        return raw
+
+    def _stream(self, stream: Stream) -> int | None:
+        if stream is not None:
+            return stream_pointer(stream)
+        device = self._context.device
+        frameworks = [memory._framework for memory in self._memories if memory._gpu is not None]
+        return None if device is None else current_stream(device, frameworks)
+
+    def poll(self) -> bool:
+        """Whether everything has arrived. If the transfer has ended otherwise, raises its error."""
+        return bool(fetch(c_int, lib.kvf_transfer_poll, self._open()))
+
+    def wait(self, timeout: float | None = None, *, stage: int | None = None) -> "Self":
+        """Waits for the end, or for one stage, and raises if any position did not arrive.
+
+        Neither TimeoutError, after `timeout` seconds, nor Ctrl-C ends the transfer: its memory is still in use.
+        """
+        if stage is None:
+            wait(lib.kvf_transfer_wait, self._open(), timeout=timeout)
+        else:
+            wait(lib.kvf_stage_wait, self._open(), u32(stage, "stage"), timeout=timeout)
+        return self
+
+    def wait_stream(self, stream: Stream = None, *, stage: int | None = None, timeout: float | None = None) -> None:
+        """Holds later work on `stream`, by default the current one, until the transfer or one stage has arrived.
+
+        The host waits only until the last GPU step is queued. With no GPU there is no stream, and this is `wait`.
+        """
+        pointer = self._stream(stream)
+        if pointer is None:
+            self.wait(timeout, stage=stage)
+        elif stage is None:
+            wait(lib.kvf_transfer_wait_stream, self._open(), pointer, timeout=timeout)
+        else:
+            wait(lib.kvf_stage_wait_stream, self._open(), u32(stage, "stage"), pointer, timeout=timeout)
+
+    def ready(self, stage: int, stream: Stream = None, *, ordered: bool = True) -> None:
+        """Lets a held stage go after the work now queued on `stream`, by default the current one, or else at once."""
+        pointer = self._stream(stream) if ordered else None
+        order = abi.KVF_ORDER_NONE if pointer is None else abi.KVF_ORDER_AFTER_STREAM
+        call(lib.kvf_stage_ready, self._open(), u32(stage, "stage"), order, pointer)
+        if self._unready:
+            self._unready.discard(int(stage))
+
+    def cancel(self) -> None:
+        """Drops the pieces that have not started. The rest run on, so wait before reusing the memory."""
+        call(lib.kvf_transfer_cancel, self._open())
+
+    def statuses(self, copy: int = 0) -> list[type[Error] | None]:
+        """After the end, gives for each destination id of one copy None if it arrived, or else the kind of error."""
+        copy = integer(copy, "copy", 0, len(self._counts) - 1)
+        found = (c_int32 * self._counts[copy])()
+        call(lib.kvf_transfer_statuses, self._open(), copy, found, len(found))
+        return [BY_STATUS.get(status, Error) if status else None for status in found]
+
+    def reason(self, position: int, copy: int = 0) -> Error | None:
+        """After the end, gives the reason why one position did not arrive, or None if it did."""
+        reason = fetch(c_void_p, lib.kvf_transfer_reason, self._open(), u64(copy, "copy"), u64(position, "position"))
+        return take_error(c_void_p(reason)) if reason else None
+
+    def event_fd(self) -> int:
+        """A new non-blocking file descriptor that becomes readable at the end. The caller closes it."""
+        return int(fetch(c_int, lib.kvf_transfer_event_fd, self._open()))
+
+    async def _until_ended(self) -> "Self":
+        # Whoever awaits has imported it already, and nobody else should pay for it.
+        import asyncio
+
+        if self.poll():
+            return self
+        loop, ended, fd = asyncio.get_running_loop(), asyncio.Event(), self.event_fd()
+        try:
+            loop.add_reader(fd, ended.set)
+            await ended.wait()
+        finally:
+            loop.remove_reader(fd)
+            os.close(fd)
+        return self.wait()
+
+    def __await__(self) -> Generator[Any, None, "Self"]:
+        return self._until_ended().__await__()
+
+    def _abandon(self) -> None:
+        if self._unready:
+            with contextlib.suppress(Error):
+                self.cancel()
+
+    def close(self) -> None:
+        self._raw = self._hold = None
+        self._memories = ()
+
+    def __exit__(self, *exception: object) -> None:
+        try:
+            if self.closed:
+                return
+            if exception[0] is None:
+                self._abandon()
+                self.wait()
+            else:
+                with contextlib.suppress(Error):
+                    self.cancel()
+                    self.wait()
+        finally:
+            self.close()
+
+    def _summary(self) -> str:
+        try:
+            return "done" if self.poll() else "in flight"
+        except Error as error:
+            return f"{type(error).__name__}: {error}"
+
+
+_free = lib.kvf_transfer_free
+
+
+def start(
+    function: Callable[..., int],
+    arguments: Sequence[object],
+    memories: Sequence[Memory],
+    counts: Sequence[int],
+    owners: object = None,
+    stages: Sequence[int] = (0,),
+    /,
+    stream: Stream = None,
+    order: Order | None = None,
+    context: Context | None = None,
+    priority: int = 0,
+    held: bool = False,
+    nonblocking: bool = False,
+    label: str | None = None,
+) -> Transfer:
+    """Calls `function(context, *arguments, order, stream, options, &transfer)`, and keeps `owners` until the end."""
+    options = None
+    if priority or held or nonblocking or label is not None:
+        flags = (abi.KVF_TRANSFER_HELD if held else 0) | (abi.KVF_TRANSFER_NONBLOCKING if nonblocking else 0)
+        given = {"priority": i32(priority, "priority"), "flags": flags, "label": optional_text(label, "label")}
+        options = byref(sized(abi.kvf_transfer_options, **given))
+    context, code, pointer = place(memories, bool(held or priority), stream, order, context)
+    transfer = Transfer()
+    transfer._raw = raw = Raw(_free)
+    transfer._context, transfer._memories, transfer._counts = context, memories, counts
+    transfer._unready = unready = set(stages) if held else None
+    transfer._hold = _Hold(raw, owners, unready or set()) if owners else None
+    error = c_void_p()
+    if function(context._open(), *arguments, code, pointer, options, byref(raw), byref(error)):
+        raise take_error(error)
+    if held:
+        held_transfers[id(transfer)] = transfer
+    return transfer
