@@ -113,23 +113,6 @@ fn a_failed_flush_is_never_forgotten() {
 }
 
 #[test]
-fn direct_io_refused_at_the_first_read_falls_back() {
-    let (disk, _) = filled(small(2));
-    let volume = mount(&disk, 2).unwrap();
-    let mut direct = true;
-    disk.inject(move |call| {
-        direct &= call != Call::LeaveDirect;
-        if direct && matches!(call, Call::Read { length: 4096.., .. }) {
-            os_error(libc::EINVAL)
-        } else {
-            Ok(usize::MAX)
-        }
-    });
-    assert_eq!(failures(&volume), []);
-    assert!(volume.devices.payload.direct_refused() && !volume.devices.payload.is_direct());
-}
-
-#[test]
 fn a_listing_reads_no_payload() {
     let (disk, volume) = filled(small(4));
     volume.discard(0).unwrap();

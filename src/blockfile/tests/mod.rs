@@ -4,6 +4,7 @@ mod crashes;
 mod disk;
 mod faults;
 mod format;
+mod transfers;
 
 use std::sync::Arc;
 

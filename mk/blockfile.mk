@@ -1,0 +1,5 @@
+.PHONY: test-crashes
+
+test-crashes: ## Run the block files' crash tests at full length: 10,000 schedules and 200 kills
+	KVFERRY_SCHEDULES=10000 $(CARGO) test --lib blockfile::tests::crashes -- --nocapture
+	KVFERRY_KILLS=200 $(CARGO) test --test blockfile killed_writers -- --nocapture

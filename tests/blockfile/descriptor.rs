@@ -1,0 +1,67 @@
+//! A caller's own file as a cache.
+
+use std::fs::{self, File};
+use std::io::Seek;
+use std::os::fd::AsFd;
+use std::os::unix::fs::OpenOptionsExt;
+
+use super::*;
+use ErrorKind::{InvalidArgument, Io, Unsupported};
+
+#[test]
+fn bytes_land_at_the_layouts_offsets_and_padding_is_left_alone() {
+    for flags in [0, libc::O_DIRECT] {
+        let bench = Bench::new();
+        fs::write(bench.path(), [0xcc; 20_000]).unwrap();
+        let Ok(mut own) = File::options().read(true).write(true).custom_flags(flags).open(bench.path()) else {
+            return skipped("this file system has no direct I/O");
+        };
+        let (pool, before) = (bench.pool(HND, SMALL, 1), rustix::fs::fcntl_getfl(&own).unwrap());
+        let padded = Layout::parse("block@4160 layer kv token head dim", Dtype::BF16, SMALL).unwrap();
+        let file = BlockFile::from_descriptor(own.as_fd(), 10, &padded).unwrap();
+        bench.copy(Side::blocks(&pool, &[0, 1]), Side::blocks(&file, &[3, 1])).and(file.close(None)).unwrap();
+        let mut expected = vec![0xcc; 20_000];
+        expected[10 + 3 * 4160..][..4096].copy_from_slice(&pool.block(0));
+        expected[10 + 4160..][..4096].copy_from_slice(&pool.block(1));
+        assert!(fs::read(bench.path()).unwrap() == expected);
+        assert_eq!((own.stream_position().unwrap(), rustix::fs::fcntl_getfl(&own).unwrap()), (0, before));
+    }
+}
+
+#[test]
+fn a_truncated_file_fails_by_position_and_its_lost_blocks_are_not_written_on() {
+    let bench = Bench::new();
+    let (pool, other) = (bench.pool("block layer kv token head dim", SMALL, 1), bench.pool(NHD, SMALL, 2));
+    let plain = |name: &str| {
+        fs::write(bench.folder.path().join(name), pool.bytes()).unwrap();
+        let own = File::options().read(true).write(true).open(bench.folder.path().join(name)).unwrap();
+        (BlockFile::from_descriptor(own.as_fd(), 0, pool.layout()).unwrap(), own)
+    };
+    let ((src, own), (dst, _)) = (plain("src"), plain("dst"));
+    own.set_len(3 * 4096 - 1).unwrap();
+    assert_eq!(bench.read_back(&src, &pool), [None, None, Some(Io), Some(Io)]);
+    bench.copy(Side::blocks(&other, &ALL), Side::blocks(&dst, &ALL)).unwrap();
+    assert_fails(bench.copy(Side::blocks(&src, &[2, 0]), Side::blocks(&dst, &[1, 0])), Io, &["block 2", "truncated"]);
+    let found = fs::read(bench.folder.path().join("dst")).unwrap();
+    assert!(found[..8192] == [pool.block(0), other.block(1)].concat());
+}
+
+#[test]
+fn unfit_descriptors_and_requests_are_refused() {
+    let bench = Bench::new();
+    fs::write(bench.path(), [0; 4 * 4096]).unwrap();
+    let wrap = |own: &File, offset, layout: &Layout| BlockFile::from_descriptor(own.as_fd(), offset, layout);
+    let (own, dense) = (File::open(bench.path()).unwrap(), layout(SMALL));
+    assert_fails(wrap(&own, 1, &dense), InvalidArgument, &["16384 bytes", "offset 1"]);
+    assert_fails(wrap(&own, u64::MAX, &dense), InvalidArgument, &["offset"]);
+    assert_fails(wrap(&own, 0, &Layout::parse("nhd", Dtype::BF16, SMALL).unwrap()), InvalidArgument, &["32 buffers"]);
+    let appending = File::options().read(true).append(true).open(bench.path()).unwrap();
+    assert_fails(wrap(&appending, 0, &dense), InvalidArgument, &["O_APPEND"]);
+    assert_fails(wrap(&File::open(&bench.folder).unwrap(), 0, &dense), InvalidArgument, &["no regular file"]);
+
+    let file = wrap(&own, 0, &dense).unwrap();
+    assert_fails(bench.fill(&Side::blocks(&file, &[0]), Pattern::Sequence), InvalidArgument, &["read-only"]);
+    let tagged = Side::blocks(&file, &[0]).tags(&[1]);
+    assert_fails(bench.context.checksum(&tagged, Order::Unordered), InvalidArgument, &["no tags"]);
+    assert_fails(file.list(0..1), Unsupported, &["plain bytes"]);
+}

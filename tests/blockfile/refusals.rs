@@ -1,0 +1,106 @@
+//! System calls that the kernel refuses, as a container or a file system would. A seccomp filter on the test's own
+//! thread, which the context's threads inherit, does the refusing.
+
+use std::sync::{Arc, Mutex};
+
+use kvferry::{ContextOptions, Counter};
+use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_JSET, BPF_LD, BPF_RET, BPF_W, c_long, sock_filter};
+
+use super::*;
+
+/// Runs `test` on a thread where `call` fails with `code`: always, or if its third argument has any of `flags`.
+fn refusing(call: c_long, flags: Option<i32>, code: i32, test: impl FnOnce() + Send) {
+    let step = |code: u32, k: u32, jf: u8| sock_filter { code: code as u16, jt: 0, jf, k };
+    let mut program = [
+        step(BPF_LD | BPF_W | BPF_ABS, 0, 0),
+        step(BPF_JMP | BPF_JEQ, call as u32, 3),
+        step(BPF_LD | BPF_W | BPF_ABS, 32, 0),
+        step(BPF_JMP | BPF_JSET, flags.unwrap_or(0) as u32, flags.is_some().into()),
+        step(BPF_RET, libc::SECCOMP_RET_ERRNO | code as u32, 0),
+        step(BPF_RET, libc::SECCOMP_RET_ALLOW, 0),
+    ];
+    let filtered = move || {
+        let filter = libc::sock_fprog { len: program.len() as u16, filter: program.as_mut_ptr() };
+        // SAFETY: the program outlives the call, which copies it.
+        let installed = unsafe {
+            libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0
+                && libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &filter) == 0
+        };
+        installed.then(test)
+    };
+    if std::thread::scope(|scope| scope.spawn(filtered).join()).unwrap().is_none() {
+        skipped("this kernel has no seccomp");
+    }
+}
+
+/// Writes and reads 8 MiB, and gives the context and what it logged.
+fn round_trip() -> (Context, Vec<String>) {
+    let (lines, mut options) = (Arc::new(Mutex::new(Vec::new())), ContextOptions::default());
+    let log = lines.clone();
+    options.logger = Some(Arc::new(move |_, line| log.lock().unwrap().push(line.to_owned())));
+    let (bench, geometry) = (Bench::on(Context::new(None, &options).unwrap()), Geometry { dim: 8192, ..SMALL });
+    let (pool, file) = (bench.pool(NHD, geometry, 1), bench.create(geometry, (1, 1)));
+    bench.copy(Side::blocks(&pool, &ALL), Side::blocks(&file, &ALL)).unwrap();
+    assert_eq!(bench.read_back(&file, &pool), [None; 4]);
+    (bench.context, lines.lock().unwrap().clone())
+}
+
+#[test]
+fn direct_io_is_used_where_it_is_allowed() {
+    let (context, lines) = round_trip();
+    if !lines.is_empty() {
+        return skipped(lines.join("; "));
+    }
+    let counters =
+        [Counter::DirectIoBytes, Counter::BufferedIoBytes, Counter::BufferedIoFallbacks, Counter::ThreadIoFallbacks];
+    assert_eq!(counters.map(|counter| context.counter(counter, None)), [16 << 20, 0, 0, 0]);
+}
+
+#[test]
+fn direct_io_refused_at_open_falls_back_and_is_counted() {
+    refusing(libc::SYS_openat, Some(libc::O_DIRECT), libc::EINVAL, || {
+        let (context, lines) = round_trip();
+        let count = |counter| context.counter(counter, None);
+        assert_eq!([Counter::DirectIoBytes, Counter::BufferedIoBytes].map(count), [0, 16 << 20]);
+        assert!(count(Counter::BufferedIoFallbacks) > 0);
+        assert_eq!(lines.iter().filter(|line| line.contains("direct I/O was refused")).count(), 1);
+    });
+}
+
+#[test]
+fn io_uring_refused_at_set_up_or_later_falls_back_and_is_counted() {
+    for call in [libc::SYS_io_uring_setup, libc::SYS_io_uring_enter] {
+        refusing(call, None, libc::EPERM, || assert!(round_trip().0.counter(Counter::ThreadIoFallbacks, None) > 0));
+    }
+}
+
+#[test]
+fn a_full_disk_or_a_failed_flush_at_creation_loses_nothing() {
+    for (call, code, words) in
+        [(libc::SYS_fallocate, libc::ENOSPC, "No space"), (libc::SYS_fdatasync, libc::EIO, "flush")]
+    {
+        let bench = Bench::new();
+        let pool = bench.filled((0, 0)).0;
+        refusing(call, None, code, || {
+            for path in [bench.path(), bench.folder.path().join("new")] {
+                assert_fails(
+                    BlockFile::create(path, pool.layout(), &lifecycle::overwriting()),
+                    ErrorKind::Io,
+                    &[words],
+                );
+            }
+        });
+        assert_eq!(std::fs::read_dir(&bench.folder).unwrap().count(), 1);
+        assert_eq!(bench.read_back(&bench.open().unwrap(), &pool), [None; 4]);
+    }
+}
+
+#[test]
+fn a_failed_flush_fails_the_close_but_frees_the_lock() {
+    let bench = Bench::new();
+    let file = bench.filled((0, 0)).1;
+    refusing(libc::SYS_fdatasync, None, libc::EIO, || {
+        assert_fails(file.close(None), ErrorKind::Io, &["cache.kvf", "flush failed"]);
+        bench.open().unwrap();
+    });
+}
