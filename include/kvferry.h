@@ -278,11 +278,23 @@
 // Bytes that depend on their logical coordinates alone. `value` is the seed.
 #define KVF_PATTERN_RANDOM 3
 
+// The holder of the descriptor may use the cache as a source.
+#define KVF_ACCESS_READ_ONLY 1
+
+// The holder may also use it as a destination.
+#define KVF_ACCESS_WRITABLE 2
+
+// The most bytes in a notification.
+#define KVF_MAX_MESSAGE_BYTES 1024
+
 // Hold each stage until kvf_stage_ready lets it go.
 #define KVF_TRANSFER_HELD 1
 
 // Return KVF_ERROR_BUSY where the submit would have to wait for the GPU or for host threads.
 #define KVF_TRANSFER_NONBLOCKING 2
+
+// A NIXL endpoint that serves this process's exports and reaches other agents'.
+typedef struct kvf_agent kvf_agent;
 
 // Bytes in system, pinned or device memory, owned or borrowed. Host buffers serve every context.
 typedef struct kvf_buffer kvf_buffer;
@@ -298,6 +310,14 @@ typedef struct kvf_context kvf_context;
 
 // A failure: its status, and a message that names the argument, its value and the remedy.
 typedef struct kvf_error kvf_error;
+
+// A point in one process's stream that another process's stream can wait for. The process that made
+// it must keep it for as long as others use it.
+typedef struct kvf_event kvf_event;
+
+// A cache's descriptor: bytes, and on one machine file descriptors too. It may be freed once they
+// are sent.
+typedef struct kvf_export kvf_export;
 
 // A dtype and a list of axes with extents and strides. It holds no memory.
 typedef struct kvf_layout kvf_layout;
@@ -581,6 +601,21 @@ typedef struct kvf_transfer_options {
     // Names the transfer in errors, logs and NVTX ranges.
     const char *label;
 } kvf_transfer_options;
+
+typedef struct kvf_agent_options {
+    size_t size;
+    // How long a peer may leave an import, or one piece of a transfer, unanswered. The default is 30 s.
+    uint64_t timeout_ns;
+} kvf_agent_options;
+
+typedef struct kvf_notification {
+    size_t size;
+    // 1 if every position of the sender's transfer arrived, and otherwise 0.
+    uint32_t arrived;
+    // How many bytes of `message` were sent.
+    uint32_t count;
+    uint8_t message[KVF_MAX_MESSAGE_BYTES];
+} kvf_notification;
 
 typedef struct kvf_driver_info {
     size_t size;
@@ -972,6 +1007,91 @@ kvf_status kvf_blocks_checksum(const struct kvf_context *context,
                                void *stream,
                                uint64_t *checksums,
                                struct kvf_error **error);
+
+// Allocates a zeroed cache in system or pinned memory that can be exported with no agent.
+kvf_status kvf_cache_allocate_shared(const struct kvf_context *context,
+                                     const struct kvf_layout *layout,
+                                     uint32_t tier,
+                                     struct kvf_cache **cache,
+                                     struct kvf_error **error);
+
+// Describes a cache for another process. `access` is a KVF_ACCESS_*. With a NULL `agent`, that
+// process is on this machine, and the cache lies in device memory or a shared pool. With an agent it
+// may be anywhere, any memory serves, and the agent keeps that memory until it ends.
+kvf_status kvf_cache_export(const struct kvf_cache *cache,
+                            const struct kvf_agent *agent,
+                            uint32_t access,
+                            struct kvf_export **exported,
+                            struct kvf_error **error);
+
+// The bytes to send, which live as long as the export. There are none for NULL.
+const void *kvf_export_bytes(const struct kvf_export *exported, size_t *count);
+
+// The file descriptors to send with them, in order. They belong to the export, which closes them.
+const int *kvf_export_fds(const struct kvf_export *exported, size_t *count);
+
+void kvf_export_free(struct kvf_export *exported);
+
+// Gives the cache that a descriptor describes. `fds` stay the caller's, and may be closed at once. A
+// descriptor made through an agent needs one here too, and the call waits for the peer to answer.
+kvf_status kvf_cache_import(const struct kvf_context *context,
+                            const struct kvf_agent *agent,
+                            const void *bytes,
+                            size_t byte_count,
+                            const int *fds,
+                            size_t fd_count,
+                            struct kvf_cache **cache,
+                            struct kvf_error **error);
+
+// Sends a message to the agent that exported a remote cache: at once if `after` is NULL, or else when
+// that transfer ends, however it does. The call does not wait, and nothing acknowledges the message.
+kvf_status kvf_cache_notify(const struct kvf_cache *cache,
+                            const struct kvf_transfer *after,
+                            const void *message,
+                            size_t count,
+                            struct kvf_error **error);
+
+// Loads NIXL and starts listening on one network device, such as "lo", "eth0" or "mlx5_0:1".
+kvf_status kvf_agent_create(const char *device,
+                            const struct kvf_agent_options *options,
+                            struct kvf_agent **agent,
+                            struct kvf_error **error);
+
+// Takes the oldest notification, waiting for one. It returns KVF_ERROR_TIMEOUT if none comes.
+kvf_status kvf_agent_receive(const struct kvf_agent *agent,
+                             uint64_t timeout_ns,
+                             struct kvf_notification *notification,
+                             struct kvf_error **error);
+
+// The agent ends once the caches imported through it are gone too. Only then does it stop serving,
+// and let go of what it exported.
+void kvf_agent_free(struct kvf_agent *agent);
+
+// Makes an event on the context's GPU.
+kvf_status kvf_event_create(const struct kvf_context *context,
+                            struct kvf_event **event,
+                            struct kvf_error **error);
+
+// The event's descriptor, which lives as long as the event. It is empty for NULL.
+const void *kvf_event_bytes(const struct kvf_event *event, size_t *count);
+
+// Opens the event whose descriptor another process on this machine sent.
+kvf_status kvf_event_import(const struct kvf_context *context,
+                            const void *bytes,
+                            size_t count,
+                            struct kvf_event **event,
+                            struct kvf_error **error);
+
+// Marks the work now queued on `stream`, replacing any earlier mark.
+kvf_status kvf_event_record(const struct kvf_event *event, void *stream, struct kvf_error **error);
+
+// Holds later work on `stream` until the work that the latest record marked is done. The host does
+// not wait.
+kvf_status kvf_event_wait_stream(const struct kvf_event *event,
+                                 void *stream,
+                                 struct kvf_error **error);
+
+void kvf_event_free(struct kvf_event *event);
 
 // The library's version, such as "1.2.3".
 const char *kvf_library_version(void);

@@ -1,0 +1,220 @@
+//! The bytes that describe an exported cache or event. Pure.
+//!
+//! `magic (8) | version (4) | body length (8) | body | XXH3-64 of all before it (8)`, little-endian. The frame never
+//! changes, so that a reader can tell a newer descriptor from a damaged one. The body is JSON: descriptors are
+//! made once, and whoever debugs a deployment can read one.
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::error::{Result, error, require};
+
+const VERSION: u32 = 1;
+const HEADER: usize = 20;
+const TRAILER: usize = 8;
+/// Far above the 60 bytes or so that each buffer of a cache takes.
+const MAX_BYTES: usize = 1 << 30;
+
+/// A range of addresses or offsets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(super) struct Span {
+    pub start: u64,
+    pub len: u64,
+}
+
+impl Span {
+    /// Saturates, so that a span that wraps lies inside no real one.
+    pub fn end(self) -> u64 {
+        self.start.saturating_add(self.len)
+    }
+
+    pub fn contains(self, inner: Span) -> bool {
+        self.start <= inner.start && inner.end() <= self.end() && self.end() < u64::MAX
+    }
+}
+
+/// Tells one open file from any other, so that a descriptor is never paired with another export's files.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct FileId {
+    pub device: u64,
+    pub inode: u64,
+}
+
+/// Where one of the cache's buffers lies: in which pool or allocation, and where in it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Part {
+    pub whole: usize,
+    pub span: Span,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) enum Allocation {
+    /// From `cuMemAlloc`: its IPC handle.
+    Ipc(#[serde(with = "hex")] [u8; 64]),
+    /// From `cuMemMap`: the sizes of consecutive mappings, each of which takes the next file descriptor.
+    Mapped(Vec<u64>),
+}
+
+/// Device memory on this machine. The first file descriptor is the lease.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct OnDevice {
+    pub lease: FileId,
+    pub allocations: Vec<Allocation>,
+    pub buffers: Vec<Part>,
+}
+
+/// Memory that a NIXL agent serves.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Served {
+    #[serde(with = "hex")]
+    pub address: Vec<u8>,
+    #[serde(with = "hex")]
+    pub keys: Vec<u8>,
+    pub gpu: Option<u32>,
+    /// The registrations, sorted and disjoint. One move cannot span two.
+    pub regions: Vec<Span>,
+    pub buffers: Vec<Span>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) enum Memory {
+    /// Shared host pools, one file descriptor each.
+    Pools {
+        pools: Vec<FileId>,
+        buffers: Vec<Part>,
+    },
+    Device(OnDevice),
+    Served(Served),
+}
+
+impl Memory {
+    /// How many file descriptors travel with the bytes.
+    pub fn file_count(&self) -> usize {
+        let files = |each: &Allocation| if let Allocation::Mapped(sizes) = each { sizes.len() } else { 0 };
+        match self {
+            Self::Pools { pools, .. } => pools.len(),
+            Self::Device(memory) => 1 + memory.allocations.iter().map(files).sum::<usize>(),
+            Self::Served(_) => 0,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct CacheDescriptor {
+    #[serde(with = "hex")]
+    pub layout: Vec<u8>,
+    pub writable: bool,
+    pub memory: Memory,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct EventDescriptor {
+    #[serde(with = "hex")]
+    pub handle: [u8; 64],
+}
+
+pub(super) trait Descriptor: Serialize + DeserializeOwned {
+    const MAGIC: &[u8; 8];
+    const OF: &str;
+
+    fn to_bytes(&self) -> Result<Vec<u8>> {
+        let body = serde_json::to_vec(self).map_err(|cause| error!(Internal, "cannot encode a descriptor: {cause}"))?;
+        require!(body.len() <= MAX_BYTES, "the descriptor would take {} bytes; export fewer buffers", body.len());
+        Ok(frame(Self::MAGIC, VERSION, &body))
+    }
+
+    fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        let count = bytes.len();
+        let damaged =
+            |how: String| error!(Corrupt, "the descriptor {how}; pass the exported bytes whole and unchanged");
+        if !bytes.starts_with(&Self::MAGIC[..count.min(8)]) {
+            return Err(damaged(format!("does not begin like that of {}", Self::OF)));
+        }
+        let parts = bytes.split_first_chunk::<HEADER>().and_then(|(head, rest)| Some((head, rest.split_last_chunk()?)));
+        let Some((&[.., v0, v1, v2, v3, l0, l1, l2, l3, l4, l5, l6, l7], (body, sum))) = parts else {
+            return Err(damaged(format!("is truncated: it has {count} bytes")));
+        };
+        let stated = u64::from_le_bytes([l0, l1, l2, l3, l4, l5, l6, l7]);
+        if stated != body.len() as u64 || body.len() > MAX_BYTES {
+            let whole = stated.saturating_add((HEADER + TRAILER) as u64);
+            return Err(damaged(format!("is truncated or altered: it has {count} bytes, but says {whole}")));
+        }
+        if xxh3_64(&bytes[..count - TRAILER]) != u64::from_le_bytes(*sum) {
+            return Err(damaged("fails its checksum".into()));
+        }
+        let version = u32::from_le_bytes([v0, v1, v2, v3]);
+        if version != VERSION {
+            return Err(error!(
+                Unsupported,
+                "the descriptor has version {version}, but this kvferry reads version {VERSION}; upgrade it"
+            ));
+        }
+        serde_json::from_slice(body).map_err(|cause| damaged(format!("is malformed ({:?})", cause.to_string())))
+    }
+}
+
+impl Descriptor for CacheDescriptor {
+    const MAGIC: &[u8; 8] = b"KVFCACHE";
+    const OF: &str = "a cache";
+}
+
+impl Descriptor for EventDescriptor {
+    const MAGIC: &[u8; 8] = b"KVFEVENT";
+    const OF: &str = "an event";
+}
+
+fn frame(magic: &[u8; 8], version: u32, body: &[u8]) -> Vec<u8> {
+    let mut bytes = [magic, &version.to_le_bytes()[..], &(body.len() as u64).to_le_bytes(), body].concat();
+    bytes.extend(xxh3_64(&bytes).to_le_bytes());
+    bytes
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ErrorKind;
+
+    const BODY: &str = r#"{"layout":"01ff","writable":true,"memory":{"Pools":{"pools":[{"device":1,"inode":2}],"buffers":[{"whole":0,"span":{"start":3,"len":4}}]}}}"#;
+
+    fn sample() -> Vec<u8> {
+        frame(b"KVFCACHE", 1, BODY.as_bytes())
+    }
+
+    #[test]
+    fn version_1_keeps_its_meaning() {
+        let buffers = vec![Part { whole: 0, span: Span { start: 3, len: 4 } }];
+        let memory = Memory::Pools { pools: vec![FileId { device: 1, inode: 2 }], buffers };
+        let descriptor = CacheDescriptor { layout: vec![1, 255], writable: true, memory };
+        assert_eq!(descriptor.to_bytes().unwrap(), sample());
+        assert_eq!(CacheDescriptor::from_bytes(&sample()).unwrap(), descriptor);
+    }
+
+    #[test]
+    fn every_truncation_extension_and_flipped_bit_is_refused() {
+        let good = sample();
+        let mut bad: Vec<_> = (0..good.len()).map(|len| good[..len].to_vec()).collect();
+        bad.push([&good[..], &[0]].concat());
+        for bit in 0..good.len() * 8 {
+            bad.push(good.clone());
+            bad.last_mut().unwrap()[bit / 8] ^= 1 << (bit % 8);
+        }
+        for bytes in bad {
+            assert_eq!(CacheDescriptor::from_bytes(&bytes).unwrap_err().kind(), ErrorKind::Corrupt);
+        }
+    }
+
+    #[test]
+    fn a_newer_version_and_another_kind_are_named() {
+        let newer = CacheDescriptor::from_bytes(&frame(b"KVFCACHE", 2, b"anything")).unwrap_err();
+        assert_eq!(newer.kind(), ErrorKind::Unsupported);
+        assert!(newer.message().contains("version 2"));
+        assert!(EventDescriptor::from_bytes(&sample()).unwrap_err().message().contains("an event"));
+    }
+
+    #[test]
+    fn a_span_that_wraps_is_inside_nothing() {
+        let wraps = Span { start: 8, len: u64::MAX };
+        assert!(!Span { start: 0, len: 64 }.contains(wraps) && !wraps.contains(wraps));
+    }
+}

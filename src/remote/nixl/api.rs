@@ -1,0 +1,136 @@
+//! NIXL's C API as a table of functions, resolved at run time.
+
+use std::ffi::{c_char, c_int, c_uint, c_void};
+use std::path::Path;
+
+use libloading::Library;
+use once_cell::sync::OnceCell;
+
+use super::locate;
+use crate::error::{Result, error};
+
+pub(super) type Handle = *mut c_void;
+
+pub(super) const SUCCESS: c_int = 0;
+pub(super) const IN_PROGRESS: c_int = 1;
+
+/// `nixl_capi_agent_config_t`.
+#[repr(C)]
+#[derive(Default)]
+pub(super) struct Config {
+    pub progress_thread: bool,
+    pub listen_thread: bool,
+    pub listen_port: c_int,
+    pub thread_sync: c_int,
+    pub workers: c_uint,
+    pub progress_delay_us: u64,
+    pub listen_delay_us: u64,
+    pub telemetry: bool,
+}
+
+macro_rules! functions {
+    ($($name:ident($($argument:ty),*);)+) => {
+        pub(super) struct Api {
+            $(pub $name: unsafe extern "C" fn($($argument),*) -> c_int,)+
+        }
+
+        impl Api {
+            fn resolve(library: &Library) -> Result<Self, String> {
+                Ok(Self {$($name: {
+                    let name = concat!("nixl_capi_", stringify!($name));
+                    // SAFETY: the type is the one that NIXL's header declares for this name.
+                    *unsafe { library.get(name) }.map_err(|_| format!("it has no {name}, so it is too old or not NIXL"))?
+                },)+})
+            }
+        }
+    };
+}
+
+functions! {
+    create_configured_agent(*const c_char, *const Config, *mut Handle);
+    destroy_agent(Handle);
+    create_params(*mut Handle);
+    params_add(Handle, *const c_char, *const c_char);
+    destroy_params(Handle);
+    create_backend(Handle, *const c_char, Handle, *mut Handle);
+    destroy_backend(Handle);
+    create_reg_dlist(c_int, *mut Handle);
+    reg_dlist_add_desc(Handle, u64, u64, u64, *const c_void, usize);
+    destroy_reg_dlist(Handle);
+    register_mem(Handle, Handle, Handle);
+    get_local_partial_md(Handle, Handle, *mut *mut c_void, *mut usize, Handle);
+    load_remote_md(Handle, *const u8, usize, *mut *mut c_char);
+    invalidate_remote_md(Handle, *const c_char);
+    create_xfer_dlist(c_int, *mut Handle);
+    xfer_dlist_add_desc(Handle, u64, u64, u64);
+    destroy_xfer_dlist(Handle);
+    create_xfer_req(Handle, c_int, Handle, Handle, *const c_char, *mut Handle, Handle);
+    post_xfer_req(Handle, Handle, Handle);
+    get_xfer_status(Handle, Handle);
+    release_xfer_req(Handle, Handle);
+    destroy_xfer_req(Handle);
+    gen_notif(Handle, *const c_char, *const u8, usize, Handle);
+    get_notifs(Handle, Handle, Handle);
+    create_notif_map(*mut Handle);
+    destroy_notif_map(Handle);
+    notif_map_size(Handle, *mut usize);
+    notif_map_get_agent_at(Handle, usize, *mut *const c_char);
+    notif_map_get_notifs_size(Handle, *const c_char, *mut usize);
+    notif_map_get_notif(Handle, *const c_char, usize, *mut *const u8, *mut usize);
+}
+
+/// The table. A failed search is not remembered, so installing NIXL helps a running process.
+pub(super) fn get() -> Result<&'static Api> {
+    static API: OnceCell<Api> = OnceCell::new();
+    API.get_or_try_init(|| {
+        let mut tried = Vec::new();
+        for path in locate::candidates() {
+            match open(&path) {
+                Ok(api) => return Ok(api),
+                Err(cause) => tried.push(format!("{path:?}: {}", cause.escape_debug())),
+            }
+        }
+        Err(error!(
+            Unsupported,
+            "NIXL is not installed: run `pip install --no-deps nixl-cu12`, and if it is still not found set {} to \
+             the path of its {} (tried {})",
+            locate::VARIABLE,
+            locate::FILE,
+            tried.join("; ")
+        ))
+    })
+}
+
+fn open(path: &Path) -> Result<Api, String> {
+    // SAFETY: this is NIXL, whose initializers have no preconditions, or a library that the user named as NIXL.
+    let library = unsafe { Library::new(path) }
+        .map_err(|cause| std::error::Error::source(&cause).map_or_else(|| cause.to_string(), ToString::to_string))?;
+    let api = Api::resolve(&library)?;
+    // UCX starts threads and patches the allocator, so it can never be unloaded.
+    std::mem::forget(library);
+    Ok(api)
+}
+
+/// Runs `start`, and then takes back the signal handlers that UCX installs when it is loaded. They would turn a
+/// Go program's nil dereference into a crash, and a server's SIGHUP into debug logging.
+pub(super) fn keeping_signal_handlers<T>(start: impl FnOnce() -> T) -> T {
+    static ONE_AT_A_TIME: parking_lot::Mutex<()> = parking_lot::Mutex::new(());
+    let _turn = ONE_AT_A_TIME.lock();
+    let current = |signal| {
+        // SAFETY: `sigaction` is plain data, and a NULL new action only reads.
+        unsafe {
+            let mut action: libc::sigaction = std::mem::zeroed();
+            libc::sigaction(signal, std::ptr::null(), &mut action);
+            action
+        }
+    };
+    let saved = [libc::SIGHUP, libc::SIGILL, libc::SIGBUS, libc::SIGFPE, libc::SIGSEGV].map(|s| (s, current(s)));
+    let result = start();
+    for (signal, action) in saved {
+        if current(signal).sa_sigaction != action.sa_sigaction {
+            // SAFETY: this action was in force a moment ago.
+            unsafe { libc::sigaction(signal, &action, std::ptr::null_mut()) };
+        }
+    }
+    result
+}

@@ -1,0 +1,83 @@
+//! Host memory that several processes map, and each may pin.
+
+use std::collections::{BTreeMap, HashMap};
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+
+use super::descriptor::{FileId, Memory, Part, Span};
+use super::files::{self, Pool};
+use crate::error::{Result, error, require, try_collect, try_vec};
+use crate::{BorrowOptions, Buffer, Cache, Context, Layout, LogLevel, Tier};
+
+/// Keeps the widest accesses aligned in every buffer.
+const BUFFER_ALIGNMENT: u64 = 256;
+
+/// This process's pools by address, so that a cache laid over any part of one can be exported.
+static POOLS: Mutex<BTreeMap<u64, Weak<Pool>>> = Mutex::new(BTreeMap::new());
+
+/// Allocates a zeroed cache in system or pinned memory that [`export`](super::export) can share with no agent.
+pub fn allocate_shared(context: &Context, layout: &Layout, tier: Tier) -> Result<Cache> {
+    require!(
+        matches!(tier, Tier::System | Tier::Pinned),
+        "tier is {tier}, but a shared pool is system or pinned memory; device memory is shareable as it is"
+    );
+    let (count, pitch) = (layout.buffer_count(), layout.buffer_bytes().next_multiple_of(BUFFER_ALIGNMENT));
+    let pool = Arc::new(Pool::create(pitch.saturating_mul(count))?);
+    let whole = buffer(context, &pool, tier == Tier::Pinned)?;
+    Cache::bind(layout, &try_collect((0..count as usize).map(|at| (whole.clone(), at as u64 * pitch)), "buffers")?)
+}
+
+fn buffer(context: &Context, pool: &Arc<Pool>, pin: bool) -> Result<Buffer> {
+    let gpu = if pin { context.engine().enter_if_any()? } else { None };
+    let options = BorrowOptions { read_only: !pool.writable, register: pin, ..Default::default() };
+    // SAFETY: the pool keeps its mapping.
+    let buffer = unsafe { Buffer::borrow(gpu.as_ref(), pool.address(), pool.len(), options, pool.clone()) }?;
+    let mut pools = POOLS.lock();
+    pools.retain(|_, pool| pool.strong_count() > 0);
+    pools.insert(pool.address(), Arc::downgrade(pool));
+    Ok(buffer)
+}
+
+fn pool_holding(span: Span) -> Option<Arc<Pool>> {
+    let pool = POOLS.lock().range(..=span.start).rev().find_map(|(_, pool)| pool.upgrade())?;
+    Span { start: pool.address(), len: pool.len() }.contains(span).then_some(pool)
+}
+
+pub(super) fn export(spans: &[Span], writable: bool) -> Result<(Memory, Vec<OwnedFd>)> {
+    let (mut files, mut places, mut buffers) = (Vec::new(), HashMap::new(), try_vec(spans.len(), "buffers")?);
+    for (index, &span) in spans.iter().enumerate() {
+        let pool = pool_holding(span).ok_or_else(|| {
+            error!(
+                Unsupported,
+                "buffers[{index}] is private host memory; allocate the cache as shared, or export it through an agent"
+            )
+        })?;
+        require!(pool.writable || !writable, "access is writable, but buffers[{index}] was imported read-only");
+        let whole = *places.entry(pool.address()).or_insert(files.len());
+        if whole == files.len() {
+            files.push(pool.share(writable)?);
+        }
+        buffers.push(Part { whole, span: Span { start: span.start - pool.address(), ..span } });
+    }
+    let pools = files.iter().map(files::identify).collect::<Result<_>>()?;
+    Ok((Memory::Pools { pools, buffers }, files))
+}
+
+/// Maps each pool, and pins it if the context has a GPU.
+pub(super) fn import(
+    context: &Context,
+    pools: &[FileId],
+    fds: &[BorrowedFd<'_>],
+    writable: bool,
+) -> Result<Vec<Buffer>> {
+    let open = |(index, &id)| {
+        let pool = Arc::new(Pool::open(files::expect(fds, index, id)?, writable)?);
+        buffer(context, &pool, context.device().is_some()).or_else(|cause| {
+            context.engine().log(LogLevel::Warning, format_args!("an imported pool stays pageable: {cause}"));
+            buffer(context, &pool, false)
+        })
+    };
+    pools.iter().enumerate().map(open).collect()
+}
