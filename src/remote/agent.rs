@@ -21,6 +21,9 @@ pub(super) const SLOT_BYTES: u64 = 1 << 20;
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
 const MAIL_INTERVAL: Duration = Duration::from_millis(1);
+/// How long a request may take before a cancel abandons it. Its process may exit next, and UCX can abort a peer whose
+/// TCP connection is reset in the middle of a reply.
+const CANCEL_GRACE: Duration = Duration::from_millis(500);
 /// A waiting thread sleeps an eighth of what it has waited, within these bounds (`remote`).
 const NAPS: [Duration; 2] = [Duration::from_micros(20), Duration::from_millis(2)];
 
@@ -167,12 +170,15 @@ impl fmt::Debug for Agent {
     }
 }
 
+fn stop_if(cancelled: &dyn Fn() -> bool) -> Result<()> {
+    if cancelled() { Err(error!(Cancelled, "the transfer was cancelled")) } else { Ok(()) }
+}
+
 /// One pause in a wait that began at `start`, or the reason to give up.
 fn nap(session: &Session, start: Instant, deadline: Instant, cancelled: &dyn Fn() -> bool) -> Result<()> {
     let now = Instant::now();
-    if cancelled() {
-        return Err(error!(Cancelled, "the transfer was cancelled"));
-    } else if now >= deadline {
+    stop_if(cancelled)?;
+    if now >= deadline {
         return Err(session.silence());
     }
     std::thread::sleep(((now - start) / 8).clamp(NAPS[0], NAPS[1]));
@@ -197,6 +203,7 @@ impl Slot<'_> {
         cancelled: &dyn Fn() -> bool,
     ) -> Result<Self> {
         let (session, start) = (self.agent.session()?, Instant::now());
+        stop_if(cancelled)?;
         let own = Span { start: self.buffer.as_ptr() as u64, len: self.buffer.bytes() };
         assert!(moves.iter().all(|each| own.contains(Span { start: each.local, ..each.remote })));
         // SAFETY: the bytes are this slot's, and it is not handed on while the request is in flight.
@@ -209,7 +216,7 @@ impl Slot<'_> {
                 self.in_flight = None;
                 return outcome.map(|()| self);
             }
-            nap(session, start, deadline, cancelled)?;
+            nap(session, start, deadline, &|| cancelled() && start.elapsed() > CANCEL_GRACE)?;
         }
     }
 }

@@ -1,0 +1,7 @@
+# Transfers between processes. `make test-rust` skips what needs NIXL; this target installs it.
+
+TEST_TARGETS += test-remote
+
+test-remote: simgpu ## Install NIXL, and run real processes over loopback
+	scripts/with nixl -- $(CARGO) test --lib remote::session
+	scripts/with nixl -- env $(ON_SIMGPU) $(CARGO) test --test remote
