@@ -4,4 +4,4 @@ TEST_TARGETS += test-remote
 
 test-remote: simgpu ## Install NIXL, and run real processes over loopback
 	scripts/with nixl -- $(CARGO) test --lib remote::session
-	scripts/with nixl -- env $(ON_SIMGPU) $(CARGO) test --test remote
+	scripts/with nixl -- $(ON_SIMGPU) $(CARGO) test --test remote
