@@ -6,9 +6,10 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::folder::{self, Source};
+use super::index::{self, Index, Listed};
 use super::shard::{self, Shard};
 use super::text::Text;
-use super::{MAX_TENSORS, TensorDtype, index};
+use super::{MAX_TENSORS, TensorDtype};
 use crate::error::{Result, error};
 
 /// A tensor as a checkpoint stores it.
@@ -65,8 +66,9 @@ impl Checkpoint {
             Source::Files(files) => files.iter().try_for_each(|file| catalog.add(file, None))?,
             Source::Index(path) => {
                 let index = shard::read_index(&path).and_then(|bytes| index::parse(&bytes));
-                for (file, names) in index.map_err(|cause| cause.within(format_args!("{path:?}")))? {
-                    catalog.add(&path.with_file_name(file), Some(names))?;
+                let index = index.map_err(|cause| cause.within(format_args!("{path:?}")))?;
+                for (file, &listed) in &index.shards {
+                    catalog.add(&path.with_file_name(file), Some((&index, listed)))?;
                 }
             }
         }
@@ -124,12 +126,15 @@ impl fmt::Debug for Checkpoint {
 
 impl Catalog {
     /// Adds a file's tensors: all of them, or those that an index assigns to it.
-    fn add(&mut self, path: &Path, assigned: Option<HashSet<Box<str>>>) -> Result<()> {
+    fn add(&mut self, path: &Path, assigned: Option<(&Index, Listed)>) -> Result<()> {
         let in_file = |cause: crate::Error| cause.within(format_args!("{path:?}"));
         let (shard, mut header) = Shard::open(path, self.shards.len()).map_err(in_file)?;
-        if let Some(mut assigned) = assigned {
-            header.tensors.retain(|tensor| assigned.remove(tensor.name()));
-            if let Some(name) = assigned.iter().min() {
+        if let Some((index, listed)) = assigned {
+            header.tensors.retain(|tensor| index.tensors.get(tensor.name()) == Some(&listed.id));
+            if header.tensors.len() < listed.tensors {
+                let present: HashSet<_> = header.tensors.iter().map(TensorInfo::name).collect();
+                let absent = index.tensors.iter().filter(|&(name, &id)| id == listed.id && !present.contains(&**name));
+                let name = absent.map(|(name, _)| &**name).min().unwrap_or_default();
                 return Err(in_file(error!(NotFound, "the index puts tensor {name:?} in this file, which lacks it")));
             }
         }
@@ -151,10 +156,11 @@ impl Catalog {
         for (position, tensor) in self.tensors.iter().enumerate() {
             if let Some(earlier) = self.positions.insert(tensor.name.clone(), position) {
                 let [first, second] = [&self.tensors[earlier], tensor].map(|tensor| &self.shards[tensor.shard].path);
-                return Err(error!(
-                    Corrupt,
-                    "tensor {:?} is repeated, in {first:?} and {second:?}; pass one file, or an index", tensor.name
-                ));
+                let name = &tensor.name;
+                return Err(match first == second {
+                    true => error!(Corrupt, "{first:?}: the header repeats the tensor name {name:?}"),
+                    false => error!(Corrupt, "tensor {name:?} is repeated, in {first:?} and {second:?}; pass one file"),
+                });
             }
         }
         Ok(())

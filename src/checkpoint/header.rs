@@ -69,18 +69,8 @@ pub(super) fn parse(header: &[u8], shard: usize, file_bytes: u64) -> Result<Head
     json::read(header, "header", &mut reader)?;
     let mut header = reader.header;
     header.tensors.sort_by_key(|tensor| (tensor.offset, tensor.bytes));
-    check_names(&header.tensors)?;
     check_tiling(&header.tensors, payload, file_bytes)?;
     Ok(header)
-}
-
-fn check_names(tensors: &[TensorInfo]) -> Result<()> {
-    let mut seen = std::collections::HashSet::new();
-    seen.try_reserve(tensors.len()).map_err(|_| error!(OutOfMemory, "out of memory for {} names", tensors.len()))?;
-    match tensors.iter().find(|tensor| !seen.insert(tensor.name())) {
-        Some(tensor) => Err(error!(Corrupt, "the header repeats the tensor name {:?}", tensor.name)),
-        None => Ok(()),
-    }
 }
 
 /// The format demands that the tensors cover the rest of the file exactly.
@@ -88,7 +78,8 @@ fn check_tiling(tensors: &[TensorInfo], payload: u64, file_bytes: u64) -> Result
     let (mut end, mut previous) = (payload, "");
     for TensorInfo { name, offset, bytes, .. } in tensors {
         if *offset < end {
-            return Err(error!(Corrupt, "the data of tensor {name:?} overlaps that of {previous:?}"));
+            let repeated = if **name == *previous { ", whose name it repeats" } else { "" };
+            return Err(error!(Corrupt, "the data of tensor {name:?} overlaps that of {previous:?}{repeated}"));
         }
         if *offset > end {
             return Err(error!(Corrupt, "there is a gap of {} bytes before the data of tensor {name:?}", offset - end));

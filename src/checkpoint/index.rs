@@ -1,17 +1,29 @@
 //! `model.safetensors.index.json`: which shard holds each tensor.
 
 use std::borrow::Cow;
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
 use std::path::{Component, Path, PathBuf};
 
 use serde::de::{Error as _, IgnoredAny, MapAccess};
 
 use super::json::{self, Members, Object, Str};
 use super::{MAX_SHARDS, MAX_TENSORS, header};
-use crate::error::{Result, error};
+use crate::error::{Result, error, require};
 
-/// The tensors that each shard must supply, by the shard's path inside the folder.
-pub(super) type Index = BTreeMap<PathBuf, HashSet<Box<str>>>;
+#[derive(Default)]
+pub(super) struct Index {
+    /// By path inside the folder.
+    pub shards: BTreeMap<PathBuf, Listed>,
+    /// Each tensor's shard, by its id.
+    pub tensors: HashMap<Box<str>, usize>,
+}
+
+/// A shard as the index lists it.
+#[derive(Clone, Copy)]
+pub(super) struct Listed {
+    pub id: usize,
+    pub tensors: usize,
+}
 
 pub(super) fn parse(bytes: &[u8]) -> Result<Index> {
     let bytes = decode(bytes)?;
@@ -25,22 +37,7 @@ pub(super) fn parse(bytes: &[u8]) -> Result<Index> {
     json::read(&bytes, "index", &mut top)?;
     let absent =
         || error!(Corrupt, "the file has no \"weight_map\", so it is not a safetensors index; pass its folder");
-    let WeightMap { tensors, shards, .. } = top.0.ok_or_else(absent)?;
-
-    let mut seen = HashSet::new();
-    seen.try_reserve(tensors.len()).map_err(|_| error!(OutOfMemory, "out of memory for {} names", tensors.len()))?;
-    if let Some((name, _)) = tensors.iter().find(|(name, _)| !seen.insert(&**name)) {
-        return Err(error!(Corrupt, "the index repeats the tensor name {name:?}"));
-    }
-    let mut names = vec![HashSet::new(); shards.len()];
-    for (name, shard) in tensors {
-        names[shard].insert(name);
-    }
-    let mut index = Index::new();
-    for (path, names) in shards.iter().zip(names) {
-        index.entry(inside_folder(path)?).or_default().extend(names);
-    }
-    Ok(index)
+    top.0.ok_or_else(absent)
 }
 
 /// Editors on Windows add a byte-order mark, and PowerShell writes UTF-16.
@@ -70,37 +67,39 @@ fn inside_folder(shard: &str) -> Result<PathBuf> {
     }
 }
 
-struct Top(Option<WeightMap>);
+struct Top(Option<Index>);
 
 impl<'de> Members<'de> for Top {
     const WHAT: &'static str = "an object with a \"weight_map\"";
 
     fn member<A: MapAccess<'de>>(&mut self, key: &str, map: &mut A) -> Result<(), A::Error> {
         match (key, &self.0) {
-            ("weight_map", None) => map.next_value_seed(Object(self.0.insert(WeightMap::default()))),
+            ("weight_map", None) => map.next_value_seed(Object(self.0.insert(Index::default()))),
             ("weight_map", Some(_)) => Err(A::Error::duplicate_field("weight_map")),
             _ => map.next_value().map(|IgnoredAny| ()),
         }
     }
 }
 
-#[derive(Default)]
-struct WeightMap {
-    /// Each name with its position in `shards`.
-    tensors: Vec<(Box<str>, usize)>,
-    shards: Vec<String>,
-    positions: BTreeMap<String, usize>,
-}
-
-impl<'de> Members<'de> for WeightMap {
+impl<'de> Members<'de> for Index {
     const WHAT: &'static str = "\"weight_map\" to be an object of file names";
 
     fn member<A: MapAccess<'de>>(&mut self, key: &str, map: &mut A) -> Result<(), A::Error> {
-        let Str(shard) = map.next_value().map_err(|cause| A::Error::custom(format_args!("tensor {key:?}: {cause}")))?;
-        if !self.positions.contains_key(&*shard) {
-            self.positions.insert(shard.to_string(), self.shards.len());
-            json::push(&mut self.shards, shard.to_string(), MAX_SHARDS, "shards")?;
-        }
-        json::push(&mut self.tensors, (key.into(), self.positions[&*shard]), MAX_TENSORS, "tensors")
+        let named = |cause: &dyn std::fmt::Display| A::Error::custom(format_args!("tensor {key:?}: {cause}"));
+        let Str(shard) = map.next_value().map_err(|cause| named(&cause))?;
+        self.add(key, &shard).map_err(|cause| named(&cause))
+    }
+}
+
+impl Index {
+    fn add(&mut self, name: &str, shard: &str) -> Result<()> {
+        let (id, count) = (self.shards.len(), self.tensors.len());
+        require!(count < MAX_TENSORS, "the index passes the limit of {MAX_TENSORS} tensors");
+        let listed = self.shards.entry(inside_folder(shard)?).or_insert(Listed { id, tensors: 0 });
+        require!(listed.id < MAX_SHARDS, "the index passes the limit of {MAX_SHARDS} shards");
+        listed.tensors += 1;
+        self.tensors.try_reserve(1).map_err(|_| error!(OutOfMemory, "out of memory for {count} names"))?;
+        require!(self.tensors.insert(name.into(), listed.id).is_none(), "the index repeats this name");
+        Ok(())
     }
 }

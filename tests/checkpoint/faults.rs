@@ -112,6 +112,7 @@ fn each_driver_call_may_fail_without_a_leak_or_a_wrong_byte() {
             assert_eq!(first.is_err(), failed, "call {nth} of {function:?}");
             let loaded = first.or_else(|_| rig.load_all(&checkpoint, cast)).unwrap();
             assert!(loaded.all().iter().map(|tensor| rig.bytes(tensor)).eq(expected.iter().cloned()));
+            rig.context.drain(None).unwrap();
             drop((loaded, rig));
             assert_eq!([c"device_allocations", c"registrations"].map(|kind| live(kind.as_ptr())), [0, 0]);
             if !failed {

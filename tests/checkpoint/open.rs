@@ -99,6 +99,7 @@ fn a_bad_record_is_refused_by_name() {
         (r#""__metadata__":{"t":7}"#.into(), "metadata"),
         (after_good(record("t", "U8", "6", "2,8")), "overlaps"),
         (after_good(record("t", "U8", "2", "6,8")), "gap of 2"),
+        (format!("{},{}", record("t", "U8", "8", "0,8"), record("t", "I8", "8", "0,8")), "repeats"),
         (format!("{},{}", record("t", "U8", "4", "0,4"), record("\\u0074", "U8", "4", "4,8")), "repeats"),
     ];
     for (members, word) in cases {

@@ -79,7 +79,7 @@ pub(super) fn export(tensor: &Tensor, legacy: bool) -> Result<*mut c_void> {
     let (dtype, buffer) = (tensor.dtype(), tensor.buffer());
     let refused = |why: &str| error!(Unsupported, "DLPack cannot describe tensor {:?}: {why}", tensor.name());
     let signed = |values: &[u64], unit: u64| {
-        let each = |value: &u64| i64::try_from(value / unit).ok().filter(|_| value % unit == 0);
+        let each = |value: &u64| i64::try_from(value / unit).ok().filter(|_| value.is_multiple_of(unit));
         values.iter().map(each).collect::<Option<Vec<_>>>()
     };
     let mut shape = signed(tensor.shape(), 1).ok_or_else(|| refused("an extent passes 63 bits"))?;
