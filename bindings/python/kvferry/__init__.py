@@ -22,12 +22,17 @@ from ._errors import (
     TimeoutError,
     UnsupportedError,
 )
+from ._file import BlockEntry, File, create_file, open_file
 from ._layout import Geometry, Layout, Stride, dtype_size
 from ._memory import Buffer, Cache, allocate
 from ._probe import checksum, fill, verify
+from ._raw import copy_batch, copy_bytes, memset, permute, round_up
+from ._sharing import Agent, Event, Export, Notification, allocate_shared, export_cache, import_cache, notify
 from ._streams import STREAM_LEGACY, STREAM_PER_THREAD
 from ._system import VERSION, DeviceInfo, DriverInfo, device_info, driver_info, has_gpu
+from ._tensors import Checkpoint, StoredTensor, Tensor, Tensors
 from ._transfer import Transfer
+from ._upload import Upload, load, load_into
 from ._wrap import wrap
 
 __version__ = VERSION
@@ -35,10 +40,13 @@ __version__ = VERSION
 __all__ = [
     "STREAM_LEGACY",
     "STREAM_PER_THREAD",
+    "Agent",
+    "BlockEntry",
     "Buffer",
     "BusyError",
     "Cache",
     "CancelledError",
+    "Checkpoint",
     "Context",
     "Copy",
     "CorruptError",
@@ -46,6 +54,9 @@ __all__ = [
     "DeviceInfo",
     "DriverInfo",
     "Error",
+    "Event",
+    "Export",
+    "File",
     "Geometry",
     "InternalError",
     "InvalidArgumentError",
@@ -53,23 +64,41 @@ __all__ = [
     "Layout",
     "NoGpuError",
     "NotFoundError",
+    "Notification",
     "OutOfMemoryError",
     "RemoteError",
     "Route",
+    "StoredTensor",
     "Stride",
+    "Tensor",
+    "Tensors",
     "TimeoutError",
     "Transfer",
     "UnsupportedError",
+    "Upload",
     "allocate",
+    "allocate_shared",
     "checksum",
     "copy",
+    "copy_batch",
+    "copy_bytes",
+    "create_file",
     "default_context",
     "device_info",
     "driver_info",
     "dtype_size",
     "explain",
+    "export_cache",
     "fill",
     "has_gpu",
+    "import_cache",
+    "load",
+    "load_into",
+    "memset",
+    "notify",
+    "open_file",
+    "permute",
+    "round_up",
     "submit",
     "verify",
     "wrap",

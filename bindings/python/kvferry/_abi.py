@@ -99,6 +99,9 @@ KVF_BLOCK_DAMAGED = 4
 KVF_PATTERN_CONSTANT = 1
 KVF_PATTERN_SEQUENCE = 2
 KVF_PATTERN_RANDOM = 3
+KVF_ACCESS_READ_ONLY = 1
+KVF_ACCESS_WRITABLE = 2
+KVF_MAX_MESSAGE_BYTES = 1024
 KVF_TRANSFER_HELD = 1
 KVF_TRANSFER_NONBLOCKING = 2
 KVF_OK = 0
@@ -347,6 +350,22 @@ class kvf_transfer_options(c.Structure):
     ]
 
 
+class kvf_agent_options(c.Structure):
+    _fields_ = [
+        ("size", c.c_size_t),
+        ("timeout_ns", c.c_uint64),
+    ]
+
+
+class kvf_notification(c.Structure):
+    _fields_ = [
+        ("size", c.c_size_t),
+        ("arrived", c.c_uint32),
+        ("count", c.c_uint32),
+        ("message", c.c_uint8 * KVF_MAX_MESSAGE_BYTES),
+    ]
+
+
 class kvf_driver_info(c.Structure):
     _fields_ = [
         ("size", c.c_size_t),
@@ -462,6 +481,32 @@ FUNCTIONS: dict[str, list[Any]] = {
         c.c_void_p,
     ],
     "kvf_blocks_checksum": [c.c_int32, c.c_void_p, c.c_void_p, c.c_uint32, c.c_void_p, c.c_void_p, c.c_void_p],
+    "kvf_cache_allocate_shared": [c.c_int32, c.c_void_p, c.c_void_p, c.c_uint32, c.c_void_p, c.c_void_p],
+    "kvf_cache_export": [c.c_int32, c.c_void_p, c.c_void_p, c.c_uint32, c.c_void_p, c.c_void_p],
+    "kvf_export_bytes": [c.c_void_p, c.c_void_p, c.c_void_p],
+    "kvf_export_fds": [c.c_void_p, c.c_void_p, c.c_void_p],
+    "kvf_export_free": [None, c.c_void_p],
+    "kvf_cache_import": [
+        c.c_int32,
+        c.c_void_p,
+        c.c_void_p,
+        c.c_void_p,
+        c.c_size_t,
+        c.c_void_p,
+        c.c_size_t,
+        c.c_void_p,
+        c.c_void_p,
+    ],
+    "kvf_cache_notify": [c.c_int32, c.c_void_p, c.c_void_p, c.c_void_p, c.c_size_t, c.c_void_p],
+    "kvf_agent_create": [c.c_int32, c.c_char_p, c.c_void_p, c.c_void_p, c.c_void_p],
+    "kvf_agent_receive": [c.c_int32, c.c_void_p, c.c_uint64, c.c_void_p, c.c_void_p],
+    "kvf_agent_free": [None, c.c_void_p],
+    "kvf_event_create": [c.c_int32, c.c_void_p, c.c_void_p, c.c_void_p],
+    "kvf_event_bytes": [c.c_void_p, c.c_void_p, c.c_void_p],
+    "kvf_event_import": [c.c_int32, c.c_void_p, c.c_void_p, c.c_size_t, c.c_void_p, c.c_void_p],
+    "kvf_event_record": [c.c_int32, c.c_void_p, c.c_void_p, c.c_void_p],
+    "kvf_event_wait_stream": [c.c_int32, c.c_void_p, c.c_void_p, c.c_void_p],
+    "kvf_event_free": [None, c.c_void_p],
     "kvf_library_version": [c.c_char_p],
     "kvf_dtype_size": [c.c_uint64, c.c_uint32],
     "kvf_driver_describe": [c.c_int32, c.c_void_p, c.c_void_p],

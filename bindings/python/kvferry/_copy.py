@@ -8,10 +8,10 @@ from . import _abi as abi
 from ._context import Context
 from ._library import describe, lib
 from ._memory import Cache
-from ._side import Ids, pack, refuse_rest, select
+from ._side import Ids, pack, select
 from ._streams import Order, Stream
 from ._transfer import Ordering, Transfer, TransferOptions, place, start
-from ._values import ROUTES, address, instance, items, numbers, u32
+from ._values import ROUTES, address, instance, items, numbers, refuse_options, u32
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -60,7 +60,7 @@ def _pack(
             single = getattr(given, "ndim", None) == 0 or not isinstance(given, Iterable)
             kept.append(scales := numbers([given] if single else given, "scales", "f"))
             packed.scales, packed.scale_count = address(scales), u32(len(scales), "the number of scales")
-        refuse_rest(options)
+        refuse_options(options)
     return packed, target.id_count
 
 
@@ -153,6 +153,7 @@ class Route(NamedTuple):
 
 def explain(copy: Copy, **ordering: "Unpack[Ordering]") -> Route:
     """Says which route a copy would take, and why. Nothing is moved."""
+    refuse_options(ordering, Ordering.__annotations__)
     context, order, stream = place(instance(copy, "copy", Copy)._caches, **ordering)
     info = describe(abi.kvf_route_info, lib.kvf_copy_explain, context._open(), byref(copy._packed), order, stream)
     return Route(ROUTES.name(info.route), info.run_bytes, info.reason.decode())

@@ -42,7 +42,8 @@ class Raw(c_void_p):
     """A C handle, freed with its last reference. A call holds one, so a close on another thread cannot hurt it."""
 
     __slots__ = ("free", "loan", "process")
-    loan: "Loan"
+    # What must outlive the handle. Slots are cleared after __del__, so a loan usually finds its memory returned.
+    loan: object
 
     def __init__(self, free: Callable[..., None]) -> None:
         self.free = free

@@ -65,7 +65,8 @@ class Layout(Handle):
             if not isinstance(stride, tuple | list) or len(stride) != 3:
                 raise refuse(f"strides[{index}]", stride, "pass (axis, extent, bytes)")
             axis, extent, step = stride
-            packed[index] = AXES.code(axis, "an axis"), u64(extent, f"{axis}'s extent"), u64(step, f"{axis}'s stride")
+            code = AXES.code(axis, "an axis")
+            packed[index] = abi.kvf_stride(code, u64(extent, f"{axis}'s extent"), u64(step, f"{axis}'s stride"))
         arguments = packed, len(given), u64(buffer_axes, "buffer_axes"), dtype_code(dtype)
         return cls._adopt(create(lib.kvf_layout_free, lib.kvf_layout_create, *arguments))
 

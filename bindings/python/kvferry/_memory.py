@@ -202,6 +202,7 @@ class Cache(Memory):
             raise InvalidArgumentError(f"there are {len(starts)} offsets for {len(raws)} buffers")
         arguments = raw_of(layout, "layout", Layout), (c_void_p * len(raws))(*raws), address(starts), len(raws)
         raw = create(lib.kvf_cache_free, lib.kvf_cache_bind, *arguments)
+        raw.loan = raws
         return Cache._of(raw, buffers[0]._gpu, buffers[0]._framework)
 
     @classmethod

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any, TypedDict
 from . import _abi as abi
 from ._library import call, lib
 from ._memory import Cache
-from ._side import Ids, refuse_rest, select
+from ._side import Ids, select
 from ._transfer import Ordering, Transfer, TransferOptions, place, start
-from ._values import PATTERNS, instance, u64
+from ._values import PATTERNS, instance, refuse_options, u64
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -40,7 +40,7 @@ def _select(
     if blocks is None and options.get("slots") is None:
         blocks = range(instance(cache, "cache", Cache).geometry.blocks)
     side = select(cache, blocks, options, "", kept, lent)
-    refuse_rest({name: value for name, value in options.items() if name not in known.__annotations__})
+    refuse_options(options, known.__annotations__)
     return side
 
 

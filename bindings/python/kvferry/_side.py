@@ -72,8 +72,3 @@ def select(
             raise InvalidArgumentError(f"{prefix}tags has {len(tags)} tags, but there are {side.id_count} ids")
         side.tags = address(tags)
     return side
-
-
-def refuse_rest(options: dict[str, Any]) -> None:
-    for name in options:
-        raise InvalidArgumentError(f"there is no option {name!r}")

@@ -13,7 +13,7 @@ from ._handles import Handle, Process, Raw, keep_until
 from ._library import call, fetch, lib, sized, take_error, wait
 from ._memory import Memory
 from ._streams import Order, Stream, current_device, current_stream, order_code, stream_pointer
-from ._values import i32, instance, integer, optional_text, u32, u64
+from ._values import i32, instance, integer, optional_text, refuse_options, u32, u64
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -235,8 +235,11 @@ def start(
     held: bool = False,
     nonblocking: bool = False,
     label: str | None = None,
+    **unknown: object,
 ) -> Transfer:
     """Calls `function(context, *arguments, order, stream, options, &transfer)`, and keeps `owners` until the end."""
+    if unknown:
+        refuse_options(unknown)
     options = None
     if priority or held or nonblocking or label is not None:
         flags = (abi.KVF_TRANSFER_HELD if held else 0) | (abi.KVF_TRANSFER_NONBLOCKING if nonblocking else 0)

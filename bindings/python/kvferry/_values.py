@@ -4,7 +4,7 @@ import operator
 import os
 import reprlib
 from array import array
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any, TypeVar
 
 from . import _abi as abi
@@ -16,6 +16,12 @@ Path = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 
 def refuse(name: str, value: object, remedy: str) -> InvalidArgumentError:
     return InvalidArgumentError(f"{name} is {reprlib.repr(value)}; {remedy}")
+
+
+def refuse_options(options: Iterable[str], known: Container[str] = ()) -> None:
+    for name in options:
+        if name not in known:
+            raise InvalidArgumentError(f"there is no option {name!r}")
 
 
 def instance(value: object, name: str, kind: type[T]) -> T:
@@ -47,6 +53,8 @@ def i32(value: object, name: str) -> int:
 
 def numbers(values: Any, name: str, code: str = "Q") -> "array[Any]":
     """Packs a sequence or host array as the C type that `code` names in the array module."""
+    if isinstance(values, range) and values[abi.KVF_MAX_IDS :]:
+        raise refuse(name, values, f"pass {abi.KVF_MAX_IDS} at most")
     try:
         values = values.tolist() if hasattr(values, "tolist") else list(values)
         return array(code, values)

@@ -1,0 +1,183 @@
+"""Stored and loaded tensors, by name."""
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from ctypes import POINTER, byref, c_char, c_size_t, c_uint64, c_void_p, cast, string_at
+from typing import Any, NamedTuple, TypeVar
+
+from . import _abi as abi
+from . import _dlpack as dlpack
+from ._errors import NotFoundError, UnsupportedError
+from ._handles import Handle, Raw, create
+from ._library import call, describe, fetch, lib
+from ._memory import Buffer
+from ._raw import copy_bytes
+from ._values import TIERS, Path, file_name
+
+V = TypeVar("V")
+
+
+def _text(lent: abi.kvf_text) -> str:
+    return string_at(c_void_p.from_buffer(lent).value or 0, lent.length).decode() if lent.length else ""
+
+
+def _extents(pointer: int | None, rank: int) -> tuple[int, ...]:
+    return tuple(cast(pointer, POINTER(c_uint64))[:rank]) if pointer else ()
+
+
+def tensor_name(name: object) -> tuple[bytes, int]:
+    """A name and its length. It may hold NULs, as JSON allows."""
+    try:
+        if isinstance(name, str):
+            return (encoded := name.encode()), len(encoded)
+    except UnicodeEncodeError:
+        pass
+    raise NotFoundError(f"there is no tensor {name!r}; a name is a string of valid Unicode")
+
+
+class _ByName(Handle, Mapping[str, V]):
+    """A mapping whose values are made only when they are asked for."""
+
+    __slots__ = ()
+    _count: Callable[..., int]
+    _describe: Callable[..., int]
+    _find: Callable[..., int]
+
+    def _value(self, raw: Raw, index: int, info: abi.kvf_tensor_info) -> V:
+        raise NotImplementedError
+
+    def __len__(self) -> int:
+        return self._count(self._open())
+
+    def __iter__(self) -> Iterator[str]:
+        raw = self._open()
+        for index in range(self._count(raw)):
+            yield _text(describe(abi.kvf_tensor_info, self._describe, raw, index).name)
+
+    def __getitem__(self, name: str) -> V:
+        raw = self._open()
+        index = fetch(c_size_t, self._find, raw, *tensor_name(name))
+        return self._value(raw, index, describe(abi.kvf_tensor_info, self._describe, raw, index))
+
+    def _summary(self) -> str:
+        return f"of {len(self)} tensors"
+
+
+class StoredTensor(NamedTuple):
+    """A tensor in a checkpoint. `dtype` is its safetensors name, such as "BF16"."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    nbytes: int
+
+
+class Checkpoint(_ByName[StoredTensor]):
+    """The index of a .safetensors file, of a model.safetensors.index.json, or of a model's folder.
+
+    It maps names to `StoredTensor`s, in the order of the files, and reads no payload.
+    """
+
+    __slots__ = ()
+    _count, _describe, _find = lib.kvf_checkpoint_tensor_count, lib.kvf_checkpoint_tensor, lib.kvf_checkpoint_find
+
+    def __init__(self, path: Path) -> None:
+        self._raw = create(lib.kvf_checkpoint_free, lib.kvf_checkpoint_open, file_name(path))
+
+    def _value(self, raw: Raw, index: int, info: abi.kvf_tensor_info) -> StoredTensor:
+        return StoredTensor(_text(info.name), info.dtype_name.decode(), _extents(info.shape, info.rank), info.bytes)
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        """The files' "__metadata__"."""
+        raw, key, value, found = self._open(), abi.kvf_text(), abi.kvf_text(), {}
+        for index in range(lib.kvf_checkpoint_metadata_count(raw)):
+            call(lib.kvf_checkpoint_metadata, raw, index, byref(key), byref(value))
+            found[_text(key)] = _text(value)
+        return found
+
+
+class Tensor:
+    """A loaded tensor, which outlives its set. `torch.from_dlpack` and its like take it without a copy.
+
+    Attributes:
+        dtype: Its safetensors name, such as "BF16".
+        strides: In bytes. There are none for a scalar, or for F4 and F6, which are dense.
+        pointer: The first element's host or device address.
+        device: The GPU that holds it, or None.
+    """
+
+    __slots__ = ("_index", "_set", "device", "dtype", "name", "nbytes", "pointer", "shape", "strides", "tier")
+
+    def __init__(self, raw: Raw, index: int, info: abi.kvf_tensor_info) -> None:
+        self._set, self._index = raw, index
+        self.name = _text(info.name)
+        self.dtype: str = info.dtype_name.decode()
+        self.shape = _extents(info.shape, info.rank)
+        self.strides = _extents(info.strides, info.rank)
+        self.nbytes: int = info.bytes
+        self.pointer: int = info.pointer or 0
+        self.tier = TIERS.name(info.tier)
+        self.device: int | None = None if info.device == abi.KVF_NO_DEVICE else info.device
+
+    def buffer(self) -> tuple[Buffer, int]:
+        """The buffer that holds it, and its offset there."""
+        raw, offset = Raw(lib.kvf_buffer_free), c_uint64()
+        call(lib.kvf_tensors_buffer, self._set, self._index, byref(raw), byref(offset))
+        return Buffer._of(raw, self.device), offset.value
+
+    def tobytes(self) -> bytes:
+        """A copy of its elements in row-major order, from whichever tier."""
+        if not self.nbytes:
+            return b""
+        # The axes outside the longest contiguous run.
+        outer, run = list(zip(self.shape, self.strides, strict=False)), self.nbytes
+        for extent, _ in outer:
+            run //= extent
+        while outer and (outer[-1][0] == 1 or outer[-1][1] == run):
+            run *= outer.pop()[0]
+        reach, start = run + sum(stride * (extent - 1) for extent, stride in outer), self.pointer
+        if self.device is not None:
+            (buffer, offset), host = self.buffer(), Buffer.allocate(reach)
+            copy_bytes(buffer, host, reach, src_offset=offset).wait()
+            start = host.pointer
+        data = memoryview((c_char * reach).from_address(start))
+        places = itertools.product(*([step * stride for step in range(extent)] for extent, stride in outer))
+        return b"".join(data[sum(place) : sum(place) + run] for place in places)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return (dlpack.CPU, 0) if self.device is None else (dlpack.CUDA, self.device)
+
+    def __dlpack__(
+        self,
+        *,
+        stream: Any = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> object:
+        """A DLPack capsule. The bytes have all arrived, so `stream` has nothing to wait for."""
+        if copy or dl_device not in (None, self.__dlpack_device__()):
+            raise _ExportError(f"tensor {self.name!r} is exported where it lies; take it as it is, then copy it")
+        versioned = max_version is not None and max_version[0] >= 1
+        flags = 0 if versioned else abi.KVF_DLPACK_LEGACY
+        managed = fetch(c_void_p, lib.kvf_tensors_export_dlpack, self._set, self._index, flags)
+        return dlpack.capsule_of(managed, versioned)
+
+    def __repr__(self) -> str:
+        place = f"in {self.tier} memory" if self.device is None else f"on cuda:{self.device}"
+        return f"<kvferry.Tensor {self.name!r} {self.dtype} {list(self.shape)} {place}>"
+
+
+class _ExportError(UnsupportedError, BufferError):
+    """DLPack's consumers expect a BufferError."""
+
+
+class Tensors(_ByName[Tensor]):
+    """The results of a load, by name."""
+
+    __slots__ = ()
+    _count, _describe, _find = lib.kvf_tensors_count, lib.kvf_tensors_describe, lib.kvf_tensors_find
+
+    def _value(self, raw: Raw, index: int, info: abi.kvf_tensor_info) -> Tensor:
+        return Tensor(raw, index, info)

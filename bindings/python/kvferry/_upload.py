@@ -1,0 +1,258 @@
+"""Loads checkpoints."""
+
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from ctypes import addressof, byref, c_void_p, cast
+from typing import TYPE_CHECKING, Any, TypedDict
+
+from . import _abi as abi
+from ._arrays import View, view_of
+from ._context import Context, device_number
+from ._errors import InvalidArgumentError
+from ._handles import Handle, create, raw_of
+from ._library import call, lib, sized
+from ._memory import Buffer, context_of
+from ._streams import STREAM_PER_THREAD, Stream
+from ._tensors import Checkpoint, Tensors, tensor_name
+from ._transfer import place
+from ._values import TIERS, Path, address, dtype_code, instance, items, numbers, refuse, refuse_options, span, u64
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+class LoadOptions(TypedDict, total=False):
+    """The options of `Upload.finish`."""
+
+    stream: Stream
+    progress: Callable[[int, int], object] | None
+    release_page_cache: bool
+
+
+def _cast(dtype: object, floats_only: bool) -> tuple[int, int]:
+    return 0 if dtype is None else dtype_code(dtype), abi.KVF_ENTRY_FLOATS_ONLY if floats_only else 0
+
+
+def _interruptibly(work: Callable[[], None], cancel: Callable[[], None]) -> None:
+    """Runs `work` on another thread, because a signal that is handled inside a ctypes callback is lost."""
+    done = threading.Event()
+
+    def run() -> None:
+        try:
+            work()
+        finally:
+            done.set()
+
+    threading.Thread(target=run, name="kvferry-load").start()
+    try:
+        done.wait()
+    except BaseException:
+        cancel()
+        done.wait()
+        raise
+
+
+class Upload(Handle):
+    """A batch of tensors to load from one checkpoint: `enqueue` them, then `finish`.
+
+    `device` or `context` says which GPU serves it, if any.
+    """
+
+    __slots__ = ("_checkpoint", "_context", "_targets")
+
+    def __init__(self, checkpoint: Checkpoint | Path, device: object = None, *, context: Context | None = None) -> None:
+        self._checkpoint = checkpoint if isinstance(checkpoint, Checkpoint) else Checkpoint(checkpoint)
+        self._context = context_of(context, device, None)
+        self._targets: list[Buffer] = []
+        arguments = self._context._open(), raw_of(self._checkpoint, "checkpoint", Checkpoint)
+        self._raw = create(lib.kvf_upload_free, lib.kvf_upload_create, *arguments)
+
+    def enqueue(
+        self,
+        name: str,
+        *,
+        result_name: str | None = None,
+        ranges: Iterable[range] = (),
+        dtype: object = None,
+        floats_only: bool = False,
+        into: object = None,
+        offset: int = 0,
+        strides: Iterable[int] | None = None,
+    ) -> None:
+        """Checks one tensor, or one slice of it, and adds it.
+
+        Args:
+            result_name: What the result is called, where one name is loaded several times.
+            ranges: Ranges of the leading dimensions. The others are whole.
+            dtype: Casts to it. With `floats_only`, tensors that are not F16, BF16 or F32 load as stored.
+            into: An array of the result's shape, which gives the dtype and strides; or a Buffer, with `offset` and
+                `strides` in bytes. With neither, the library allocates.
+        """
+        spans = [span(each, f"ranges[{index}]") for index, each in enumerate(items(ranges, "ranges"))]
+        if into is not None and not isinstance(into, Buffer):
+            if dtype is not None or floats_only or offset or strides is not None:
+                raise InvalidArgumentError(
+                    "into is an array, which gives the dtype, offset and strides; leave them out"
+                )
+            view = into if isinstance(into, View) else view_of(into, f"the destination of {name!r}")
+            into, dtype, strides = self._destination(name, spans, view)
+        entry = sized(abi.kvf_upload_entry, offset=u64(offset, "offset"))
+        entry.name, entry.name_length = tensor_name(name)
+        if result_name is not None:
+            entry.result_name, entry.result_name_length = tensor_name(result_name)
+        entry.dtype, entry.flags = _cast(dtype, floats_only)
+        packed = (abi.kvf_range * len(spans))(*spans)
+        entry.ranges, entry.range_count = addressof(packed), len(packed)
+        if strides is not None:
+            steps = numbers(strides, "strides")
+            entry.strides, entry.stride_count = address(steps), len(steps)
+        target = None if into is None else raw_of(into, "into", Buffer)
+        entry.buffer = target
+        call(lib.kvf_upload_enqueue, self._open(), byref(entry))
+        if isinstance(into, Buffer):
+            self._targets.append(into)
+
+    def _destination(
+        self, name: str, spans: list[abi.kvf_range], view: View
+    ) -> tuple[Buffer | None, str | None, tuple[int, ...] | None]:
+        """The C ABI knows a destination only as bytes, so an array's shape is compared here."""
+        stored = self._checkpoint[name]
+        shape = (*(each.count for each in spans), *stored.shape[len(spans) :])
+        if view.shape != shape:
+            raise InvalidArgumentError(f"tensor {name!r} has shape {shape}, but its destination has {view.shape}")
+        view.require_forward(f"the destination of {name!r}")
+        buffer = Buffer._of_view(view, context=None) if view.reach() else None
+        return (
+            buffer,
+            None if view.dtype == stored.dtype else view.dtype,
+            None if view.is_contiguous() else view.strides,
+        )
+
+    def enqueue_all(self, dtype: object = None, *, floats_only: bool = False) -> None:
+        """Adds every tensor, whole and under its own name."""
+        call(lib.kvf_upload_enqueue_all, self._open(), *_cast(dtype, floats_only))
+
+    def finish(
+        self,
+        *,
+        tier: str | None = None,
+        stream: Stream = None,
+        progress: Callable[[int, int], object] | None = None,
+        release_page_cache: bool = False,
+    ) -> Tensors:
+        """Loads the batch, once, and returns when every byte has arrived. Ctrl-C cancels it.
+
+        Args:
+            tier: Where entries with no destination go. The default is the GPU if there is one, or else "system".
+            stream: The first write follows the work now queued on it. The default is the arrays' current stream.
+            progress: Called on any thread with the bytes done and in all, about every 50 ms. An exception from it
+                cancels the load, and is raised here.
+            release_page_cache: Drops the files from the page cache as they are read.
+        """
+        raw, failures = self._open(), list[BaseException]()
+        results: list[Tensors] = []
+        _, order, pointer = place(self._targets, True, stream, None, self._context)
+        flags = abi.KVF_UPLOAD_RELEASE_PAGE_CACHE if release_page_cache else 0
+        options = sized(abi.kvf_upload_options, tier=TIERS.optional(tier, "tier"), flags=flags)
+
+        def report(_: object, done: int, total: int) -> int:
+            try:
+                if progress is not None:
+                    progress(done, total)
+            except BaseException as failure:
+                failures.append(failure)
+            return len(failures)
+
+        def work() -> None:
+            try:
+                loaded = create(lib.kvf_tensors_free, lib.kvf_upload_finish, raw, order, pointer, byref(options))
+                results.append(Tensors._adopt(loaded))
+            except Exception as failure:
+                failures.append(failure)
+
+        if progress is not None:
+            if not callable(progress):
+                raise refuse("progress", progress, "pass a function that takes the bytes done and in all")
+            options.callback_storage = abi.kvf_progress_callback(report)
+            options.progress = cast(options.callback_storage, c_void_p)
+        if pointer == STREAM_PER_THREAD or threading.current_thread() is not threading.main_thread():
+            work()
+        else:
+            _interruptibly(work, lambda: call(lib.kvf_upload_cancel, raw))
+        if failures:
+            try:
+                raise failures[0]
+            finally:
+                failures.clear()
+        return results.pop()
+
+    def cancel(self) -> None:
+        """From any thread: makes `finish`, now or later, stop soon with CancelledError."""
+        call(lib.kvf_upload_cancel, self._open())
+
+    def close(self) -> None:
+        self._raw, self._targets = None, []
+
+    def _summary(self) -> str:
+        return f"from {self._checkpoint!r}"
+
+
+def load(
+    path: Checkpoint | Path,
+    device: object = None,
+    dtype: object = None,
+    *,
+    floats_only: bool = False,
+    names: Iterable[str] | None = None,
+    tier: str | None = None,
+    context: Context | None = None,
+    **options: "Unpack[LoadOptions]",
+) -> Tensors:
+    """Loads a .safetensors file, an index or a model's folder, and gives a mapping of names to tensors.
+
+    Args:
+        device: "cpu", "cuda", "cuda:N" or a torch.device. The default is the context's, or else "cpu".
+        dtype: Casts every tensor to a float type, such as "BF16", and refuses tensors of other kinds by name. With
+            `floats_only`, those load as stored.
+        names: The tensors to load. The default is all.
+        tier: "pinned" loads into pinned host memory.
+        options: Those of `Upload.finish`.
+    """
+    refuse_options(options, LoadOptions.__annotations__)
+    if device is not None and device_number(device) is None:
+        device, tier = None, tier or "system"
+    with Upload(path, context=context_of(context, device, tier)) as upload:
+        if names is None:
+            upload.enqueue_all(dtype, floats_only=floats_only)
+        for name in () if names is None else items(names, "names"):
+            upload.enqueue(name, dtype=dtype, floats_only=floats_only)
+        return upload.finish(tier=tier, **options)
+
+
+def load_into(
+    path: Checkpoint | Path,
+    tensors: Mapping[str, Any],
+    *,
+    context: Context | None = None,
+    **options: "Unpack[LoadOptions]",
+) -> None:
+    """Loads tensors into existing arrays, such as a model's `state_dict()`, casting floats to each array's dtype.
+
+    A name that the checkpoint lacks is refused before any write, unless its array is tied to one that is loaded.
+    `options` are those of `Upload.finish`.
+    """
+    refuse_options(options, LoadOptions.__annotations__)
+    checkpoint = path if isinstance(path, Checkpoint) else Checkpoint(path)
+    given = instance(tensors, "tensors", Mapping)  # type: ignore[type-abstract]
+    views = {name: view_of(array, f"tensors[{name!r}]") for name, array in given.items()}
+    stored = {name for name in views if name in checkpoint}
+    memory = {name: (view.pointer, view.dtype, view.shape, view.strides) for name, view in views.items()}
+    loaded = {memory[name] for name in stored if views[name].reach()}
+    gpus = {view.device for view in views.values() if view.device is not None}
+    if len(gpus) > 1:
+        raise InvalidArgumentError(f"the tensors are on GPUs {sorted(gpus)}; call load_into once for each")
+    with Upload(checkpoint, gpus.pop() if gpus else None, context=context) as upload:
+        for name, view in views.items():
+            if name in stored or memory[name] not in loaded:
+                upload.enqueue(name, into=view)
+        upload.finish(**options).close()
