@@ -1,0 +1,81 @@
+"""Onboards a KV cache layer by layer while the model's forward pass already runs, and prints the time saved."""
+
+import statistics
+import time
+
+import kvferry as kf
+import torch
+from model import best_device, load_model, wrap_cache
+
+BLOCK_TOKENS = 16
+
+device = best_device()
+batch, length, rounds = (16, 2048, 7) if device == "cuda" else (1, 256, 3)
+model, _ = load_model(device)
+torch.manual_seed(1)
+prompts = torch.randint(model.config.vocab_size, (batch, length + 1), device=device)
+
+# Prefill, and offload the result.
+with torch.no_grad():
+    past = model(prompts[:, :-1], use_cache=True, logits_to_keep=1).past_key_values
+engine, prefilled = wrap_cache(past), [(layer.keys, layer.values) for layer in past.layers]
+sequences, blocks = range(batch), range(batch * length // BLOCK_TOKENS)
+tier = "pinned" if device == "cuda" else "system"
+pool = kf.allocate("layer block kv head token dim", like=engine, tokens=BLOCK_TOKENS, blocks=len(blocks), tier=tier)
+kf.copy(engine, pool, sequences, blocks).wait()
+
+# One stage a layer.
+layers = [range(index, index + 1) for index in range(len(prefilled))]
+copies = [kf.Copy(pool, engine, blocks, sequences, src_layers=each, dst_layers=each, stage=each[0]) for each in layers]
+arriving: kf.Transfer | None = None
+
+
+def wait_for_layer(attention: torch.nn.Module, _arguments: object) -> None:
+    if arriving is not None:
+        arriving.wait_stream(stage=attention.layer_idx)
+
+
+for decoder in model.model.layers:
+    decoder.self_attn.register_forward_pre_hook(wait_for_layer)
+
+
+def synchronize() -> None:
+    if device == "cuda":
+        torch.cuda.synchronize()
+
+
+@torch.no_grad()
+def step(way: str) -> tuple[torch.Tensor, float]:
+    """Decodes one token, from a cache that is "resident", or is wiped and onboarded "first" or "overlapped"."""
+    global arriving
+    for layer, (keys, values) in zip(past.layers, prefilled, strict=True):
+        layer.keys, layer.values = (keys, values) if way == "resident" else (keys.zero_(), values.zero_())
+    synchronize()
+    started = time.perf_counter()
+    transfer = kf.submit([] if way == "resident" else copies, order="after")
+    arriving = transfer if way == "overlapped" else None
+    if way == "first":
+        transfer.wait()
+    logits = model(prompts[:, -1:], past_key_values=past).logits
+    synchronize()
+    seconds = time.perf_counter() - started
+    transfer.wait()
+    return logits, seconds
+
+
+expected, _ = step("resident")
+times: dict[str, list[float]] = {"resident": [], "first": [], "overlapped": []}
+for _ in range(rounds):
+    for way, taken in times.items():
+        logits, seconds = step(way)
+        assert torch.equal(logits, expected), f"the logits differ when the cache is {way}"
+        taken.append(1000 * seconds)
+
+resident, first, overlapped = map(statistics.median, times.values())
+print(f"{len(blocks) * pool.layout.block_bytes / 1e6:.0f} MB in {len(layers)} layers; the logits are the same each way")
+print(f"forward pass alone      {resident:7.1f} ms")
+print(f"onboard, then forward   {first:7.1f} ms")
+print(f"layer by layer          {overlapped:7.1f} ms")
+print(f"time saved              {first - overlapped:7.1f} ms")
+if device == "cpu":
+    print("with no GPU, the copy and the model share the same cores, so there is little to save")
