@@ -1,3 +1,61 @@
 //! The command-line tool.
 
-fn main() {}
+mod bench;
+mod demo;
+mod info;
+mod load;
+mod verify;
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
+
+/// Moves an LLM's KV cache and weights between GPU memory, host memory, files and processes.
+#[derive(Parser)]
+#[command(version)]
+struct Cli {
+    /// Print JSON, one object a line
+    #[arg(long, global = true)]
+    json: bool,
+    #[command(subcommand)]
+    command: Option<Command>,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Offload a Llama-shaped cache into another layout, wipe it, restore it and check it (the default)
+    Demo,
+    /// Show the driver, the GPUs and what this machine can do
+    Info,
+    /// Measure each route beside the hardware's limit
+    Bench(bench::Args),
+    /// Load a safetensors checkpoint
+    Load(load::Args),
+    /// Check every block of a block file
+    Verify(verify::Args),
+}
+
+/// Prints a line. Unlike `println!`, a closed pipe is an error and not a panic.
+fn say(line: impl std::fmt::Display) -> Result {
+    Ok(writeln!(std::io::stdout(), "{line}")?)
+}
+
+fn main() -> ExitCode {
+    let Cli { json, command } = Cli::parse();
+    let done = match command.unwrap_or(Command::Demo) {
+        Command::Demo => demo::run(json),
+        Command::Info => info::run(json),
+        Command::Bench(args) => bench::run(&args, json),
+        Command::Load(args) => load::run(&args, json),
+        Command::Verify(args) => verify::run(&args, json),
+    };
+    let Err(error) = done else { return ExitCode::SUCCESS };
+    if json {
+        _ = say(serde_json::json!({ "error": error.to_string() }));
+    }
+    _ = writeln!(std::io::stderr(), "kvferry: {error}");
+    ExitCode::FAILURE
+}

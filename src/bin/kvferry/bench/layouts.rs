@@ -1,0 +1,127 @@
+//! The slowest permute among the layouts that servers use.
+
+use kvferry::{Buffer, Dtype, Order, Tier};
+
+use super::routes::{compare, transfer};
+use super::timing::{median, once};
+use super::{Bench, Case, Line, Pool, Shape};
+use crate::Result;
+
+pub const CASES: &[Case] = &[Case::gpu("permute_worst", permute_worst)];
+
+/// Tokens in a block, where that is the whole sequence.
+const SEQUENCE: u64 = 0;
+
+/// Each layout with contiguous `dim`, and its tokens in a block.
+const LAYOUTS: [(&str, u64); 22] = [
+    ("block layer kv / token head dim", 16),
+    ("block layer kv / head token dim", 16),
+    ("block layer kv token head dim", 16),
+    ("block head layer kv token dim", 16),
+    ("layer / kv block token head dim", 16),
+    ("layer / kv block head token dim", 16),
+    ("layer / block kv token head dim", 16),
+    ("layer / block kv head token dim", 16),
+    ("layer block token head kv dim", 16),
+    ("layer block head token kv dim", 16),
+    ("layer head block token kv dim", 16),
+    ("block layer head token kv dim", 16),
+    ("block layer token head kv dim", 16),
+    ("block head layer token kv dim", 16),
+    ("kv layer / block head dim", 1),
+    ("kv layer block head dim", 1),
+    ("kv block layer head dim", 1),
+    ("kv block layer token head dim", 16),
+    ("kv block head token layer dim", 16),
+    ("block layer kv head token dim", 16),
+    ("block / kv layer token head dim", 256),
+    ("layer kv / block head token dim", SEQUENCE),
+];
+
+/// Only the length of a row matters to a copy, so these stand for every dtype of 1, 2 and 4 bytes at dims 64 to 256.
+/// Rows that are no power of two are the hardest, and the shortest of them are all here.
+const ROWS: [(Dtype, u64); 8] = [
+    (Dtype::U8, 64),
+    (Dtype::U8, 80),
+    (Dtype::U8, 96),
+    (Dtype::U8, 128),
+    (Dtype::BF16, 80),
+    (Dtype::BF16, 96),
+    (Dtype::BF16, 128),
+    (Dtype::F32, 256),
+];
+
+/// How many of a row length's slowest pairs are measured again with care.
+const FINALISTS: usize = 3;
+
+/// A pool of each layout whose blocks the tokens fill, all over the same memory.
+fn pools(bench: &Bench, shape: Shape, buffer: &Buffer) -> Result<Vec<Pool>> {
+    let total = shape.blocks * shape.tokens;
+    let layouts = LAYOUTS.iter().map(|&(axes, tokens)| (axes, if tokens == SEQUENCE { total } else { tokens }));
+    let fitting = layouts.filter(|(_, tokens)| total.is_multiple_of(*tokens));
+    let pool = |(axes, tokens)| {
+        let shape = Shape { tokens, blocks: total / tokens, ..shape };
+        Pool::over(&bench.context, buffer, &shape.layout(axes)?, shape.blocks)
+    };
+    fitting.map(pool).collect()
+}
+
+/// Every pair is timed briefly and compared by checksum. The slowest are then measured and checked as other cases are.
+fn worst_pair(bench: &Bench, shape: Shape) -> Result<Line> {
+    let room = 2 * shape.blocks * shape.layout(LAYOUTS[0].0)?.block_bytes();
+    let allocate = || bench.context.allocate(Tier::Device, room, &Default::default());
+    let (sources, destinations) = (pools(bench, shape, &allocate()?)?, pools(bench, shape, &allocate()?)?);
+    sources[sources.len() - 1].randomize()?;
+    let (mut timed, mut wrong_bytes) = (Vec::new(), 0);
+    for src in &sources {
+        // Checksums are by block, so the source is compared in each destination's block size.
+        let mut expected = std::collections::HashMap::new();
+        for dst in &destinations {
+            let run = || once(|| transfer(bench, src.copy_to(dst), Order::Unordered));
+            dst.poison()?;
+            timed.push((run()?.min(run()?), src, dst));
+            let found = bench.context.checksum(&dst.side(), Order::Unordered)?;
+            let tokens = dst.cache.layout().geometry().tokens;
+            if tokens == src.cache.layout().geometry().tokens && !expected.contains_key(&tokens) {
+                expected.insert(tokens, bench.context.checksum(&src.side(), Order::Unordered)?);
+            }
+            let wanted = expected.entry(tokens).or_insert_with(|| found.clone());
+            let wrong_blocks = found.iter().zip(wanted).filter(|(found, wanted)| found != wanted).count();
+            wrong_bytes += wrong_blocks as u64 * dst.cache.layout().block_bytes();
+        }
+    }
+    timed.sort_by(|a, b| b.0.total_cmp(&a.0));
+    if std::env::var("T_verbose").is_ok() {
+        let limit =
+            median(|| bench.baseline()?.copy(&sources[0].buffer, &destinations[0].buffer, sources[0].payload()))?;
+        let name = |pool: &Pool| {
+            pool.cache.layout().to_string().split(' ').map(|word| word[..1].to_string()).collect::<String>()
+        };
+        eprintln!(
+            "{} {}: under .8: {}, median {:.3}",
+            shape.dtype,
+            shape.dim,
+            timed.iter().filter(|t| limit / t.0 < 0.8).count(),
+            limit / timed[timed.len() / 2].0
+        );
+        for (seconds, src, dst) in [0, 1, 3, 10, 30, 60, 120].map(|at| timed[at]) {
+            eprint!(" {}>{} {:.2}", name(src), name(dst), limit / seconds);
+        }
+        eprintln!();
+    }
+    let mut finalists = Vec::new();
+    for &(_, src, dst) in timed.iter().take(FINALISTS) {
+        finalists.push((median(|| transfer(bench, src.copy_to(dst), Order::Unordered))?, src, dst));
+    }
+    let (_, src, dst) = finalists.into_iter().max_by(|a, b| a.0.total_cmp(&b.0)).ok_or("there are no pairs")?;
+    let line = compare(bench, "permute_row_worst", src, dst)?.note("dtype", shape.dtype.name()).note("dim", shape.dim);
+    let line = line.note("from", src.cache.layout().to_string()).note("to", dst.cache.layout().to_string());
+    Ok(Line { wrong_bytes: line.wrong_bytes + wrong_bytes, ..line })
+}
+
+fn permute_worst(bench: &Bench) -> Result<Vec<Line>> {
+    let lines = ROWS.iter().map(|&(dtype, dim)| worst_pair(bench, Shape { dtype, dim, ..bench.shape }));
+    let mut lines = lines.collect::<Result<Vec<_>>>()?;
+    lines.extend(lines.iter().cloned().reduce(Line::worse).map(|line| Line { case: "permute_worst".into(), ..line }));
+    Ok(lines)
+}

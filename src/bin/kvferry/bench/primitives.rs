@@ -1,0 +1,3 @@
+//! Cases.
+
+pub const CASES: &[super::Case] = &[];

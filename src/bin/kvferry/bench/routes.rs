@@ -1,0 +1,161 @@
+//! The speed of each route between two memories.
+
+use kvferry::{CacheCopy, Order, Route, Tier};
+
+use super::baseline::best_memcpy;
+use super::timing::{median, middle, once, trials};
+use super::{Bench, Case, LAYER_SEPARATE, Line, Pool, Shape, UNIVERSAL};
+use crate::Result;
+
+pub const CASES: &[Case] = &[
+    Case::gpu("permute", |bench| both_ways(bench, "permute", Tier::Device)),
+    Case::gpu("offload", |bench| one_way(bench, "offload", (LAYER_SEPARATE, Tier::Device), (UNIVERSAL, Tier::Pinned))),
+    Case::gpu("onboard", |bench| one_way(bench, "onboard", (UNIVERSAL, Tier::Pinned), (LAYER_SEPARATE, Tier::Device))),
+    Case::gpu("duplex", |bench| duplex(bench, "duplex", Tier::Pinned)),
+    Case::gpu("pageable", |bench| {
+        one_way(bench, "pageable", (UNIVERSAL, Tier::System), (LAYER_SEPARATE, Tier::Device))
+    }),
+    Case::gpu("pageable_offload", |bench| {
+        one_way(bench, "pageable_offload", (LAYER_SEPARATE, Tier::Device), (UNIVERSAL, Tier::System))
+    }),
+    Case::gpu("pageable_duplex", |bench| duplex(bench, "pageable_duplex", Tier::System)),
+    Case::gpu("pin_alloc", pin_alloc),
+    Case::host("cpu_permute", |bench| both_ways(bench, "cpu_permute", Tier::System)),
+    Case::gpu("routes", each_route).on_request(),
+];
+
+/// The whole public call, from submit to completion.
+pub fn transfer(bench: &Bench, copy: CacheCopy<'_>, order: Order) -> Result {
+    Ok(bench.context.submit(&[copy], order, &Default::default())?.wait(None)?)
+}
+
+/// Seconds of a plain copy of the payload between the same tiers, with pinned memory in place of pageable.
+fn limit(bench: &Bench, src: &Pool, dst: &Pool) -> Result<f64> {
+    let bytes = src.payload();
+    if ![src, dst].iter().any(|pool| pool.buffer.tier() == Tier::Device) {
+        return best_memcpy(&src.buffer, &dst.buffer, bytes);
+    }
+    let (baseline, from, to) = (bench.baseline()?, pinned(bench, src)?, pinned(bench, dst)?);
+    median(|| baseline.copy(&from, &to, bytes))
+}
+
+fn pinned(bench: &Bench, pool: &Pool) -> Result<kvferry::Buffer> {
+    match pool.buffer.tier() {
+        Tier::System => Ok(bench.context.allocate(Tier::Pinned, pool.payload(), &Default::default())?),
+        _ => Ok(pool.buffer.clone()),
+    }
+}
+
+/// Times a plain copy and then the transfer, into a poisoned `dst`, and checks its every byte.
+pub fn compare(bench: &Bench, case: &str, src: &Pool, dst: &Pool) -> Result<Line> {
+    let limit = limit(bench, src, dst)?;
+    dst.poison()?;
+    let seconds = median(|| transfer(bench, src.copy_to(dst), Order::Unordered))?;
+    if !case.ends_with("worst") {
+        eprintln!("{case}");
+    }
+    trials(&format!("T_{case}"), || {
+        Ok(format!("{:.3}", limit / median(|| transfer(bench, src.copy_to(dst), Order::Unordered))?))
+    })?;
+    let route = bench.context.explain(&src.copy_to(dst), Order::Unordered)?.route;
+    Ok(Line::new(case, src.payload(), seconds, limit, dst.wrong_bytes(src)?).note("route", route.to_string()))
+}
+
+fn one_way(bench: &Bench, case: &str, src: (&str, Tier), dst: (&str, Tier)) -> Result<Vec<Line>> {
+    let (src, dst) = (bench.pool(src.0, src.1)?, bench.pool(dst.0, dst.1)?);
+    src.randomize()?;
+    Ok(vec![compare(bench, case, &src, &dst)?])
+}
+
+fn both_ways(bench: &Bench, case: &str, tier: Tier) -> Result<Vec<Line>> {
+    let (separate, universal) = (bench.pool(LAYER_SEPARATE, tier)?, bench.pool(UNIVERSAL, tier)?);
+    separate.randomize()?;
+    let there = compare(bench, case, &separate, &universal)?.note("direction", "to universal");
+    universal.randomize()?;
+    Ok(vec![there.worse(compare(bench, case, &universal, &separate)?.note("direction", "from universal"))])
+}
+
+fn duplex(bench: &Bench, case: &str, host: Tier) -> Result<Vec<Line>> {
+    let down = [bench.pool(LAYER_SEPARATE, Tier::Device)?, bench.pool(UNIVERSAL, host)?];
+    let up = [bench.pool(UNIVERSAL, host)?, bench.pool(LAYER_SEPARATE, Tier::Device)?];
+    let (baseline, bytes) = (bench.baseline()?, down[0].payload());
+    let (down_to, up_from) = (pinned(bench, &down[1])?, pinned(bench, &up[0])?);
+    let limit = median(|| {
+        baseline.queue_copy(&down[0].buffer, &down_to, bytes, 0)?;
+        baseline.queue_copy(&up_from, &up[1].buffer, bytes, 1)?;
+        baseline.synchronize(0).and(baseline.synchronize(1))
+    })?;
+    [&down, &up].into_iter().try_for_each(|[src, dst]| src.randomize().and(dst.poison()))?;
+    let run = || {
+        median(|| {
+            let offload = bench.context.submit(&[down[0].copy_to(&down[1])], Order::Unordered, &Default::default())?;
+            transfer(bench, up[0].copy_to(&up[1]), Order::Unordered)?;
+            Ok(offload.wait(None)?)
+        })
+    };
+    let seconds = run()?;
+    trials(&format!("T_{case}"), || Ok(format!("{:.3}", limit / run()?)))?;
+    Ok(vec![Line::new(case, 2 * bytes, seconds, limit, down[1].wrong_bytes(&down[0])? + up[1].wrong_bytes(&up[0])?)])
+}
+
+/// The ratio is how many times faster than `cuMemHostAlloc`. The last allocation then takes an offload.
+fn pin_alloc(bench: &Bench) -> Result<Vec<Line>> {
+    let bytes = bench.shape.blocks * (16 << 20);
+    let (mut ours, mut drivers, mut kept) = (Vec::new(), Vec::new(), Vec::new());
+    for _ in 0..3 {
+        kept.clear();
+        drivers.push(bench.baseline()?.time_pinned_allocation(bytes)?);
+        ours.push(once(|| {
+            kept.push(bench.context.allocate(Tier::Pinned, bytes, &Default::default())?);
+            Ok(())
+        })?);
+    }
+    let src = bench.pool(LAYER_SEPARATE, Tier::Device)?;
+    let dst = Pool::over(&bench.context, &kept[0], &bench.shape.layout(UNIVERSAL)?, bench.shape.blocks)?;
+    src.randomize().and(dst.poison())?;
+    transfer(bench, src.copy_to(&dst), Order::Unordered)?;
+    Ok(vec![Line::new("pin_alloc", bytes, middle(ours), middle(drivers), dst.wrong_bytes(&src)?)])
+}
+
+/// Every route across the link, over run lengths and sizes: the figures behind the planner's choice.
+fn each_route(bench: &Bench) -> Result<Vec<Line>> {
+    let whole = bench.shape;
+    let shapes = [
+        (UNIVERSAL, whole),
+        (UNIVERSAL, Shape { blocks: 4, ..whole }),
+        (UNIVERSAL, Shape { blocks: 1, ..whole }),
+        (UNIVERSAL, Shape { layers: 32, ..whole }),
+        (UNIVERSAL, Shape { heads: 1, ..whole }),
+        (UNIVERSAL, Shape { heads: 1, blocks: 4, ..whole }),
+        (UNIVERSAL, Shape { tokens: 1, ..whole }),
+        (LAYER_SEPARATE, Shape { layers: 16, ..whole }),
+    ];
+    let (order, mut lines) = (Order::On(bench.baseline()?.stream(0)?), Vec::new());
+    for (axes, shape) in shapes {
+        let gpu = Pool::new(&bench.context, LAYER_SEPARATE, shape, Tier::Device)?;
+        let host = Pool::new(&bench.context, axes, shape, Tier::Pinned)?;
+        for (way, src, dst) in [("offload", &gpu, &host), ("onboard", &host, &gpu)] {
+            let (limit, chosen) = (limit(bench, src, dst)?, bench.context.explain(&src.copy_to(dst), order)?.route);
+            src.randomize()?;
+            for route in [Route::Kernel, Route::Ring] {
+                dst.poison()?;
+                let run = || median(|| transfer(bench, src.copy_to(dst).route(route), order));
+                let line = Line::new("routes", src.payload(), run()?, limit, dst.wrong_bytes(src)?);
+                if route == Route::Kernel {
+                    eprint!(
+                        "{way} {} {}",
+                        host.cache.layout(),
+                        if src.payload() > 8 << 20 { "large" } else { "small" }
+                    );
+                    trials(
+                        &format!("T_{}", if src.payload() > 8 << 20 { way } else { "small" }).replace("T_", "R_"),
+                        || Ok(format!("{:.3}", limit / run()?)),
+                    )?;
+                }
+                let line = line.note("direction", way).note("route", route.to_string()).note("chosen", route == chosen);
+                lines.push(line.note("blocks", shape.blocks).note("host_layout", host.cache.layout().to_string()));
+            }
+        }
+    }
+    Ok(lines)
+}
