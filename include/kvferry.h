@@ -467,6 +467,8 @@ typedef struct kvf_context_options {
     void *log_user_data;
     // The least important KVF_LOG_* level to log. The default is KVF_LOG_WARNING.
     uint64_t log_level;
+    // Runs once with `log_user_data`, after the last line. It does not run if the call fails.
+    kvf_release_callback log_release;
 } kvf_context_options;
 
 // A cache, ids into it, and the ranges that take part.

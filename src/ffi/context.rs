@@ -2,9 +2,10 @@
 
 use std::ffi::{CString, c_char, c_void};
 use std::mem::MaybeUninit;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use super::args::{Growable, UserData, free, given, optional, read, store, store_new, timeout};
+use super::buffer::kvf_release_callback;
 use super::constants::{KVF_LOG_DEBUG, KVF_LOG_ERROR, KVF_LOG_WARNING, KVF_NO_DEVICE, kvf_status};
 use super::error::{guard, kvf_error};
 use crate::error::{Result, error, require};
@@ -30,12 +31,30 @@ pub struct kvf_context_options {
     pub log_user_data: *mut c_void,
     /// The least important KVF_LOG_* level to log. The default is KVF_LOG_WARNING.
     pub log_level: u64,
+    /// Runs once with `log_user_data`, after the last line. It does not run if the call fails.
+    pub log_release: kvf_release_callback,
 }
 
 // SAFETY: it starts with its size, and holds only numbers and nullable pointers.
 unsafe impl Growable for kvf_context_options {}
 
-fn convert(options: &kvf_context_options) -> Result<ContextOptions> {
+/// The log callback's argument, which is released with the last logger that holds it.
+struct LogData {
+    user_data: UserData,
+    /// Set only once the context exists.
+    release: OnceLock<kvf_release_callback>,
+}
+
+impl Drop for LogData {
+    fn drop(&mut self) {
+        if let Some(Some(release)) = self.release.take() {
+            // SAFETY: the caller gave this function for this argument.
+            unsafe { release(self.user_data.get()) }
+        }
+    }
+}
+
+fn convert(options: &kvf_context_options, data: Arc<LogData>) -> Result<ContextOptions> {
     let &kvf_context_options { staging_bytes, threads, max_thread_blocks, log_level, .. } = options;
     let log_level = match u32::try_from(log_level) {
         Ok(KVF_LOG_ERROR) => LogLevel::Error,
@@ -43,12 +62,11 @@ fn convert(options: &kvf_context_options) -> Result<ContextOptions> {
         Ok(KVF_LOG_DEBUG) => LogLevel::Debug,
         _ => return Err(error!(InvalidArgument, "options.log_level is {log_level}, which names no level")),
     };
-    let user_data = UserData(options.log_user_data);
     let logger = options.log.map(|log| -> Logger {
         Arc::new(move |level, line| {
             let line = CString::new(line.replace('\0', "\\0")).unwrap_or_default();
             // SAFETY: the caller gave this function for these arguments.
-            unsafe { log(user_data.get(), level as u32, line.as_ptr()) }
+            unsafe { log(data.user_data.get(), level as u32, line.as_ptr()) }
         })
     });
     Ok(ContextOptions { threads, staging_bytes, max_thread_blocks, logger, log_level })
@@ -65,8 +83,12 @@ pub unsafe extern "C" fn kvf_context_create(
     // SAFETY: the header's rules cover each pointer.
     guard(error, || unsafe {
         require!(device >= KVF_NO_DEVICE, "device is {device}; pass a GPU's number or KVF_NO_DEVICE");
-        let options = convert(&read(options, "options")?)?;
-        store_new(context, "context", || Context::new(device.try_into().ok(), &options).map(kvf_context))
+        let raw = read(options, "options")?;
+        let data = Arc::new(LogData { user_data: UserData(raw.log_user_data), release: OnceLock::new() });
+        let options = convert(&raw, data.clone())?;
+        store_new(context, "context", || Context::new(device.try_into().ok(), &options).map(kvf_context))?;
+        _ = data.release.set(raw.log_release);
+        Ok(())
     })
 }
 

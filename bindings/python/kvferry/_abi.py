@@ -230,6 +230,7 @@ class kvf_context_options(c.Structure):
         ("log", c.c_void_p),
         ("log_user_data", c.c_void_p),
         ("log_level", c.c_uint64),
+        ("log_release", c.c_void_p),
     ]
 
 
