@@ -224,16 +224,14 @@ impl Engine {
         self.activity.lock().transfers += 1;
     }
 
-    pub(super) fn transfer_ended(&self) {
+    /// Says whether that was the last transfer of a closed context, whose threads the caller must then dismiss.
+    pub(super) fn transfer_ended(&self) -> bool {
         let mut activity = self.activity.lock();
         activity.transfers -= 1;
         if activity.transfers == 0 {
             self.quiet.notify_all();
-            if activity.closed {
-                drop(activity);
-                self.dismiss_threads();
-            }
         }
+        activity.transfers == 0 && activity.closed
     }
 
     pub(super) fn drain(&self, timeout: Option<Duration>) -> Result<()> {
@@ -268,7 +266,7 @@ impl Engine {
         }
     }
 
-    fn dismiss_threads(&self) {
+    pub(super) fn dismiss_threads(&self) {
         self.workers.dismiss();
         self.monitor.dismiss();
     }

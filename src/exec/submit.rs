@@ -8,6 +8,7 @@ use super::monitor::Monitor;
 use super::outcome::Outcome;
 use super::progress::{Part, Progress};
 use super::staged::StagedTask;
+use super::task::Queued;
 use super::{Engine, Job, LogLevel, Order, Task, Transfer, TransferOptions};
 use crate::cuda::{Capture, Entered, Stream};
 use crate::error::{Result, error, require};
@@ -121,6 +122,33 @@ impl<'a> Batch<'a> {
         }
         self.parts.push(Part::new(copy, task, route, bytes));
         Ok(())
+    }
+
+    /// Submits work that `queue` itself puts on the caller's stream, as one copy. `held` lives until it is done.
+    pub fn queue_own(
+        mut self,
+        route: Route,
+        positions: usize,
+        bytes: u64,
+        held: impl Send + Sync + 'static,
+        queue: impl FnOnce() -> Result<()>,
+    ) -> Result<Transfer> {
+        let (engine, copy) = (self.engine, self.add_copy(0, positions));
+        self.setting()?;
+        let (Some(gpu), Order::On(stream)) = (&self.gpu, self.order) else {
+            return Err(error!(Internal, "work that queues itself needs the caller's stream"));
+        };
+        engine.monitor.start(engine)?;
+        let label = self.options.label.unwrap_or_default();
+        engine.log(LogLevel::Debug, format_args!("{label:?}: {positions} pairs, {bytes} bytes by route {route}"));
+        if let Some(capture) = self.capture {
+            gpu.on_graph_destroyed(capture, Monitor::hold_for_graph(engine, Box::new(held)))?;
+            return queue().map(|()| Transfer::captured());
+        }
+        let queued = queue().and_then(|()| gpu.record(stream)).inspect_err(|_| _ = gpu.synchronize(stream));
+        let parts = vec![Part::new(copy, Arc::new(Queued { positions, _held: held }), route, bytes)];
+        let progress = Progress::begin(engine, self.options, self.order, None, parts, self.stages, self.outcome);
+        progress.follow(queued).map(|()| Transfer::running(progress))
     }
 
     pub fn submit(self) -> Result<Transfer> {

@@ -54,6 +54,30 @@ pub(crate) trait Task: Send + Sync {
     }
 }
 
+/// One piece that is on a stream already, with what it needs kept until it is done.
+pub(super) struct Queued<T> {
+    pub positions: usize,
+    pub _held: T,
+}
+
+impl<T: Send + Sync> Task for Queued<T> {
+    fn queue(&self) -> Queue {
+        Queue::new(1)
+    }
+
+    fn pieces(&self) -> usize {
+        1
+    }
+
+    fn positions(&self, _: Range<usize>) -> Range<usize> {
+        0..self.positions
+    }
+
+    fn run(&self, _: usize, _: &Worker<'_>) -> Result<()> {
+        Err(Error::new(ErrorKind::Internal, "a worker was given a piece that is on a stream already"))
+    }
+}
+
 /// What backs a cache that is not in this process's memory.
 pub(crate) trait Store: Any + Send + Sync {
     fn tier(&self) -> Tier;

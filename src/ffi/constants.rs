@@ -16,7 +16,8 @@ pub const KVF_ERROR_NO_GPU: kvf_status = 3;
 pub const KVF_ERROR_OUT_OF_MEMORY: kvf_status = 4;
 /// The CUDA driver reported an error.
 pub const KVF_ERROR_CUDA: kvf_status = 5;
-/// A wait reached its deadline. The transfer goes on, and its memory is still in use.
+/// A wait reached its deadline. The transfer goes on, and its memory is still in use. No transfer
+/// ends with this status.
 pub const KVF_ERROR_TIMEOUT: kvf_status = 6;
 pub const KVF_ERROR_CANCELLED: kvf_status = 7;
 /// The call would have blocked, or something else holds the resource.

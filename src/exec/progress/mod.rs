@@ -306,7 +306,9 @@ impl Progress {
         state.end = Some(end);
         state.signals.drain(..).for_each(|signal| wait::raise(&signal));
         self.changed.notify_all();
-        MutexGuard::unlocked(state, || self.engine.transfer_ended());
+        if self.engine.transfer_ended() {
+            MutexGuard::unlocked(state, || self.engine.dismiss_threads());
+        }
     }
 
     fn count(&self, parts: &[Part], outcome: &Outcome) {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use parking_lot::MutexGuard;
 
 use super::{Mark, Part, Piece, Progress, State};
-use crate::cuda::{Entered, Stream};
+use crate::cuda::{Entered, Event, Stream};
 use crate::error::{Result, require};
 use crate::exec::lanes::Placing;
 use crate::exec::{Order, knob};
@@ -38,6 +38,21 @@ impl Progress {
             }
         }
         self.settle(&mut state);
+    }
+
+    /// Starts a new transfer whose one piece is behind an event already, or failed to be queued.
+    pub fn follow(self: &Arc<Self>, queued: Result<Event>) -> Result<()> {
+        let mut state = self.state.lock();
+        let pieces = vec![(0, std::mem::take(&mut state.parts[0].unclaimed))];
+        state.stages[0].unqueued = 0;
+        let queued = queued.inspect_err(|error| self.retire_queued(&mut state, &pieces, Err(error.clone())));
+        let followed = queued.map(|event| {
+            state.stages[0].marks.push(Mark { event: Arc::new(event), pieces });
+            self.engine.lanes.marks_changed(1);
+            self.add_event(&mut state, false);
+        });
+        self.settle(&mut state);
+        followed
     }
 
     /// Lets a held stage go, after the work now queued on `after`.
