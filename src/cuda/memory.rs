@@ -5,7 +5,8 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use cudarc::driver::sys::{
-    CU_MEMHOSTREGISTER_DEVICEMAP, CU_MEMHOSTREGISTER_PORTABLE, CUpointer_attribute as Attribute,
+    CU_MEMHOSTREGISTER_DEVICEMAP, CU_MEMHOSTREGISTER_PORTABLE, CU_MEMHOSTREGISTER_READ_ONLY,
+    CUpointer_attribute as Attribute,
 };
 
 use super::driver::call;
@@ -67,11 +68,15 @@ impl Entered<'_> {
 
     /// # Safety
     /// The range must be host memory that stays mapped until the registration is dropped.
-    pub unsafe fn register(&self, address: u64, bytes: u64) -> Result<Registration> {
+    pub unsafe fn register(&self, address: u64, bytes: u64, read_only: bool) -> Result<Registration> {
         let what = format_args!("pinning {bytes} bytes of host memory at {address:#x}");
         let flags = CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP;
         // SAFETY: the caller vouches for the range.
-        unsafe { call!(self.driver(), what, mem_host_register(address as *mut c_void, bytes as usize, flags)) }?;
+        let pin = |flags| unsafe {
+            call!(self.driver(), what, mem_host_register(address as *mut c_void, bytes as usize, flags))
+        };
+        // Pages that are mapped read-only need their own flag, which not every GPU takes.
+        pin(flags).or_else(|cause| if read_only { pin(flags | CU_MEMHOSTREGISTER_READ_ONLY) } else { Err(cause) })?;
         Ok(Registration { device: self.device.clone(), address })
     }
 

@@ -79,6 +79,11 @@ impl Transfer {
         self.progress()?.with_outcome(|outcome| outcome.error_at(copy, position))
     }
 
+    /// Runs `call` with whether everything arrived: before any waiter sees the end, or now if that has come.
+    pub(crate) fn on_end(&self, call: Box<dyn FnOnce(bool) + Send>) -> Result<()> {
+        self.progress().map(|progress| progress.on_end(call))
+    }
+
     /// A new non-blocking eventfd that becomes readable when the transfer ends, for event loops.
     pub fn event_fd(&self) -> Result<OwnedFd> {
         self.progress()?.signal()

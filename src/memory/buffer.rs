@@ -132,7 +132,7 @@ impl Buffer {
                 let mapping = Mapping::new(bytes, alignment, numa_node)?;
                 mapping.touch(threads)?;
                 // SAFETY: the buffer keeps the mapping until after the registration.
-                let (extent, registrations) = unsafe { register(gpu, mapping.address(), bytes, 0) }?;
+                let (extent, registrations) = unsafe { register(gpu, mapping.address(), bytes, 0, false) }?;
                 Ok(Self::new(extent, registrations, mapping, BorrowOptions::default()))
             }
             Tier::Device => {
@@ -172,7 +172,7 @@ impl Buffer {
                 "the memory at {address:#x} is {tier} memory already; borrow it without register"
             );
             // SAFETY: the caller vouches for the memory.
-            unsafe { register(gpu, address, bytes, options.register_piece_bytes) }?
+            unsafe { register(gpu, address, bytes, options.register_piece_bytes, options.read_only) }?
         } else {
             (detector.detect(address, bytes, options.tier)?, Vec::new())
         };
@@ -238,7 +238,13 @@ fn needed<'a, 'b>(gpu: Option<&'a Entered<'b>>, tier: Tier) -> Result<&'a Entere
 ///
 /// # Safety
 /// The range must stay mapped until the registrations are dropped.
-unsafe fn register(gpu: &Entered<'_>, address: u64, bytes: u64, piece: u64) -> Result<(Extent, Vec<Registration>)> {
+unsafe fn register(
+    gpu: &Entered<'_>,
+    address: u64,
+    bytes: u64,
+    piece: u64,
+    read_only: bool,
+) -> Result<(Extent, Vec<Registration>)> {
     let page = rustix::param::page_size() as u64;
     let (end, piece) = (address + bytes, if piece == 0 { bytes + page } else { piece.min(MAX_BYTES) });
     let (mut start, mut registrations) = (address, Vec::new());
@@ -246,7 +252,7 @@ unsafe fn register(gpu: &Entered<'_>, address: u64, bytes: u64, piece: u64) -> R
         // Seams fall between pages, since a page belongs to one registration.
         let stop = end.min((start + piece).next_multiple_of(page));
         // SAFETY: the caller vouches for the range.
-        registrations.push(unsafe { gpu.register(start, stop - start) }?);
+        registrations.push(unsafe { gpu.register(start, stop - start, read_only) }?);
         start = stop;
     }
     Ok((Detector::new(Some(gpu)).detect(address, bytes, Some(Tier::Pinned))?, registrations))

@@ -103,6 +103,7 @@ struct State {
     ending: bool,
     end: Option<Result<()>>,
     signals: Vec<OwnedFd>,
+    on_end: Vec<Box<dyn FnOnce(bool) + Send>>,
 }
 
 /// One piece that a worker has claimed.
@@ -198,6 +199,7 @@ impl Progress {
                 ending: false,
                 end: None,
                 signals: Vec::new(),
+                on_end: Vec::new(),
             }),
         })
     }
@@ -299,8 +301,10 @@ impl Progress {
         let tasks: Vec<_> = parts.iter_mut().map(|part| part.task.take()).collect();
         let end = outcome.summary(|_| true).map_err(|error| error.labelled(self.label.as_deref()));
         self.count(parts, outcome);
+        let on_end = std::mem::take(&mut state.on_end);
         MutexGuard::unlocked(state, || {
             drop(tasks);
+            on_end.into_iter().for_each(|call| call(end.is_ok()));
             self.announce(&end);
         });
         state.end = Some(end);

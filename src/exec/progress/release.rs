@@ -238,6 +238,8 @@ impl Progress {
         let mut state = self.state.lock();
         self.poll(&mut state);
         state.watched = state.events > 0;
-        state.watched.then(|| !state.signals.is_empty() || state.stages.iter().any(|stage| stage.gated))
+        state
+            .watched
+            .then(|| state.signals.len() + state.on_end.len() > 0 || state.stages.iter().any(|stage| stage.gated))
     }
 }

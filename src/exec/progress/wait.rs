@@ -119,6 +119,17 @@ impl Progress {
         self.result_of(&state, number.map(|_| span.start))
     }
 
+    pub fn on_end(&self, call: Box<dyn FnOnce(bool) + Send>) {
+        let mut state = self.state.lock();
+        if !state.ending {
+            state.on_end.push(call);
+            return self.engine.monitor.watch(None, state.events > 0);
+        }
+        let arrived = state.outcome.summary(|_| true).is_ok();
+        drop(state);
+        call(arrived);
+    }
+
     pub fn signal(&self) -> Result<OwnedFd> {
         let made = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).map_err(std::io::Error::from);
         let (theirs, ours) = made
