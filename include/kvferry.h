@@ -654,7 +654,8 @@ typedef struct kvf_device_info {
 // The CUDA driver reported an error.
 #define KVF_ERROR_CUDA 5
 
-// A wait reached its deadline. The transfer goes on, and its memory is still in use.
+// A wait reached its deadline. The transfer goes on, and its memory is still in use. No transfer
+// ends with this status.
 #define KVF_ERROR_TIMEOUT 6
 
 #define KVF_ERROR_CANCELLED 7
