@@ -1,0 +1,44 @@
+//! `kvferry load`.
+
+use serde_json::{Value, json};
+
+use crate::files::{Folder, encode, random};
+use crate::rig::FILE;
+
+/// Whether it succeeded, and what it printed on each stream.
+fn load(folder: &Folder, arguments: &[&str]) -> (bool, String, String) {
+    let program = std::env::var("KVFERRY_BIN").unwrap_or(env!("CARGO_BIN_EXE_kvferry").into());
+    let output = std::process::Command::new(program).arg("load").arg(folder.path("")).args(arguments).output().unwrap();
+    (output.status.success(), String::from_utf8(output.stdout).unwrap(), String::from_utf8(output.stderr).unwrap())
+}
+
+fn model() -> Folder {
+    Folder::new(&[(FILE, &encode(&[random("w\u{1b}[2J\n", "F32", 32, &[2, 3]), random("ids", "I64", 64, &[1])]))])
+}
+
+#[test]
+fn lists_tensors_with_their_names_as_text() {
+    let (passed, text, _) = load(&model(), &["--list"]);
+    assert!(passed && text.contains(r"w\u{1b}[2J\n") && text.ends_with("2 tensors, 32 B\n"), "{text}");
+    let lines: Vec<Value> = load(&model(), &["--list", "--json"]).1.lines().map(|line| line.parse().unwrap()).collect();
+    assert_eq!(lines[0], json!({"name": "w\u{1b}[2J\n", "dtype": "F32", "shape": [2, 3], "bytes": 24}));
+    assert_eq!(lines[2], json!({"tensors": 2, "bytes": 32, "metadata": {}}));
+}
+
+#[test]
+fn reports_what_it_loaded() {
+    let (passed, text, complaints) = load(&model(), &[]);
+    assert!(passed && text.starts_with("loaded 2 tensors, 32 B, to ") && complaints.is_empty(), "{text}{complaints}");
+    let report: Value = load(&model(), &["--json", "--device", "cpu", "--dtype", "bf16"]).1.parse().unwrap();
+    assert_eq!([&report["tensors"], &report["bytes"], &report["device"]], [&json!(2), &json!(20), &json!("cpu")]);
+}
+
+#[test]
+fn fails_with_the_cause() {
+    let (passed, _, complaints) = load(&Folder::new(&[(FILE, b"GGUF\x03\0\0\0")]), &[]);
+    assert!(!passed && complaints.contains("GGUF"), "{complaints}");
+    for [option, value] in [["--device", "cuda:4096"], ["--device", "tpu"], ["--dtype", "I8"]] {
+        let (passed, text, complaints) = load(&model(), &[option, value]);
+        assert!(!passed && text.is_empty() && !complaints.is_empty(), "{option} {value}");
+    }
+}
