@@ -36,7 +36,11 @@ function(add_silent_test name)
   set_tests_properties(${name} PROPERTIES FAIL_REGULAR_EXPRESSION . SKIP_RETURN_CODE 77 TIMEOUT 120)
 endfunction()
 
-foreach(name transfers refusals guest)
+# Each of these runs without a GPU, and with the argument "gpu" on one.
+file(GLOB sources RELATIVE "${PROJECT_SOURCE_DIR}" CONFIGURE_DEPENDS *.c)
+list(REMOVE_ITEM sources unload.c)
+list(TRANSFORM sources REPLACE "\\.c$" "" OUTPUT_VARIABLE names)
+foreach(name IN LISTS names)
   add_program(${name} ${name}.c kvferry::kvferry)
   add_program(${name}_static ${name}.c kvferry::kvferry_static)
   foreach(program ${name} ${name}_static)

@@ -4,6 +4,7 @@ TEST_TARGETS += test-c test-c-sanitizers
 BUNDLE_TARGETS += bundle-c
 
 C_TESTS := $(CURDIR)/build/c_tests
+C_PROGRAMS := $(filter-out unload,$(basename $(notdir $(wildcard c_tests/*.c))))
 WITH_CMAKE := scripts/with python --
 CTEST := $(WITH_CMAKE) ctest --output-on-failure --no-tests=error --test-dir
 
@@ -27,14 +28,14 @@ test-c-sanitizers: stage ## Run the C tests under AddressSanitizer, LeakSanitize
 .PHONY: test-c-valgrind
 test-c-valgrind: stage ## Run the C tests under valgrind, which must be installed
 	$(call build_c_tests,$(C_TESTS),-g)
-	for test in transfers refusals zeros guest example; do \
+	for test in $(C_PROGRAMS) zeros example; do \
 		valgrind --quiet --error-exitcode=1 --leak-check=full --show-leak-kinds=definite \
 			--errors-for-leak-kinds=definite "$(C_TESTS)/$$test"; \
 	done
 
 bundle-c: bundle-core
 	mkdir -p $(BUNDLE)/c_tests
-	for test in transfers refusals guest; do \
+	for test in $(C_PROGRAMS); do \
 		$(CC) -s c_tests/$$test.c -I$(BUNDLE)/include -L$(BUNDLE)/lib -lkvferry -ldl -pthread \
 			-o $(BUNDLE)/c_tests/$$test; \
 	done
