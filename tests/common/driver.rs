@@ -96,10 +96,6 @@ impl Lane {
         cu!(cuStreamSynchronize(self.raw() => Handle));
     }
 
-    pub fn is_idle(&self) -> bool {
-        entered(|| raw!(cuStreamQuery(self.raw() => Handle) -> u32)) == 0
-    }
-
     /// Queues a plain copy between any two memories.
     pub fn copy(&self, dst: *mut u8, src: *const u8, bytes: usize) {
         cu!(cuMemcpyAsync(dst as u64 => u64, src as u64 => u64, bytes => usize, self.raw() => Handle));

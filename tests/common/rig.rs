@@ -60,7 +60,7 @@ fn test_name() -> String {
 
 /// Says so past the harness, which hides what a passing test prints.
 pub fn skip<T>(why: &str) -> Option<T> {
-    _ = writeln!(std::io::stderr(), "skipped {}: {why}", test_name());
+    _ = std::io::stderr().write_all(format!("skipped {}: {why}\n", test_name()).as_bytes());
     None
 }
 

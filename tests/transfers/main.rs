@@ -6,4 +6,20 @@
 #[path = "../common/mod.rs"]
 mod common;
 
+mod driver_faults;
+mod engines;
+mod graphs;
+mod guest;
+mod heap;
+mod large;
+mod layouts;
+mod memory;
+mod observing;
+mod ordering;
 mod properties;
+mod races;
+mod refusals;
+mod scheduling;
+mod stages;
+mod steady;
+mod support;

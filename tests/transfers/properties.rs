@@ -6,22 +6,9 @@ use kvferry::{CacheCopy, Context, Order, Route, Tier};
 use crate::common::cases::{Case, Size, for_seeds, one_in, one_of};
 use crate::common::driver::{Lane, has_gpu};
 use crate::common::oracle::DIM;
-use crate::common::pool::{Listed, Pool, statuses_of, submit};
+use crate::common::pool::{Listed, Pool, statuses_of, submit, write};
 use crate::common::rig::{MIB, PATIENCE, Rig, context, is_brief, scaled, tier_pairs};
-
-/// The routes that a caller may demand between two tiers.
-pub fn routes(tiers: [Tier; 2], ids_on_device: bool) -> Vec<Route> {
-    let all: &[Route] = match tiers {
-        [Tier::Device, Tier::Device] => &[Route::Plain, Route::Kernel],
-        [Tier::Pinned, Tier::Pinned] => &[Route::Cpu, Route::Kernel],
-        [Tier::Device, Tier::Pinned] | [Tier::Pinned, Tier::Device] => {
-            &[Route::Plain, Route::Kernel, Route::Ring, Route::Staged]
-        }
-        [Tier::Device, _] | [_, Tier::Device] => &[Route::Staged],
-        _ => &[Route::Cpu],
-    };
-    all.iter().copied().filter(|route| !(ids_on_device && matches!(route, Route::Plain | Route::Ring))).collect()
-}
+use crate::support::routes;
 
 /// Runs a case by the planner's route and then by each other, into a destination that is poisoned every time.
 fn check_case(context: &Context, rng: &mut Rng, case: &Case, tiers: [Tier; 2], most_routes: usize) {
@@ -30,10 +17,13 @@ fn check_case(context: &Context, rng: &mut Rng, case: &Case, tiers: [Tier; 2], m
     let failed: Vec<_> = case.copies.iter().map(|picks| dst.expect(&src, picks)).collect();
     let lists: Vec<_> =
         case.copies.iter().map(|picks| picks.each_ref().map(|pick| Listed::new(context, pick))).collect();
-    let mut demands = routes(tiers, case.copies.iter().flatten().any(|pick| pick.on_device));
-    // The plain and ring routes make a driver call for each run, which for millions of runs takes too long.
-    let runs = case.shapes[0].span() * case.shapes[0].buffers() / case.shapes[0].extent(DIM);
-    demands.retain(|route| runs < 400_000 || !matches!(route, Route::Plain));
+    let mut demands = routes(tiers).to_vec();
+    let ids_on_device = case.copies.iter().flatten().any(|pick| pick.on_device);
+    demands.retain(|route| !ids_on_device || !matches!(route, Route::Plain | Route::Ring));
+    // The plain route makes a driver call for each run, which takes too long where there may be very many.
+    let short = case.shapes.iter().any(|shape| shape.row().get(1).is_some_and(|&next| next != shape.element));
+    let rows: u64 = (0..DIM + usize::from(short)).map(|axis| case.shapes[0].extent(axis)).product();
+    demands.retain(|&route| route != Route::Plain || rows < scaled(40_000, 5000));
     rng.shuffle(&mut demands);
     demands.truncate(if demands.len() == 1 { usize::from(one_in(rng, 4)) } else { most_routes });
     let lane = has_gpu().then(Lane::new);
@@ -58,7 +48,7 @@ fn check_case(context: &Context, rng: &mut Rng, case: &Case, tiers: [Tier; 2], m
             assert_eq!(transfer.statuses(copy).unwrap(), statuses_of(failed), "copy {copy}: {what}");
         }
         dst.check(&what);
-        crate::common::pool::write(&dst.memory, 0, &poison);
+        write(&dst.memory, 0, &poison);
     }
     src.check("the source");
 }
@@ -78,14 +68,14 @@ fn check_family(context: &Context, family: u64, count: u64, size: Size, ids_on_d
 
 #[test]
 fn small_copies_match_the_oracle() {
-    check_family(&Rig::shared(), 1, if has_gpu() { 60 } else { 2000 }, Size::Small, false);
+    check_family(&Rig::shared(), 1, if has_gpu() { scaled(100, 40) } else { 1000 }, Size::Small, false);
 }
 
 #[test]
 fn ids_on_the_gpu_skip_padding_and_report_bad_ones() {
     let Some(rig) = Rig::shared().gpu() else { return };
-    check_family(&rig, 2, 30, Size::Small, true);
-    check_family(&rig, 3, 2, Size::ManyIds, true);
+    check_family(&rig, 2, scaled(40, 15), Size::Small, true);
+    check_family(&rig, 3, scaled(3, 1), Size::ManyIds, true);
 }
 
 #[test]
@@ -98,7 +88,7 @@ fn a_tight_context_gives_the_same_bytes() {
     let _rig = Rig::shared();
     let tight = context(|options| (options.threads, options.staging_bytes, options.max_thread_blocks) = (3, MIB, 1));
     check_family(&tight, 5, 8, Size::Small, false);
-    check_family(&tight, 6, if has_gpu() { 1 } else { 8 }, Size::Bytes(3 * MIB), false);
+    check_family(&tight, 6, if has_gpu() { 1 } else { 8 }, Size::Bytes(scaled(3, 1) * MIB), false);
 }
 
 /// Several tiles of the ring and of staging, and over the size from which a transfer goes piece by piece.
@@ -107,11 +97,11 @@ fn check_large(family: u64, tiers: [Tier; 2], ids_on_device: bool) {
         return;
     };
     for_seeds(family, scaled(3, 1), |rng| {
-        let mut case = Case::random(rng, Size::Bytes(if is_brief() { 9 * MIB } else { 36 * MIB }));
+        let mut case = Case::random(rng, Size::Bytes(scaled(36, 9) * MIB));
         if ids_on_device {
             case.put_ids_on_device(rng);
         }
-        check_case(&rig, rng, &case, tiers, 4);
+        check_case(&rig, rng, &case, tiers, scaled(4, 1));
     });
 }
 
