@@ -1,5 +1,6 @@
 //! Block files on a real disk, through the public API. The crash simulator is in `src/blockfile/tests`.
 
+mod command;
 mod copies;
 mod descriptor;
 mod format;
