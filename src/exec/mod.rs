@@ -9,6 +9,8 @@ mod cpu;
 mod device_ids;
 mod engine;
 mod gpu;
+#[cfg(test)]
+mod host_kernel_tests;
 mod job;
 mod lanes;
 mod launch;
