@@ -95,13 +95,24 @@ impl Event {
         // SAFETY: the event lives as long as `self`.
         match unsafe { (gpu.driver().event_query)(self.event as CUevent) } {
             NOT_READY => Ok(false),
-            code => gpu.driver().check(code, "waiting for the GPU").map(|()| true),
+            code => self.conclude(gpu.driver(), code).map(|()| true),
         }
+    }
+
+    /// A call that failed does not prove that the work has stopped, so wait for it. A ruined context returns at once.
+    fn conclude(&self, driver: &Driver, code: c_uint) -> Result<()> {
+        driver.check(code, "waiting for the GPU").inspect_err(|_| self.outlast())
+    }
+
+    /// Waits as well as it can, with no context entered, before an error is reported.
+    pub fn outlast(&self) {
+        // SAFETY: the event lives as long as `self`.
+        unsafe { (self.device.driver.event_synchronize)(self.event as CUevent) };
     }
 
     pub fn wait(&self, gpu: &Entered<'_>) -> Result<()> {
         // SAFETY: the event lives as long as `self`.
-        unsafe { call!(gpu.driver(), "waiting for the GPU", event_synchronize(self.event as CUevent)) }
+        self.conclude(gpu.driver(), unsafe { (gpu.driver().event_synchronize)(self.event as CUevent) })
     }
 }
 

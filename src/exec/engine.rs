@@ -62,7 +62,8 @@ impl Pending {
     }
 
     fn finish(&mut self) -> Result<()> {
-        self.0.take().map_or(Ok(()), |(device, event, _task)| event.wait(&device.enter()?))
+        let Some((device, event, _task)) = self.0.take() else { return Ok(()) };
+        event.wait(&device.enter().inspect_err(|_| event.outlast())?)
     }
 }
 
