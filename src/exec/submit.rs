@@ -90,6 +90,7 @@ impl<'a> Batch<'a> {
         let after = self.order.stream();
         let resolved = engine.resolve_ids(self.enter()?, job, after)?;
         resolved.failures.into_iter().for_each(|(at, error)| self.outcome.fail(copy, at..at + 1, error));
+        self.parts.extend(resolved.jobs.is_empty().then(|| Part::empty(copy, route)));
         resolved.jobs.into_iter().try_for_each(|job| self.add_routed(copy, job, route, None))
     }
 

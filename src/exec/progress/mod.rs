@@ -50,6 +50,11 @@ impl Part {
         Self { unclaimed: 0..task.pieces(), task: Some(task), copy, stage: 0, route, bytes }
     }
 
+    /// Stands for a copy that has nothing left to move, so that its route counts it.
+    pub fn empty(copy: usize, route: Route) -> Self {
+        Self { unclaimed: 0..0, task: None, copy, stage: 0, route, bytes: 0 }
+    }
+
     pub fn task(&self) -> Option<Arc<dyn Task>> {
         self.task.clone()
     }
