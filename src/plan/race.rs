@@ -26,6 +26,10 @@ impl Access<'_> {
         format!("{copy}{side}_{unit}[{position}] (id {})", self.selection.ids.get(position.into()))
     }
 
+    fn layers(&self) -> Range<u64> {
+        self.selection.window.range(Axis::Layer)
+    }
+
     fn shares_rows_with(&self, other: &Self) -> bool {
         [Axis::Layer, Axis::Kv, Axis::Head].into_iter().all(|axis| {
             let (a, b) = (self.selection.window.range(axis), other.selection.window.range(axis));
@@ -44,14 +48,14 @@ struct Touch {
 /// Refuses a transfer with a race. Ids on the device are not known here, and are not checked.
 pub(crate) fn check_races(mut accesses: Vec<Access<'_>>) -> Result<()> {
     accesses.retain(|access| !access.selection.ids.on_device() && access.selection.bytes() > 0);
-    accesses.sort_by_key(|access| (access.placement.hull().start, access.placement.id()));
+    accesses.sort_by_key(|access| (access.placement.hull().start, access.placement.id(), access.layers().start));
     let caches: Vec<_> = accesses.chunk_by(|a, b| a.placement.id() == b.placement.id()).collect();
     let written = |cache: &[Access<'_>]| cache.iter().any(|access| access.writes);
     let mut by_bytes = vec![false; caches.len()];
     for (index, &cache) in caches.iter().enumerate() {
         let placement = cache[0].placement;
         if written(cache) {
-            check_slots(cache)?;
+            by_layers(cache).try_for_each(check_slots)?;
             by_bytes[index] |= placement.aliased();
         }
         let later = caches.iter().enumerate().skip(index + 1);
@@ -63,6 +67,20 @@ pub(crate) fn check_races(mut accesses: Vec<Access<'_>>) -> Result<()> {
     }
     let suspects = caches.iter().zip(by_bytes).filter(|(_, suspect)| *suspect).flat_map(|(cache, _)| *cache);
     check_bytes(&suspects.collect::<Vec<_>>())
+}
+
+/// Cuts accesses, sorted by first layer, into groups that share no layer. One copy a layer then costs no more than
+/// as many transfers, where a single sweep would compare every layer with every other.
+fn by_layers<'a, 'b>(mut rest: &'a [Access<'b>]) -> impl Iterator<Item = &'a [Access<'b>]> {
+    std::iter::from_fn(move || {
+        let mut end = rest.first()?.layers().end;
+        let apart = rest.iter().map(Access::layers).position(|layers| {
+            let beyond = layers.start >= end;
+            end = end.max(layers.end);
+            beyond
+        });
+        rest.split_off(..apart.unwrap_or(rest.len()))
+    })
 }
 
 fn check_slots(accesses: &[Access<'_>]) -> Result<()> {
