@@ -151,11 +151,13 @@ impl Lanes {
         Ok(event)
     }
 
-    /// The first track that serves the same stream or is idle, or else any.
+    /// The first track that serves the same stream or is idle, or else any. One that is locked is passed over, since
+    /// its holder may be stuck in a driver queue that a large transfer has filled.
     fn track(&self, gpu: &Entered<'_>, placing: &Placing<'_>) -> MutexGuard<'_, Track> {
         let tracks = &self.tracks[placing.way as usize][usize::from(placing.urgent)];
         let idle = |track: &Track| track.last.as_ref().is_none_or(|last| last.is_done(gpu) != Ok(false));
-        let suitable = tracks.iter().map(Mutex::lock).find(|track| track.serving == placing.after || idle(track));
+        let suitable =
+            tracks.iter().filter_map(Mutex::try_lock).find(|track| track.serving == placing.after || idle(track));
         suitable.unwrap_or_else(|| tracks[self.turn.fetch_add(1, Ordering::Relaxed) % TRACKS].lock())
     }
 }
