@@ -1,0 +1,3 @@
+module kvferry
+
+go 1.22

@@ -1,0 +1,15 @@
+# The C++ and Go examples and tests, and the C++ examples again as this machine's CMake builds them.
+status=0
+for packed in native/*.gz; do
+    program=$WORK/$(basename "$packed" .gz)
+    gzip -dc "$packed" >"$program" && chmod +x "$program"
+    echo "-- ${program##*/}"
+    TMPDIR=$WORK timeout 20 "$program" || status=1
+done
+
+echo "-- examples/cpp, built here"
+{ cmake -S examples/cpp -B "$WORK/cpp" -DCMAKE_PREFIX_PATH="$PWD" && cmake --build "$WORK/cpp" -j2; } \
+    >"$WORK/cpp.log" 2>&1 || { cat "$WORK/cpp.log"; exit 1; }
+"$WORK/cpp/first"
+timeout 20 "$WORK/cpp/server"
+exit $status
