@@ -5,7 +5,7 @@ import time
 
 import kvferry as kf
 import torch
-from model import best_device, load_model, wrap_cache
+from model import best_device, forward, load_model, wrap_cache
 
 BLOCK_TOKENS = 16
 
@@ -16,8 +16,7 @@ torch.manual_seed(1)
 prompts = torch.randint(model.config.vocab_size, (batch, length + 1), device=device)
 
 # Prefill, and offload the result.
-with torch.no_grad():
-    past = model(prompts[:, :-1], use_cache=True, logits_to_keep=1).past_key_values
+_, past = forward(model, prompts[:, :-1])
 engine, prefilled = wrap_cache(past), [(layer.keys, layer.values) for layer in past.layers]
 sequences, blocks = range(batch), range(batch * length // BLOCK_TOKENS)
 tier = "pinned" if device == "cuda" else "system"
@@ -44,7 +43,6 @@ def synchronize() -> None:
         torch.cuda.synchronize()
 
 
-@torch.no_grad()
 def step(way: str) -> tuple[torch.Tensor, float]:
     """Decodes one token, from a cache that is "resident", or is wiped and onboarded "first" or "overlapped"."""
     global arriving
@@ -56,7 +54,7 @@ def step(way: str) -> tuple[torch.Tensor, float]:
     arriving = transfer if way == "overlapped" else None
     if way == "first":
         transfer.wait()
-    logits = model(prompts[:, -1:], past_key_values=past).logits
+    logits, _ = forward(model, prompts[:, -1:], past)
     synchronize()
     seconds = time.perf_counter() - started
     transfer.wait()

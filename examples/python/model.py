@@ -1,5 +1,6 @@
 """The model that the examples share."""
 
+import inspect
 from typing import Any
 
 import kvferry as kf
@@ -55,6 +56,15 @@ def load_model(device: str) -> tuple[Any, Any]:
 def prompt_ids(tokenizer: Any, device: str) -> torch.Tensor:
     """A batch of one prompt. With no tokenizer, its first bytes stand for its tokens."""
     return torch.tensor([tokenizer(PROMPT).input_ids if tokenizer else list(PROMPT.encode()[:40])], device=device)
+
+
+@torch.no_grad()
+def forward(model: Any, ids: torch.Tensor, past: Any = None) -> tuple[torch.Tensor, Any]:
+    """Runs the model on further tokens, and gives each sequence's next logits and the KV cache."""
+    # Recent releases of transformers have renamed the argument.
+    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    output = model(ids, use_cache=True, logits_to_keep=1, **{name: past})
+    return output.logits[:, -1], output[name]
 
 
 def wrap_cache(past: Any) -> kf.Cache:

@@ -5,7 +5,7 @@ from typing import Any
 
 import kvferry as kf
 import torch
-from model import best_device, load_model, prompt_ids, wrap_cache
+from model import best_device, forward, load_model, prompt_ids, wrap_cache
 
 BLOCK_TOKENS = 16
 NEW_TOKENS = 12
@@ -15,14 +15,13 @@ model, tokenizer = load_model(device)
 prompt = prompt_ids(tokenizer, device)
 
 
-@torch.no_grad()
 def generate(disturb: Callable[[Any], None]) -> tuple[torch.Tensor, list[int]]:
     """Prefills all but the prompt's last token, lets `disturb` at the cache, and then decodes greedily."""
-    past = model(prompt[:, :-1], use_cache=True).past_key_values
+    _, past = forward(model, prompt[:, :-1])
     disturb(past)
     token, logits = prompt[:, -1:], []
     for _ in range(NEW_TOKENS):
-        logits.append(model(token, past_key_values=past).logits[0, -1])
+        logits.append(forward(model, token, past)[0])
         token = logits[-1].argmax().view(1, 1)
     return torch.stack(logits), [int(step.argmax()) for step in logits]
 

@@ -86,10 +86,11 @@ class Context(Handle):
             if not callable(log):
                 raise refuse("log", log, "pass a function that takes a level and a line")
             options.log, options.log_user_data = cast(_log_callback, c_void_p), self._log_key
-            _logs[self._log_key] = log
         ordinal = abi.KVF_NO_DEVICE if self.device is None else self.device
         self._raw = create(lib.kvf_context_free, lib.kvf_context_create, ordinal, byref(options))
         _contexts[self._log_key] = self
+        if log is not None:
+            _logs[self._log_key] = log
 
     def drain(self, timeout: float | None = None) -> None:
         """Waits until no transfer of this context is in flight, or raises TimeoutError after `timeout` seconds."""

@@ -17,6 +17,7 @@ def test_a_result_that_is_still_being_computed(name, dtype):
     cache = kf.wrap(array, AXES)
     assert (cache.dtype, cache.locate(0)) == (name, array.unsafe_buffer_pointer())
     assert cache.tier == ("system" if jax.default_backend() == "cpu" else "device")
+    assert cache.tier == "device" or os.environ.get("KVFERRY_REQUIRE_GPU") != "1", "JAX did not find the GPU"
     del array
     np.testing.assert_array_equal(contents(cache, jax.numpy.dtype(dtype)).astype(np.int32), numbered() % 13)
 
