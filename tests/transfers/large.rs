@@ -65,11 +65,12 @@ fn offloads_and_onboards_run_at_once_through_little_staging() {
 }
 
 #[test]
-fn long_runs_go_piece_by_piece_as_plain_copies() {
+fn long_runs_go_piece_by_piece() {
     let Some(rig) = Rig::shared().gpu() else { return };
-    for tiers in [[Tier::Pinned, Tier::Device], [Tier::Device, Tier::Pinned]] {
-        let mut pair = Pair::of(&rig, tiers, [UNIVERSAL; 2], mebibytes(40));
-        submit(&rig, &[pair.copy().route(Route::Plain)], Order::Unordered).unwrap().wait(PATIENCE).unwrap();
+    let (up, down) = ([Tier::Pinned, Tier::Device], [Tier::Device, Tier::Pinned]);
+    for (tiers, route) in [(up, Route::Plain), (up, Route::Ring), (down, Route::Kernel)] {
+        let mut pair = Pair::of(&rig, tiers, [UNIVERSAL; 2], mebibytes(34));
+        submit(&rig, &[pair.copy().route(route)], Order::Unordered).unwrap().wait(PATIENCE).unwrap();
         pair.check_arrived(tiers);
     }
 }

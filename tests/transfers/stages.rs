@@ -73,6 +73,25 @@ fn a_saved_layer_waits_for_the_kernel_that_writes_it() {
 }
 
 #[test]
+fn a_stage_that_is_let_go_still_follows_the_transfers_own_stream() {
+    let Some(rig) = Rig::alone().gpu() else { return };
+    let (lane, idle) = (Lane::new(), Lane::new());
+    for (tiers, route) in every_route() {
+        let mut pair = Pair::warm(&rig, tiers, EXTENTS, route);
+        let gate = lane.gate();
+        let transfer = rig.submit(&by_layer(&pair, route)[..2], Order::After(lane.stream()), &held()).unwrap();
+        for (stage, after) in [(0, None), (10, Some(idle.stream()))] {
+            transfer.ready(stage, after).unwrap();
+            refused(transfer.wait_stage(stage, Some(Duration::from_millis(10))), ErrorKind::Timeout, &[]);
+        }
+        gate.open();
+        transfer.wait(PATIENCE).unwrap();
+        (0..2).for_each(|layer| expect_layer(&mut pair, layer));
+        pair.dst.check(route);
+    }
+}
+
+#[test]
 fn a_stream_reads_each_loaded_layer_while_later_ones_are_in_flight() {
     let Some(rig) = Rig::alone().gpu() else { return };
     let lane = Lane::new();

@@ -7,10 +7,10 @@ use kvferry::{Cache, CacheCopy, Order, Route, Side, Tier};
 use crate::common::cases::one_of;
 use crate::common::driver::{Lane, cu, has_gpu, sim};
 use crate::common::oracle::{Pick, Shape};
-use crate::common::pool::{Listed, layout_of, run, submit};
+use crate::common::pool::{Listed, allocate, layout_of, run, submit};
 use crate::common::rig::{PATIENCE, Rig, in_child, process_status, scaled, tiers};
 use crate::heap;
-use crate::support::{Pair, TINY, every_route, needs_host_threads, options};
+use crate::support::{Pair, TINY, borrow, every_route, needs_host_threads, options};
 
 #[test]
 fn a_warm_submit_neither_allocates_from_the_driver_nor_waits_for_it() {
@@ -59,6 +59,24 @@ fn the_cost_of_a_submit_does_not_grow_with_the_pool() {
         };
         let (small, large) = (cost(4), cost(20_000));
         assert!(large <= small + 256, "a submit allocated {small} bytes for 4 blocks, and {large} for 20,000");
+    });
+}
+
+#[test]
+fn the_cost_of_binding_does_not_grow_with_registrations() {
+    in_child(&[], || {
+        let Some(rig) = Rig::shared().gpu() else { return };
+        let (memory, count) = (allocate(&rig, Tier::System, 4 << 20), 4096);
+        let layout = layout_of(&Shape::dense("block / dim", 1, [count, 1, 1, 1, 1, 1000]));
+        let cost = |piece| {
+            let pinned =
+                borrow(&rig, &memory, |options| (options.register, options.register_piece_bytes) = (true, piece))
+                    .unwrap();
+            let buffers: Vec<_> = (0..count).map(|index| (pinned.clone(), 1000 * index)).collect();
+            heap::allocated_by(|| drop(Cache::bind(&layout, &buffers).unwrap()))
+        };
+        let (whole, pieces) = (cost(0), cost(64 << 10));
+        assert!(pieces < 2 * whole, "binding allocated {whole} bytes over one registration, and {pieces} over 64");
     });
 }
 
