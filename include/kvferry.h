@@ -278,6 +278,50 @@
 // Bytes that depend on their logical coordinates alone. `value` is the seed.
 #define KVF_PATTERN_RANDOM 3
 
+// The copy goes whichever way its pointers say.
+#define KVF_KIND_INFERRED 0
+
+// Host memory is system or pinned memory.
+#define KVF_KIND_HOST_TO_DEVICE 1
+
+#define KVF_KIND_DEVICE_TO_HOST 2
+
+#define KVF_KIND_DEVICE_TO_DEVICE 3
+
+// The kernel for many short pairs, and otherwise the driver.
+#define KVF_BATCH_MODE_AUTO 0
+
+// The driver's batch call, or single copies where it is missing or fails.
+#define KVF_BATCH_MODE_BATCH_OR_SINGLE 1
+
+// One driver copy for each pair.
+#define KVF_BATCH_MODE_SINGLE 2
+
+// The driver's batch call, or an error.
+#define KVF_BATCH_MODE_BATCH_ONLY 3
+
+// This library's kernel. Every pair must be in device or pinned memory.
+#define KVF_BATCH_MODE_KERNEL 4
+
+// The arrays are tables in device or pinned memory. The kernel reads them in stream order, so they
+// must stay valid until the transfer ends, and their entries are not checked.
+#define KVF_BATCH_ON_DEVICE 1
+
+// One pointer for each (block, layer, kv), to `token head dim`.
+#define KVF_FORM_NHD_STACK 1
+
+// One pointer for each (block, layer, kv), to `head token dim`.
+#define KVF_FORM_HND_STACK 2
+
+// One pointer a block, to `head layer kv token dim`.
+#define KVF_FORM_UNIVERSAL 3
+
+// One pointer a block, to `layer kv token head dim`.
+#define KVF_FORM_NHD_OPERATIONAL 4
+
+// One pointer a block, to `layer kv head token dim`.
+#define KVF_FORM_HND_OPERATIONAL 5
+
 // The holder of the descriptor may use the cache as a source.
 #define KVF_ACCESS_READ_ONLY 1
 
@@ -603,6 +647,44 @@ typedef struct kvf_transfer_options {
     // Names the transfer in errors, logs and NVTX ranges.
     const char *label;
 } kvf_transfer_options;
+
+// Many copies, each from `src[i]` to `dst[i]`.
+typedef struct kvf_batch {
+    size_t size;
+    const void *const *src;
+    void *const *dst;
+    // The size of each pair, or NULL where all have `pair_size`.
+    const uint64_t *sizes;
+    // The size of every pair, or 0 where `sizes` is given.
+    uint64_t pair_size;
+    // The entries in each array, KVF_MAX_IDS at most.
+    uint64_t count;
+    // A KVF_BATCH_MODE_*.
+    uint32_t mode;
+    // A KVF_KIND_* for all pairs. Host arrays are checked against it. With tables, it holds a kernel
+    // that crosses PCIe to a few thread blocks.
+    uint32_t kind;
+    // KVF_BATCH_ON_DEVICE or 0.
+    uint32_t flags;
+    // Must be 0.
+    uint32_t reserved;
+} kvf_batch;
+
+// The two sides of a permute. The tables and the blocks are in device or pinned memory.
+typedef struct kvf_permute {
+    size_t size;
+    const void *const *src;
+    void *const *dst;
+    // How many blocks there are, and the five dimensions of one.
+    struct kvf_geometry geometry;
+    // Each is a KVF_FORM_*.
+    uint32_t src_form;
+    uint32_t dst_form;
+    // A KVF_DTYPE_*.
+    uint32_t dtype;
+    // Must be 0.
+    uint32_t reserved;
+} kvf_permute;
 
 typedef struct kvf_agent_options {
     size_t size;
@@ -1010,6 +1092,80 @@ kvf_status kvf_blocks_checksum(const struct kvf_context *context,
                                void *stream,
                                uint64_t *checksums,
                                struct kvf_error **error);
+
+// Copies between raw pointers. `kind` is a KVF_KIND_*. NULLs, overlap, a wrong direction and a range
+// that leaves its allocation are refused. The memory must stay valid until the transfer ends.
+//
+// In this call and the five after it, a NULL `transfer` makes the call wait for the end, and zero
+// bytes succeeds without touching the driver, even with NULL memory or a NULL stream.
+kvf_status kvf_bytes_copy(const struct kvf_context *context,
+                          const void *src,
+                          void *dst,
+                          uint64_t size,
+                          uint32_t kind,
+                          uint32_t order,
+                          void *stream,
+                          const struct kvf_transfer_options *options,
+                          struct kvf_transfer **transfer,
+                          struct kvf_error **error);
+
+// Sets `size` bytes of system, pinned or device memory to `value`.
+kvf_status kvf_bytes_memset(const struct kvf_context *context,
+                            void *dst,
+                            uint8_t value,
+                            uint64_t size,
+                            uint32_t order,
+                            void *stream,
+                            const struct kvf_transfer_options *options,
+                            struct kvf_transfer **transfer,
+                            struct kvf_error **error);
+
+// Copies between buffers of any tiers, which the transfer keeps alive.
+kvf_status kvf_buffer_copy(const struct kvf_context *context,
+                           const struct kvf_buffer *src,
+                           uint64_t src_offset,
+                           const struct kvf_buffer *dst,
+                           uint64_t dst_offset,
+                           uint64_t size,
+                           uint32_t order,
+                           void *stream,
+                           const struct kvf_transfer_options *options,
+                           struct kvf_transfer **transfer,
+                           struct kvf_error **error);
+
+// Sets `size` bytes of a buffer of any tier to `value`.
+kvf_status kvf_buffer_memset(const struct kvf_context *context,
+                             const struct kvf_buffer *dst,
+                             uint64_t dst_offset,
+                             uint8_t value,
+                             uint64_t size,
+                             uint32_t order,
+                             void *stream,
+                             const struct kvf_transfer_options *options,
+                             struct kvf_transfer **transfer,
+                             struct kvf_error **error);
+
+// Queues a batch on `stream`. Its copies run in any order. Each pair from host arrays is checked as
+// kvf_bytes_copy checks it, and no destination may overlap another pair.
+kvf_status kvf_batch_copy(const struct kvf_context *context,
+                          const struct kvf_batch *batch,
+                          void *stream,
+                          const struct kvf_transfer_options *options,
+                          struct kvf_transfer **transfer,
+                          struct kvf_error **error);
+
+// Converts blocks from one form to another with one kernel on `stream`, and allocates no GPU or pinned
+// memory. The kernel reads the tables in stream order, so they must stay valid until the transfer
+// ends, and their entries are not checked. No destination may overlap another, or a source.
+kvf_status kvf_blocks_permute(const struct kvf_context *context,
+                              const struct kvf_permute *permute,
+                              void *stream,
+                              const struct kvf_transfer_options *options,
+                              struct kvf_transfer **transfer,
+                              struct kvf_error **error);
+
+// Rounds `size` up to a multiple of 16 bytes, the kernels' widest access, or reports overflow.
+kvf_status kvf_bytes_round_up(uint64_t size, uint64_t *rounded, struct kvf_error **error);
 
 // Allocates a zeroed cache in system or pinned memory that can be exported with no agent.
 kvf_status kvf_cache_allocate_shared(const struct kvf_context *context,

@@ -113,8 +113,8 @@ fn every_pair_matches_the_oracle_on_both_code_paths() {
 fn the_oracle_agrees_with_the_half_crate() {
     let (f16, bf16) = (Oracle::new(F16), Oracle::new(BF16));
     for value in samples(F32).into_iter().map(f32::from_bits).filter(|value| !value.is_nan()) {
-        assert_eq!(f16.encode(value), half::f16::from_f32(value).to_bits().into(), "{value:e}");
-        assert_eq!(bf16.encode(value), half::bf16::from_f32(value).to_bits().into(), "{value:e}");
+        assert_eq!(f16.encode(value), u32::from(half::f16::from_f32(value).to_bits()), "{value:e}");
+        assert_eq!(bf16.encode(value), u32::from(half::bf16::from_f32(value).to_bits()), "{value:e}");
     }
 }
 
