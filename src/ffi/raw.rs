@@ -11,7 +11,7 @@ use super::error::{guard, kvf_error};
 use super::layout::kvf_geometry;
 use super::transfer::{kvf_transfer, kvf_transfer_options, start};
 use crate::error::{Result, require};
-use crate::raw::{BlockTables, Pairs, round_up_16};
+use crate::raw::{BatchMode, BlockForm, BlockTables, CopyKind, Pairs, round_up_16};
 use crate::{Context, Geometry, Order, Transfer, TransferOptions};
 
 /// The copy goes whichever way its pointers say.
@@ -92,6 +92,24 @@ pub struct kvf_permute {
 
 // SAFETY: it starts with its size, and holds only numbers and nullable pointers.
 unsafe impl Growable for kvf_permute {}
+
+// cbindgen needs literals, so the compiler checks them against the Rust values.
+const _: () = {
+    assert!(KVF_KIND_INFERRED == CopyKind::Inferred as u32);
+    assert!(KVF_KIND_HOST_TO_DEVICE == CopyKind::HostToDevice as u32);
+    assert!(KVF_KIND_DEVICE_TO_HOST == CopyKind::DeviceToHost as u32);
+    assert!(KVF_KIND_DEVICE_TO_DEVICE == CopyKind::DeviceToDevice as u32);
+    assert!(KVF_BATCH_MODE_AUTO == BatchMode::Auto as u32);
+    assert!(KVF_BATCH_MODE_BATCH_OR_SINGLE == BatchMode::BatchOrSingle as u32);
+    assert!(KVF_BATCH_MODE_SINGLE == BatchMode::Single as u32);
+    assert!(KVF_BATCH_MODE_BATCH_ONLY == BatchMode::BatchOnly as u32);
+    assert!(KVF_BATCH_MODE_KERNEL == BatchMode::Kernel as u32);
+    assert!(KVF_FORM_NHD_STACK == BlockForm::NhdStack as u32);
+    assert!(KVF_FORM_HND_STACK == BlockForm::HndStack as u32);
+    assert!(KVF_FORM_UNIVERSAL == BlockForm::Universal as u32);
+    assert!(KVF_FORM_NHD_OPERATIONAL == BlockForm::NhdOperational as u32);
+    assert!(KVF_FORM_HND_OPERATIONAL == BlockForm::HndOperational as u32);
+};
 
 /// As [`start`], except that an `empty` request is done whatever its stream, and that a NULL `transfer` means a wait.
 ///
