@@ -99,6 +99,21 @@ KVF_BLOCK_DAMAGED = 4
 KVF_PATTERN_CONSTANT = 1
 KVF_PATTERN_SEQUENCE = 2
 KVF_PATTERN_RANDOM = 3
+KVF_KIND_INFERRED = 0
+KVF_KIND_HOST_TO_DEVICE = 1
+KVF_KIND_DEVICE_TO_HOST = 2
+KVF_KIND_DEVICE_TO_DEVICE = 3
+KVF_BATCH_MODE_AUTO = 0
+KVF_BATCH_MODE_BATCH_OR_SINGLE = 1
+KVF_BATCH_MODE_SINGLE = 2
+KVF_BATCH_MODE_BATCH_ONLY = 3
+KVF_BATCH_MODE_KERNEL = 4
+KVF_BATCH_ON_DEVICE = 1
+KVF_FORM_NHD_STACK = 1
+KVF_FORM_HND_STACK = 2
+KVF_FORM_UNIVERSAL = 3
+KVF_FORM_NHD_OPERATIONAL = 4
+KVF_FORM_HND_OPERATIONAL = 5
 KVF_ACCESS_READ_ONLY = 1
 KVF_ACCESS_WRITABLE = 2
 KVF_MAX_MESSAGE_BYTES = 1024
@@ -351,6 +366,34 @@ class kvf_transfer_options(c.Structure):
     ]
 
 
+class kvf_batch(c.Structure):
+    _fields_ = [
+        ("size", c.c_size_t),
+        ("src", c.c_void_p),
+        ("dst", c.c_void_p),
+        ("sizes", c.c_void_p),
+        ("pair_size", c.c_uint64),
+        ("count", c.c_uint64),
+        ("mode", c.c_uint32),
+        ("kind", c.c_uint32),
+        ("flags", c.c_uint32),
+        ("reserved", c.c_uint32),
+    ]
+
+
+class kvf_permute(c.Structure):
+    _fields_ = [
+        ("size", c.c_size_t),
+        ("src", c.c_void_p),
+        ("dst", c.c_void_p),
+        ("geometry", kvf_geometry),
+        ("src_form", c.c_uint32),
+        ("dst_form", c.c_uint32),
+        ("dtype", c.c_uint32),
+        ("reserved", c.c_uint32),
+    ]
+
+
 class kvf_agent_options(c.Structure):
     _fields_ = [
         ("size", c.c_size_t),
@@ -482,6 +525,61 @@ FUNCTIONS: dict[str, list[Any]] = {
         c.c_void_p,
     ],
     "kvf_blocks_checksum": [c.c_int32, c.c_void_p, c.c_void_p, c.c_uint32, c.c_void_p, c.c_void_p, c.c_void_p],
+    "kvf_bytes_copy": [
+        c.c_int32,
+        c.c_void_p,
+        c.c_void_p,
+        c.c_void_p,
+        c.c_uint64,
+        c.c_uint32,
+        c.c_uint32,
+        c.c_void_p,
+        c.c_void_p,
+        c.c_void_p,
+        c.c_void_p,
+    ],
+    "kvf_bytes_memset": [
+        c.c_int32,
+        c.c_void_p,
+        c.c_void_p,
+        c.c_uint8,
+        c.c_uint64,
+        c.c_uint32,
+        c.c_void_p,
+        c.c_void_p,
+        c.c_void_p,
+        c.c_void_p,
+    ],
+    "kvf_buffer_copy": [
+        c.c_int32,
+        c.c_void_p,
+        c.c_void_p,
+        c.c_uint64,
+        c.c_void_p,
+        c.c_uint64,
+        c.c_uint64,
+        c.c_uint32,
+        c.c_void_p,
+        c.c_void_p,
+        c.c_void_p,
+        c.c_void_p,
+    ],
+    "kvf_buffer_memset": [
+        c.c_int32,
+        c.c_void_p,
+        c.c_void_p,
+        c.c_uint64,
+        c.c_uint8,
+        c.c_uint64,
+        c.c_uint32,
+        c.c_void_p,
+        c.c_void_p,
+        c.c_void_p,
+        c.c_void_p,
+    ],
+    "kvf_batch_copy": [c.c_int32, c.c_void_p, c.c_void_p, c.c_void_p, c.c_void_p, c.c_void_p, c.c_void_p],
+    "kvf_blocks_permute": [c.c_int32, c.c_void_p, c.c_void_p, c.c_void_p, c.c_void_p, c.c_void_p, c.c_void_p],
+    "kvf_bytes_round_up": [c.c_int32, c.c_uint64, c.c_void_p, c.c_void_p],
     "kvf_cache_allocate_shared": [c.c_int32, c.c_void_p, c.c_void_p, c.c_uint32, c.c_void_p, c.c_void_p],
     "kvf_cache_export": [c.c_int32, c.c_void_p, c.c_void_p, c.c_uint32, c.c_void_p, c.c_void_p],
     "kvf_export_bytes": [c.c_void_p, c.c_void_p, c.c_void_p],
