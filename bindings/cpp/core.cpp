@@ -99,7 +99,8 @@ TEST(ids_come_from_any_range) {
     const auto context = host_context();
     const int32_t narrow[] = {1, 2};
     const int64_t wide[] = {1, 2};
-    const kf::Ids forms[] = {{1, 2}, narrow, std::vector<int64_t>{1, 2}, std::list<uint16_t>{1, 2},
+    size_t one = 1;
+    const kf::Ids forms[] = {{1, 2}, {one, one + 1}, narrow, std::vector<int64_t>{1, 2}, std::list<uint16_t>{1, 2},
                              std::array<size_t, 2>{1, 2}, kf::Ids::sequence(1, 2), kf::Ids::view(narrow, 2),
                              kf::Ids::view(wide, 2)};
     for (const kf::Ids &ids : forms) {
@@ -183,4 +184,16 @@ TEST(a_logger_hears_lines_and_is_destroyed) {
         RUN(context.fill(host.cache.blocks({0}), kf::Pattern::random(1), {}, labelled));
     }
     CHECK(lines.wait_for(30s) == std::future_status::ready && lines.get().find("my fill") != std::string::npos);
+}
+
+TEST(raw_copies) {
+    const auto context = host_context();
+    char text[] = "........";
+    const auto buffer = OK(context.borrow(text, 8));
+    RUN(kf::copy_bytes(context, "ab", text, 2));
+    RUN(kf::set_bytes(context, text + 2, 'c', 1));
+    RUN(kf::copy_bytes(context, {buffer, 1}, {buffer, 4}, 2));
+    RUN(kf::set_bytes(context, {buffer, 7}, 'd', 1));
+    CHECK(std::string(text) == "abc.bc.d" && OK(kf::round_up(17)) == 32);
+    FAILS(invalid_argument, "", kf::round_up(UINT64_MAX));
 }

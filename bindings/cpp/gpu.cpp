@@ -40,3 +40,31 @@ TEST(streams_order_copies_with_device_ids) {
     CHECK(dst.block(0) == src.block(2) && dst.block(1) == src.block(0));
     CHECK(error_of([&] { return kf::Event::open(context, event.bytes().substr(1)); }));
 }
+
+TEST(batches_and_permutes) {
+    if (!have_gpu()) return;
+    const auto context = OK(kf::Context::create(0));
+    constexpr uint64_t bytes = 2 * block_elements;
+    const auto host = OK(context.allocate(2 * bytes, kf::Tier::pinned)), table = OK(context.allocate(16, kf::Tier::pinned));
+    const auto device = OK(context.allocate(bytes, kf::Tier::device));
+    uint16_t *const values = host_pointer<uint16_t>(host);
+    std::iota(values, values + block_elements, uint16_t(0));
+    char *const on_gpu = static_cast<char *>(OK(device.info()).pointer);
+
+    const void *const sources[] = {values, values + 16};
+    void *const destinations[] = {on_gpu, on_gpu + 32};
+    const uint64_t sizes[] = {32, bytes - 32};
+    kf::Batch batch{sources, destinations, 2, 0, sizes, kf::BatchMode::single, kf::Kind::device_to_host};
+    FAILS(invalid_argument, "", kf::copy_batch(context, batch, kf::legacy_stream));
+    batch.kind = kf::Kind::host_to_device;
+    RUN(kf::copy_batch(context, batch, kf::legacy_stream));
+
+    void **const pointers = host_pointer<void *>(table);
+    pointers[0] = on_gpu, pointers[1] = values + block_elements;
+    kf::Geometry one = geometry;
+    one.blocks = 1;
+    RUN(kf::permute(context, {pointers, kf::Form::nhd_operational, pointers + 1, kf::Form::universal, kf::Dtype::u16, one},
+                    kf::legacy_stream));
+    for (size_t at = 0; at < block_elements; at++)
+        CHECK(values[block_elements + at] == at / 8 % 16 * 16 + at / 128 * 8 + at % 8);
+}

@@ -105,3 +105,17 @@ func TestACastTakesItsScale(t *testing.T) {
 	cast.Route = RouteRing
 	fails(t, errorOf(ferry.Submit([]Copy{cast}, now, nil)), ErrUnsupported, "")
 }
+
+func TestRawCopies(t *testing.T) {
+	ferry := hostContext(t)
+	text := []byte("ab......")
+	buffer := closeLater(t, must(ferry.BorrowBytes(text, nil)))
+	address := must(buffer.Info()).Address
+	run(ferry.CopyBytes(address, address+2, 1, Inferred, now, nil))
+	run(ferry.SetBytes(address+3, 'c', 1, now, nil))
+	run(ferry.CopyBuffer(buffer.At(1), buffer.At(4), 2, now, nil))
+	run(ferry.SetBuffer(buffer.At(7), 'd', 1, now, nil))
+	equal(t, string(text), "abacba.d")
+	equal(t, must(RoundUp(17)), 32)
+	fails(t, errorOf(ferry.CopyBatch(Batch{Src: []Address{address}}, LegacyStream, nil)), ErrInvalidArgument, "0 destinations")
+}

@@ -56,6 +56,29 @@ func TestStreamsOrderCopiesWithDeviceIDs(t *testing.T) {
 	equal(t, errorOf(ferry.ImportEvent(must(event.Bytes())[1:])) != nil, true)
 }
 
+func TestBatchesAndPermutes(t *testing.T) {
+	ferry := gpuContext(t)
+	source, _ := pinned(t, ferry, newHostCache(t, ferry, nhd, true).block(0))
+	result, values := pinned(t, ferry, make([]byte, blockBytes))
+	buffer := closeLater(t, must(ferry.AllocateBuffer(blockBytes, TierDevice, nil)))
+	fails(t, errorOf(buffer.Bytes()), ErrInvalidArgument, "device memory")
+	device := must(buffer.Info()).Address
+
+	batch := Batch{Src: []Address{source, source + 32}, Dst: []Address{device, device + 32}, Sizes: []uint64{32, 224}, Kind: DeviceToHost}
+	fails(t, errorOf(ferry.CopyBatch(batch, LegacyStream, nil)), ErrInvalidArgument, "")
+	batch.Kind = HostToDevice
+	run(ferry.CopyBatch(batch, LegacyStream, nil))
+	table := pinnedWords(t, ferry, source+256, device+256, device, result)
+	run(ferry.CopyBatch(Batch{Tables: &BatchTables{Src: table, Dst: table + 8, Count: 1}, PairSize: 256}, LegacyStream, nil))
+
+	one := geometry
+	one.Blocks = 1
+	run(ferry.Permute(Permute{table + 16, table + 24, FormNHDOperational, FormUniversal, U16, one}, LegacyStream, nil))
+	for at := range blockBytes / 2 {
+		equal(t, element(values, at), 1+at/8%16*16+at/128*8+at%8)
+	}
+}
+
 // Streams 1 and 2 are not addresses, so the runtime would abort if it met one as a pointer in a stack
 // that it was moving. Each depth here grows the stack at another point of the call.
 func TestADefaultStreamSurvivesStackGrowth(t *testing.T) {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"os"
+	"os/exec"
 	"runtime"
 	"runtime/pprof"
 	"strings"
@@ -168,5 +169,19 @@ func TestCloseMayRaceWithUse(t *testing.T) {
 		time.Sleep(100 * time.Microsecond)
 		check(errors.Join(host.Close(), ferry.Close()))
 		users.Wait()
+	}
+}
+
+func TestAPanicInACallbackEndsTheProgram(t *testing.T) {
+	if os.Getenv("KVFERRY_TEST_CHILD") != "" {
+		defer func() { recover() }()
+		options := &BorrowOptions{Release: func() { panic("in the callback") }}
+		must(hostContext(t).BorrowBytes(make([]byte, 16), options)).Close()
+		return
+	}
+	child := exec.Command(must(os.Executable()), "-test.run="+t.Name())
+	child.Env = append(os.Environ(), "KVFERRY_TEST_CHILD=1")
+	if output, err := child.CombinedOutput(); err == nil || !strings.Contains(string(output), "panic: in the callback") {
+		t.Fatalf("the child ended with %v: %s", err, output)
 	}
 }

@@ -15,6 +15,8 @@ class Ids {
 public:
     Ids() = default;
     Ids(std::initializer_list<int64_t> ids) : owned_(ids) {}
+    template <class Id, class = std::enable_if_t<std::is_integral_v<Id>>>
+    Ids(std::initializer_list<Id> ids) : owned_(ids.begin(), ids.end()) {}
     Ids(std::vector<int64_t> &&ids) noexcept : owned_(std::move(ids)) {}
 
     /// From any range of integers.
