@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 
 use super::descriptor::{Served, Span};
 use super::nixl::{Direction, Move, Peer, Place, Request};
-use super::session::{Notification, Session};
+use super::session::{Notification, Session, stop_if};
 use crate::error::{Error, Result, error, require};
 use crate::exec::Engine;
 use crate::{Buffer, Cache, Tier};
@@ -24,8 +24,6 @@ const MAIL_INTERVAL: Duration = Duration::from_millis(1);
 /// How long a request may take before a cancel abandons it. Its process may exit next, and UCX can abort a peer whose
 /// TCP connection is reset in the middle of a reply.
 const CANCEL_GRACE: Duration = Duration::from_millis(500);
-/// A waiting thread sleeps an eighth of what it has waited, within these bounds (`remote`).
-const NAPS: [Duration; 2] = [Duration::from_micros(20), Duration::from_millis(2)];
 
 /// Options of an agent.
 #[derive(Clone, Copy, Debug, Default)]
@@ -135,7 +133,7 @@ impl Agent {
     ) -> Result<Slot<'_>> {
         let (session, start) = (self.session()?, Instant::now());
         while let Some(deadline) = self.reap(session, peer) {
-            nap(session, start, deadline, cancelled)?;
+            session.nap(start, deadline, cancelled)?;
         }
         let mut idle = self.0.idle.lock();
         let found = idle.iter().rposition(|slot| slot.tier() == tier).map(|at| idle.remove(at));
@@ -170,21 +168,6 @@ impl fmt::Debug for Agent {
     }
 }
 
-fn stop_if(cancelled: &dyn Fn() -> bool) -> Result<()> {
-    if cancelled() { Err(error!(Cancelled, "the transfer was cancelled")) } else { Ok(()) }
-}
-
-/// One pause in a wait that began at `start`, or the reason to give up.
-fn nap(session: &Session, start: Instant, deadline: Instant, cancelled: &dyn Fn() -> bool) -> Result<()> {
-    let now = Instant::now();
-    stop_if(cancelled)?;
-    if now >= deadline {
-        return Err(session.silence());
-    }
-    std::thread::sleep(((now - start) / 8).clamp(NAPS[0], NAPS[1]));
-    Ok(())
-}
-
 /// Staging that one piece holds. The network never touches the caller's memory, so a piece can always give up.
 pub(super) struct Slot<'a> {
     agent: &'a Agent,
@@ -208,16 +191,10 @@ impl Slot<'_> {
         assert!(moves.iter().all(|each| own.contains(Span { start: each.local, ..each.remote })));
         // SAFETY: the bytes are this slot's, and it is not handed on while the request is in flight.
         let request = unsafe { session.nixl().post(&self.peer, way, place, moves) }?;
-        let deadline = start + session.timeout;
-        self.in_flight = Some((request, deadline));
-        loop {
-            let outcome = session.nixl().poll(request);
-            if let Some(outcome) = outcome {
-                self.in_flight = None;
-                return outcome.map(|()| self);
-            }
-            nap(session, start, deadline, &|| cancelled() && start.elapsed() > CANCEL_GRACE)?;
-        }
+        self.in_flight = Some((request, start + session.timeout));
+        let outcome = session.finish(request, start, &|| cancelled() && start.elapsed() > CANCEL_GRACE)?;
+        self.in_flight = None;
+        outcome.map(|()| self)
     }
 }
 

@@ -29,6 +29,7 @@ mod files;
 mod link;
 mod nixl;
 mod pieces;
+mod plain;
 mod pools;
 mod session;
 mod task;
@@ -41,6 +42,7 @@ use descriptor::{CacheDescriptor, Descriptor, Memory, Part, Span};
 pub use event::SharedEvent;
 use files::Lease;
 pub use link::notify;
+pub use plain::plain_read;
 pub use pools::allocate_shared;
 pub use session::{MAX_MESSAGE_BYTES, Notification};
 

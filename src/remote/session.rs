@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::descriptor::Span;
-use super::nixl::{Nixl, Peer, Place};
+use super::nixl::{Nixl, Peer, Place, Request};
 use crate::error::{Error, Result, error};
 
 /// The first byte of each NIXL notification that we send.
@@ -30,6 +30,8 @@ mod tag {
 
 /// The most bytes in a notification.
 pub const MAX_MESSAGE_BYTES: usize = 1024;
+/// A waiting thread sleeps an eighth of what it has waited, within these bounds (`remote`).
+const NAPS: [Duration; 2] = [Duration::from_micros(20), Duration::from_millis(2)];
 const NAME_BYTES: usize = 32;
 /// Notifications that nobody receives must not fill the memory.
 const MAX_UNREAD: usize = 1 << 16;
@@ -165,8 +167,29 @@ impl Session {
         attempt().or_else(|_| attempt())
     }
 
+    /// Waits for a request that was posted at `start`. The outer error leaves it in flight; the inner is its outcome.
+    pub fn finish(&self, request: Request, start: Instant, cancelled: &dyn Fn() -> bool) -> Result<Result<()>> {
+        loop {
+            if let Some(outcome) = self.nixl().poll(request) {
+                return Ok(outcome);
+            }
+            self.nap(start, start + self.timeout, cancelled)?;
+        }
+    }
+
+    /// One pause in a wait that began at `start`, or the reason to give up.
+    pub fn nap(&self, start: Instant, deadline: Instant, cancelled: &dyn Fn() -> bool) -> Result<()> {
+        let now = Instant::now();
+        stop_if(cancelled)?;
+        if now >= deadline {
+            return Err(self.silence());
+        }
+        std::thread::sleep(((now - start) / 8).clamp(NAPS[0], NAPS[1]));
+        Ok(())
+    }
+
     /// The error for a peer that has said nothing for the whole timeout.
-    pub fn silence(&self) -> Error {
+    fn silence(&self) -> Error {
         error!(
             Remote,
             "the peer has not answered in {:?}, the agent's timeout; it may be stopped or cut off", self.timeout
@@ -220,6 +243,10 @@ impl Session {
             self.news.notify_all();
         }
     }
+}
+
+pub(super) fn stop_if(cancelled: &dyn Fn() -> bool) -> Result<()> {
+    if cancelled() { Err(error!(Cancelled, "the transfer was cancelled")) } else { Ok(()) }
 }
 
 /// `spans` in order, with those that overlap joined. Neighbours stay apart: they may be separate allocations.
