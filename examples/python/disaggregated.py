@@ -41,9 +41,9 @@ def shard(rank: int, device: str, channel: Connection) -> None:
         heads, pages = heads_of(rank, geometry.heads), pages_for(geometry.tokens)
         paged = kf.allocate("universal", like=prefill, blocks=len(pages) + 1, tokens=PAGE_TOKENS, heads=len(heads))
         transfer = kf.copy(prefill, paged, [0], pages, src_heads=heads, dst_tokens=range(geometry.tokens))
-        prefill.notify(f"rank {rank} has heads {heads.start} to {heads.stop - 1}".encode(), after=transfer)
+        kf.notify(prefill, f"rank {rank} has heads {heads.start} to {heads.stop - 1}".encode(), after=transfer)
         transfer.wait()
-        channel.send_bytes(paged.export(agent).data)
+        channel.send_bytes(kf.export_cache(paged, agent=agent).data)
         channel.recv_bytes()
 
 
@@ -81,7 +81,7 @@ def main() -> int:
 
     spawn, channels, processes = multiprocessing.get_context("spawn"), [], []
     with kf.Agent(arguments.device) as agent:
-        descriptor = kf.wrap(kv, TRANSFORMERS).export(agent).data
+        descriptor = kf.export_cache(kf.wrap(kv, TRANSFORMERS), agent=agent).data
         for rank in range(RANKS):
             ours, theirs = spawn.Pipe()
             processes.append(spawn.Process(target=shard, args=(rank, arguments.device, theirs), daemon=True))
