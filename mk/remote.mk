@@ -1,10 +1,13 @@
 # Transfers between processes. `make test-rust` skips what needs NIXL; this target installs it.
 
-TEST_TARGETS += test-remote
+TEST_TARGETS += test-remote test-remote-example
 
 test-remote: simgpu ## Install NIXL, and run real processes over loopback
 	scripts/with nixl -- $(CARGO) test --lib remote::session
 	scripts/with nixl -- $(ON_SIMGPU) $(CARGO) test --test remote
+
+test-remote-example: stage ## Prefill a real model in one process, and fetch its heads from two others
+	$(WITH_KVFERRY) scripts/with torch nixl -- python examples/python/disaggregated.py
 
 BUNDLE_TARGETS += bundle-processes
 

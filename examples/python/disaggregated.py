@@ -14,10 +14,6 @@ from typing import Any
 
 import kvferry as kf
 
-PROMPT = (
-    "The ferry left the harbour at dawn, loaded with cars, crates of fruit and a few sleepy passengers. "
-    "By the time it reached the island,"
-)
 TRANSFORMERS = "layer kv block head token dim"
 PAGE_TOKENS = 16
 RANKS = 2
@@ -49,13 +45,14 @@ def shard(rank: int, device: str, channel: Connection) -> None:
 
 def next_tokens(model: Any, kv: Any, token: Any, count: int) -> list[int]:
     """Decodes greedily from `token`, after the tokens whose keys and values are in `kv`."""
+    from model import forward
     from transformers import DynamicCache
 
     past, tokens = DynamicCache(), []
     for layer, (keys, values) in enumerate(kv):
         past.update(keys.clone(), values.clone(), layer)
     for _ in range(count):
-        token = model(token, past_key_values=past).logits[:, -1:].argmax(-1)
+        token = forward(model, token, past)[0].argmax(-1, keepdim=True)
         tokens.append(int(token))
     return tokens
 
@@ -68,14 +65,14 @@ def main() -> int:
 
     # Only this process needs them, and the ranks import this file again.
     import torch
+    from model import PROMPT, forward
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    torch.set_grad_enabled(False)
     tokenizer = AutoTokenizer.from_pretrained(arguments.model)
     model = AutoModelForCausalLM.from_pretrained(arguments.model)
     prompt = tokenizer(PROMPT, return_tensors="pt").input_ids
-    kv = [[layer.keys, layer.values] for layer in model(prompt[:, :-1], use_cache=True).past_key_values.layers]
-    kv = [[tensor.contiguous() for tensor in pair] for pair in kv]
+    _, past = forward(model, prompt[:, :-1])
+    kv = [[layer.keys, layer.values] for layer in past.layers]
     joined = [[torch.zeros_like(tensor) for tensor in pair] for pair in kv]
     _, heads, tokens, _ = kv[0][0].shape
 

@@ -86,8 +86,8 @@ impl Store for Link {
 
 /// Sends `message` to the agent that exported `cache`, which gets it from [`Agent::receive`].
 ///
-/// With a transfer, it is sent when that ends, however it does, and says whether everything arrived. The call
-/// waits for that, and nothing acknowledges the message.
+/// With a transfer, it is sent when that ends, however it does, and says whether everything arrived. The call does
+/// not wait, and nothing acknowledges the message.
 pub fn notify(cache: &Cache, after: Option<&Transfer>, message: &[u8]) -> Result<()> {
     let link = cache.store_as::<Link>().ok_or_else(|| {
         error!(
@@ -98,6 +98,11 @@ pub fn notify(cache: &Cache, after: Option<&Transfer>, message: &[u8]) -> Result
     })?;
     let count = message.len();
     require!(count <= MAX_MESSAGE_BYTES, "the message has {count} bytes, but the limit is {MAX_MESSAGE_BYTES}");
-    let arrived = after.is_none_or(|transfer| transfer.wait(None).is_ok());
-    link.agent.session()?.notify(&link.peer, arrived, message)
+    let message = message.to_vec();
+    let send = move |arrived| link.agent.session()?.notify(&link.peer, arrived, &message);
+    match after {
+        // A peer that cannot be told has failed the transfer too, or will fail the next.
+        Some(transfer) => transfer.on_end(Box::new(move |arrived| _ = send(arrived))),
+        None => send(true),
+    }
 }

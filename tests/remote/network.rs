@@ -142,7 +142,6 @@ fn two_agents_import_from_each_other_more_than_once() {
 }
 
 #[test]
-#[ignore = "notify still waits for the end"]
 fn a_notification_follows_its_transfer_and_says_how_it_ended() {
     let Some(agent) = agent(None) else { return };
     let (context, peer, far) = (host(), Peer::start(), Shape::small(LAYOUTS[0], 4));

@@ -5,9 +5,8 @@ import socket
 import subprocess
 import sys
 
-import torch
-
 import kvferry as kf
+import torch
 
 AXES = "layer kv block token head dim"
 SHAPE = (3, 2, 256, 16, 8, 128)
