@@ -1,12 +1,13 @@
 """Copies between caches."""
 
+from array import array
 from collections.abc import Iterable
 from ctypes import addressof, byref, sizeof
 from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
 from . import _abi as abi
 from ._context import Context
-from ._library import describe, lib
+from ._library import describe, lib, sized
 from ._memory import Cache
 from ._side import Ids, pack, select
 from ._streams import Order, Stream
@@ -92,6 +93,42 @@ class Copy:
         return f"<kvferry.Copy from {self._caches[0]!r} to {self._count} ids of {self._caches[1]!r}>"
 
 
+class _Form:
+    """The structs of a copy of whole blocks. Refilling them costs less than making them: see python_overhead."""
+
+    __slots__ = ("arguments", "dst", "kept", "src")
+    kept: tuple[object, ...]
+
+    def __init__(self) -> None:
+        self.src, self.dst = (sized(abi.kvf_side, id_dtype=abi.KVF_DTYPE_I64) for _ in range(2))
+        self.arguments = byref(abi.kvf_copy(_SIZE, addressof(self.src), addressof(self.dst))), 1
+
+
+# Those not in use. There are as many as there have been calls at once.
+_forms: list[_Form] = []
+
+
+def _fill_form(src: Cache, dst: Cache, src_blocks: Ids, dst_blocks: Ids) -> _Form | None:
+    """Serves lists of ids into open caches. Anything else is left to `_pack`, which also says what is wrong."""
+    if not (type(src_blocks) is type(dst_blocks) is list and isinstance(src, Cache) and isinstance(dst, Cache)):
+        return None
+    src_raw, dst_raw = src._raw, dst._raw
+    if src_raw is None or dst_raw is None:
+        return None
+    try:
+        src_ids, dst_ids = array("q", src_blocks), array("q", dst_blocks)
+        form = _forms.pop()
+    except IndexError:
+        form = _Form()
+    except (TypeError, OverflowError):
+        return None
+    source, target, form.kept = form.src, form.dst, (src_raw, dst_raw, src_ids, dst_ids)
+    source.cache, target.cache = src_raw.value, dst_raw.value
+    source.ids, source.id_count = src_ids.buffer_info()
+    target.ids, target.id_count = dst_ids.buffer_info()
+    return form
+
+
 def copy(
     src: Cache,
     dst: Cache,
@@ -111,6 +148,16 @@ def copy(
 
     It takes the options of `Copy`, such as `src_layers=range(0, 8)`, and those of `submit`, such as `stream=`.
     """
+    form = None if options else _fill_form(src, dst, src_blocks, dst_blocks)
+    if form is not None:
+        try:
+            return start(
+                _submit, form.arguments, (src, dst), (len(dst_blocks),), None, (0,),
+                stream, order, context, priority, held, nonblocking, label,
+            )  # fmt: skip
+        finally:
+            form.kept = ()
+            _forms.append(form)
     kept: list[object] = []
     lent: list[object] = []
     packed, count = _pack(src, dst, src_blocks, dst_blocks, options, kept, lent)

@@ -1,6 +1,5 @@
 """One side of a copy: a cache, ids into it, and the ranges that take part."""
 
-from array import array
 from ctypes import addressof, sizeof
 from typing import Any
 
@@ -23,15 +22,8 @@ def pack(
     cache: Cache, ids: Ids, prefix: str, kept: list[object], lent: list[object], noun: str = "blocks"
 ) -> abi.kvf_side:
     """Makes a kvf_side. What it points to goes into `kept`, or into `lent` if it is still read after the call."""
-    raw = cache._raw if isinstance(cache, Cache) else None
-    if raw is None:
-        raw = raw_of(cache, prefix.rstrip("_") or "cache", Cache)
-    if type(ids) is list:
-        try:
-            packed = array("q", ids)
-        except (TypeError, OverflowError):
-            packed = numbers(ids, prefix + noun, "q")
-    elif is_array(ids):
+    raw = raw_of(cache, prefix.rstrip("_") or "cache", Cache)
+    if is_array(ids):
         view = view_of(ids, prefix + noun)
         usable = len(view.shape) == 1 and view.dtype in ("I32", "I64") and view.is_contiguous()
         if usable and view.shape[0]:

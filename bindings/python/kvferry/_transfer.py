@@ -252,7 +252,7 @@ def start(
     transfer._unready = unready = set(stages) if held else None
     transfer._hold = _Hold(raw, owners, unready or set()) if owners else None
     error = c_void_p()
-    if function(context._open(), *arguments, code, pointer, options, byref(raw), byref(error)):
+    if function(context._raw or context._open(), *arguments, code, pointer, options, byref(raw), byref(error)):
         raise take_error(error)
     if held:
         held_transfers[id(transfer)] = transfer
