@@ -9,7 +9,7 @@ target_link_libraries(first kvferry::kvferry)
 
 # Only the example's own engine needs the toolkit.
 find_package(CUDAToolkit)
-if(CUDAToolkit_FOUND)
+if(TARGET CUDA::cuda_driver)
   find_package(Threads REQUIRED)
   add_executable(server server.cpp)
   target_link_libraries(server kvferry::kvferry CUDA::cuda_driver Threads::Threads)
