@@ -1,7 +1,6 @@
 """Casts against PyTorch: every 8- and 16-bit value and sampled F32 values, on the CPU and on the GPU."""
 
 import itertools
-import os
 
 import kvferry as kf
 import pytest
@@ -30,17 +29,6 @@ def samples(name):
     return torch.cat([edges.flatten(), noise]).to(torch.int32).view(torch.float32)
 
 
-@pytest.fixture(params=["system", "device"])
-def tier(request):
-    try:
-        kf.allocate("block dim", dtype="U8", blocks=1, dim=1, tier=request.param)
-    except kf.NoGpuError as error:
-        if os.environ.get("KVFERRY_REQUIRE_GPU") == "1":
-            raise
-        pytest.skip(str(error))
-    return request.param
-
-
 def cast(values, source, target, scale, tier):
     """The bits of the result. With the source on the GPU, the cast runs there."""
     out = torch.full(values.shape, 0x55, dtype=BITS[DTYPES[target].itemsize])
@@ -51,6 +39,7 @@ def cast(values, source, target, scale, tier):
     return out
 
 
+@pytest.mark.parametrize("tier", ["system", pytest.param("device", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(("source", "target"), list(itertools.permutations(DTYPES, 2)))
 def test_casts_equal_pytorchs_but_for_saturation_and_nan_payloads(source, target, tier):
     values, dtype = samples(source), DTYPES[target]
