@@ -27,7 +27,8 @@ macro_rules! raw {
         // SAFETY: each use spells the signature in the driver's header, and passes live handles and memory.
         unsafe {
             let name = stringify!($name);
-            $crate::common::driver::symbol::<unsafe extern "C" fn($($type),*) -> $result>(name).expect(name)($($value),*)
+            let function = $crate::common::driver::symbol::<unsafe extern "C" fn($($type),*) -> $result>(name);
+            function.expect(name)($($value),*)
         }
     }};
 }

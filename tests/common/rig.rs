@@ -40,6 +40,11 @@ impl Rig {
         if has_gpu() { Some(self) } else { skip("it needs a GPU") }
     }
 
+    /// Itself unless compute-sanitizer is watching, which is slow on gigabytes and may make launches wait.
+    pub fn unwatched(self) -> Option<Self> {
+        if is_brief() { skip("it does not run under compute-sanitizer") } else { Some(self) }
+    }
+
     /// Itself on the simulated driver. Otherwise the test is skipped.
     pub fn simulated(self) -> Option<Self> {
         if sim::present() { Some(self) } else { skip("it needs the simulated driver") }

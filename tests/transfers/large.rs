@@ -5,14 +5,14 @@ use kvferry::{Cache, CacheCopy, Order, Route, Side, Tier};
 use crate::common::driver::sim;
 use crate::common::oracle::Shape;
 use crate::common::pool::{Pool, allocate, assert_same, layout_of, noise, read, submit, write};
-use crate::common::rig::{PATIENCE, Rig, is_brief, skip, tiers};
+use crate::common::rig::{PATIENCE, Rig, tiers};
 use crate::support::{Pair, UNIVERSAL, mebibytes, routes};
 
 #[test]
 fn offsets_past_32_bits_are_exact() {
     const BLOCK: u64 = 32 << 10;
     const IDS: [i64; 3] = [65_535, 65_536, 131_072];
-    let Some(rig) = (if is_brief() { skip("it takes 4 GiB") } else { Some(Rig::shared()) }) else { return };
+    let Some(rig) = Rig::shared().unwatched() else { return };
     let extents = |blocks| [blocks, 2, 2, 16, 2, 128];
     // Only the pages that are touched take memory, except for pinned ones, which are left to a real GPU's machine.
     for &tier in tiers().iter().filter(|&&tier| !sim::present() || tier == Tier::System) {

@@ -223,7 +223,7 @@ fn a_transfer_keeps_its_caches_and_releases_each_once_before_it_ends() {
 
 #[test]
 fn a_forgotten_transfer_releases_its_memory_where_the_driver_may_be_called() {
-    let Some(rig) = Rig::alone().gpu() else { return };
+    let Some(rig) = Rig::alone().gpu().and_then(Rig::unwatched) else { return };
     let (mut pair, lane) = (Pair::new(&rig, [Tier::Device, Tier::Pinned], TINY), Lane::new());
     let (sender, released) = mpsc::channel();
     let dst = lend(&rig, &pair.dst, move || {
@@ -299,13 +299,9 @@ fn without_address_space_allocations_and_threads_fail_cleanly() {
         let context = host_context();
         let mut pair = Pair::new(&context, [Tier::System; 2], mebibytes(4));
         let limit = |bytes| {
+            let limit = libc::rlimit { rlim_cur: bytes, rlim_max: libc::RLIM_INFINITY };
             // SAFETY: the kernel reads one local.
-            assert_eq!(
-                unsafe {
-                    libc::setrlimit(libc::RLIMIT_AS, &libc::rlimit { rlim_cur: bytes, rlim_max: libc::RLIM_INFINITY })
-                },
-                0
-            );
+            assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_AS, &limit) }, 0);
         };
         limit(process_status("VmSize") * 1024 + MIB);
         let allocated = context.allocate(Tier::System, 8 * MIB, &Default::default());

@@ -119,7 +119,7 @@ fn ids_on_the_gpu_are_read_in_stream_order() {
 
 #[test]
 fn a_stalled_stream_holds_its_transfer_but_neither_the_caller_nor_other_transfers() {
-    let Some(rig) = Rig::alone().gpu() else { return };
+    let Some(rig) = Rig::alone().gpu().and_then(Rig::unwatched) else { return };
     let lane = Lane::new();
     for (tiers, route) in every_route() {
         let [mut pair, mut other] = [0, 1].map(|_| Pair::warm(&rig, tiers, [2, 2, 2, 2, 2, 32], route));
@@ -172,7 +172,7 @@ fn a_submit_that_would_fetch_ids_is_busy() {
 
 #[test]
 fn many_transfers_pile_up_behind_a_stream_without_holding_the_caller() {
-    let Some(rig) = Rig::alone().gpu() else { return };
+    let Some(rig) = Rig::alone().gpu().and_then(Rig::unwatched) else { return };
     let (mut pair, lane) =
         (Pair::warm(&rig, [Tier::Device, Tier::Pinned], [1500, 1, 1, 2, 2, 8], Route::Kernel), Lane::new());
     let gate = lane.gate();

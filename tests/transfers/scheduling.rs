@@ -10,7 +10,7 @@ use crate::common::cases::for_seeds;
 use crate::common::driver::{Lane, sim};
 use crate::common::oracle::{HEAD, Pick, Shape};
 use crate::common::pool::{Pool, layout_of, run, submit};
-use crate::common::rig::{PATIENCE, Rig, context, invalid, is_brief, refused, scaled, skip, tiers};
+use crate::common::rig::{PATIENCE, Rig, context, invalid, is_brief, refused, scaled, tiers};
 use crate::support::{Pair, TINY, UNIVERSAL, every_route, held, lend, mebibytes, options, stall_worker};
 
 #[test]
@@ -35,7 +35,7 @@ fn waiting_transfers_run_by_priority_and_then_by_age() {
 
 #[test]
 fn an_urgent_block_overtakes_a_large_onboard() {
-    let Some(rig) = (if is_brief() { skip("it takes 4 GiB") } else { Rig::alone().gpu() }) else { return };
+    let Some(rig) = Rig::alone().gpu().and_then(Rig::unwatched) else { return };
     let blocks = scaled(4096, 160);
     let src = Pool::dense(&rig, Tier::Pinned, UNIVERSAL, mebibytes(2));
     let layout = layout_of(&Shape::dense(UNIVERSAL, 2, mebibytes(blocks)));
@@ -103,7 +103,7 @@ fn a_cancelled_transfer_that_never_started_writes_nothing() {
 
 #[test]
 fn a_cancel_does_not_wait_for_a_stalled_stream() {
-    let Some(rig) = Rig::alone().gpu() else { return };
+    let Some(rig) = Rig::alone().gpu().and_then(Rig::unwatched) else { return };
     for (host, blocks) in [(Tier::System, 1), (Tier::Pinned, 34)] {
         let (pair, lane) = (Pair::of(&rig, [Tier::Device, host], [UNIVERSAL; 2], mebibytes(blocks)), Lane::new());
         let gate = lane.gate();

@@ -51,7 +51,7 @@ fn each_stage_goes_when_it_is_let_go_and_no_sooner() {
 
 #[test]
 fn a_saved_layer_waits_for_the_kernel_that_writes_it() {
-    let Some(rig) = Rig::alone().gpu() else { return };
+    let Some(rig) = Rig::alone().gpu().and_then(Rig::unwatched) else { return };
     let lane = Lane::new();
     for (tiers, route) in every_route().filter(|(tiers, _)| tiers[0] == Tier::Device) {
         let mut pair = Pair::warm(&rig, tiers, EXTENTS, route);
@@ -74,7 +74,7 @@ fn a_saved_layer_waits_for_the_kernel_that_writes_it() {
 
 #[test]
 fn a_stage_that_is_let_go_still_follows_the_transfers_own_stream() {
-    let Some(rig) = Rig::alone().gpu() else { return };
+    let Some(rig) = Rig::alone().gpu().and_then(Rig::unwatched) else { return };
     let (lane, idle) = (Lane::new(), Lane::new());
     for (tiers, route) in every_route() {
         let mut pair = Pair::warm(&rig, tiers, EXTENTS, route);
