@@ -32,6 +32,10 @@ def context_of(context: Context | None, device: object, tier: str | None, near: 
     return context_for(None)
 
 
+def _tier_for(tier: str | None, device: object) -> str:
+    return tier if tier is not None else "system" if device_number(device) is None else "device"
+
+
 def allocate_options(alignment: int, numa_node: int | None) -> abi.kvf_allocate_options:
     options = sized(abi.kvf_allocate_options, alignment=u64(alignment, "alignment"))
     if numa_node is not None:
@@ -98,14 +102,15 @@ class Buffer(Memory):
     def allocate(
         cls,
         nbytes: int,
-        tier: str = "system",
+        tier: str | None = None,
         *,
         alignment: int = 0,
         numa_node: int | None = None,
         device: object = None,
         context: Context | None = None,
     ) -> "Buffer":
-        """Allocates memory. Host memory comes zeroed."""
+        """Allocates memory, with the options of `kvferry.allocate`. Host memory comes zeroed."""
+        tier = _tier_for(tier, device)
         context, options = context_of(context, device, tier), allocate_options(alignment, numa_node)
         arguments = context._open(), TIERS.code(tier, "tier"), u64(nbytes, "nbytes"), byref(options)
         return cls._of(create(lib.kvf_buffer_free, lib.kvf_buffer_allocate, *arguments), context.device)
@@ -255,7 +260,7 @@ def allocate(
     *,
     like: Cache | Layout | None = None,
     dtype: object = None,
-    tier: str = "system",
+    tier: str | None = None,
     alignment: int = 0,
     numa_node: int | None = None,
     device: object = None,
@@ -267,12 +272,13 @@ def allocate(
     Args:
         axes: An axis string, a preset or a Layout. `like`, `dtype` and the extents (`blocks`, `layers`, `kv`,
             `tokens`, `heads`, `dim`) are as for `Layout`.
-        tier: "system", "pinned" or "device".
+        tier: "system", "pinned" or "device". The default is "device" if `device` names a GPU, and else "system".
         alignment: A power of two. The default is a page on the host, and 256 bytes on the GPU.
         numa_node: Where host memory must come from.
         device: The GPU. The default is that of `like`, or else the current one.
     """
     layout, options = layout_of(axes, like, dtype, extents), allocate_options(alignment, numa_node)
+    tier = _tier_for(tier, device)
     context = context_of(context, device, tier, getattr(like, "_gpu", None))
     arguments = context._open(), layout._open(), TIERS.code(tier, "tier"), byref(options)
     raw = create(lib.kvf_cache_free, lib.kvf_cache_allocate, *arguments)

@@ -124,7 +124,12 @@ class _Table:
 
 
 def _on_stream(
-    function: Callable[..., int], request: object, tables: Sequence[_Table], owner: object, options: TransferOptions
+    function: Callable[..., int],
+    request: object,
+    count: int,
+    tables: Sequence[_Table],
+    owner: object,
+    options: TransferOptions,
 ) -> Transfer:
     """Calls a function that runs only on a stream, and so takes no order."""
     if options.get("order") not in (None, "on") or options.get("held") or options.get("priority"):
@@ -134,7 +139,7 @@ def _on_stream(
         return function(context, request, *rest)
 
     memories = [_somewhere(options, tables[0].device, tables[0].framework)]
-    return start(call, (), memories, (1,), (owner, tables), **options)
+    return start(call, (), memories, (count,), (owner, tables), **options)
 
 
 def copy_batch(
@@ -171,7 +176,7 @@ def copy_batch(
             raise InvalidArgumentError(f"{name} has {table.count} entries, but src has {batch.count}")
     batch.mode, batch.kind = _MODES.code(mode, "mode"), _KINDS.optional(kind, "kind")
     batch.flags = abi.KVF_BATCH_ON_DEVICE if on_device or any(each.device is not None for each in tables) else 0
-    return _on_stream(lib.kvf_batch_copy, byref(batch), tables, owner, options)
+    return _on_stream(lib.kvf_batch_copy, byref(batch), batch.count, tables, owner, options)
 
 
 def permute(
@@ -209,7 +214,7 @@ def permute(
         wanted = geometry.blocks * (geometry.layers * geometry.kv if form.endswith("_stack") else 1)
         if table.count != wanted:
             raise InvalidArgumentError(f"{name} has {table.count} addresses, but {form} needs {wanted} for {geometry}")
-    return _on_stream(lib.kvf_blocks_permute, byref(request), tables, owner, options)
+    return _on_stream(lib.kvf_blocks_permute, byref(request), geometry.blocks, tables, owner, options)
 
 
 def round_up(nbytes: int) -> int:

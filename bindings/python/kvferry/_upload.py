@@ -15,7 +15,20 @@ from ._memory import Buffer, context_of
 from ._streams import STREAM_PER_THREAD, Stream
 from ._tensors import Checkpoint, Tensors, tensor_name
 from ._transfer import place
-from ._values import TIERS, Path, address, dtype_code, instance, items, numbers, refuse, refuse_options, span, u64
+from ._values import (
+    TENSOR_DTYPES,
+    TIERS,
+    Path,
+    address,
+    dtype_name,
+    instance,
+    items,
+    numbers,
+    refuse,
+    refuse_options,
+    span,
+    u64,
+)
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -30,7 +43,9 @@ class LoadOptions(TypedDict, total=False):
 
 
 def _cast(dtype: object, floats_only: bool) -> tuple[int, int]:
-    return 0 if dtype is None else dtype_code(dtype), abi.KVF_ENTRY_FLOATS_ONLY if floats_only else 0
+    return 0 if dtype is None else TENSOR_DTYPES.code(
+        dtype_name(dtype), "dtype"
+    ), abi.KVF_ENTRY_FLOATS_ONLY if floats_only else 0
 
 
 def _interruptibly(work: Callable[[], None], cancel: Callable[[], None]) -> None:

@@ -53,6 +53,8 @@ def i32(value: object, name: str) -> int:
 
 def numbers(values: Any, name: str, code: str = "Q") -> "array[Any]":
     """Packs a sequence or host array as the C type that `code` names in the array module."""
+    if isinstance(values, set | frozenset | dict | str | bytes | bytearray):
+        raise refuse(name, values, "pass a list or a one-dimensional array")
     if isinstance(values, range) and values[abi.KVF_MAX_IDS :]:
         raise refuse(name, values, f"pass {abi.KVF_MAX_IDS} at most")
     try:
@@ -109,8 +111,10 @@ def span(value: object, name: str) -> abi.kvf_range:
 class Names:
     """One of the header's enumerations, spelled as strings."""
 
-    def __init__(self, prefix: str, *, upper: bool = False) -> None:
-        found = {name[len(prefix) :]: code for name, code in vars(abi).items() if name.startswith(prefix)}
+    def __init__(self, prefix: str, *, upper: bool = False, below: int = 2**32) -> None:
+        found = {
+            name[len(prefix) :]: code for name, code in vars(abi).items() if name.startswith(prefix) and code < below
+        }
         self.codes: dict[str, int] = {name if upper else name.lower(): code for name, code in found.items()}
         self._names = {code: name for name, code in self.codes.items()}
 
@@ -128,7 +132,8 @@ class Names:
 
 AXES = Names("KVF_AXIS_")
 COUNTERS = Names("KVF_COUNTER_")
-DTYPES = Names("KVF_DTYPE_", upper=True)
+DTYPES = Names("KVF_DTYPE_", upper=True, below=abi.KVF_DTYPE_BOOL)
+TENSOR_DTYPES = Names("KVF_DTYPE_", upper=True)
 LOG_LEVELS = Names("KVF_LOG_")
 PATTERNS = Names("KVF_PATTERN_")
 ROUTES = Names("KVF_ROUTE_")

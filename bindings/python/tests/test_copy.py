@@ -176,6 +176,12 @@ def test_buffers_bind_at_offsets():
 
 
 @pytest.mark.gpu
+def test_naming_a_gpu_allocates_there():
+    assert kf.allocate("dim", dtype="U8", device="cuda:0").tier == kf.Buffer.allocate(8, device=0).tier == "device"
+    assert kf.allocate("dim", dtype="U8", device="cpu").tier == "system"
+
+
+@pytest.mark.gpu
 def test_registering_pins_an_array():
     buffer = kf.Buffer.wrap(np.zeros(1 << 20, np.uint8), register=True)
     assert (buffer.tier, buffer.nbytes) == ("pinned", 1 << 20)

@@ -27,7 +27,7 @@ def test_buffers_arrays_and_addresses(tier):
     buffer = filled(np.zeros(12, np.uint8), tier)
     kf.copy_bytes(b"abcdef", buffer, 3, src_offset=2, dst_offset=1).wait()
     kf.copy_bytes(buffer.pointer, buffer.pointer, 2, src_offset=1, dst_offset=5).wait()
-    kf.memset(buffer, ord("x"), offset=10).wait()
+    assert kf.memset(buffer, ord("x"), offset=10).wait().statuses() == [None]
     kf.memset(buffer.pointer + 8, ord("y"), 1).wait()
     kf.copy_bytes(buffer.pointer + 8, buffer, 1).wait()
     assert read(buffer) == b"ycde\0cd\0y\0xx"
@@ -68,9 +68,10 @@ def test_batches(mode):
     source, target = filled(np.frombuffer(b"abcdefgh", np.uint8), "pinned"), filled(np.zeros(8, np.uint8), "device")
     tables = [source.pointer + 4, source.pointer], [target.pointer, target.pointer + 5], [3, 2]
     if mode == "tables":
-        kf.copy_batch(*map(pinned_table, tables), on_device=True).wait()
+        transfer = kf.copy_batch(*map(pinned_table, tables), on_device=True)
     else:
-        kf.copy_batch(*tables, mode=mode, kind="host_to_device", owner=source).wait()
+        transfer = kf.copy_batch(*tables, mode=mode, kind="host_to_device", owner=source)
+    assert transfer.wait().statuses() == [None, None]
     assert read(target) == b"efg\0\0ab\0"
 
 
@@ -80,5 +81,6 @@ def test_permute():
     source, target = filled(truth, "device"), filled(np.zeros_like(truth), "device")
     chunks = pinned_table(range(source.pointer, source.pointer + truth.nbytes, truth[0, 0, 0].nbytes))
     blocks = pinned_table(range(target.pointer, target.pointer + truth.nbytes, truth[0].nbytes))
-    kf.permute(chunks, blocks, "nhd_stack", "universal", kf.Geometry(*SHAPE), "F32").wait()
+    transfer = kf.permute(chunks, blocks, "nhd_stack", "universal", kf.Geometry(*SHAPE), "F32")
+    assert transfer.wait().statuses() == [None] * SHAPE[0]
     assert read(target) == truth.transpose(0, 4, 1, 2, 3, 5).tobytes()
