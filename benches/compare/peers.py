@@ -4,6 +4,7 @@ Their pointer tables, index tensors and staging buffers are made beforehand and 
 """
 
 import ctypes
+import functools
 from collections.abc import Callable
 from ctypes import c_int, c_size_t, c_void_p
 
@@ -15,16 +16,22 @@ Ways = dict[str, Callable[[], object]]
 BF16, NHD, BATCH_WITH_FALLBACK = 1, 0, 0
 
 
+def stream_wait() -> Callable[[], int]:
+    """The driver's own wait, so that no peer is charged for PyTorch's wrapper around it."""
+    stream = c_void_p(torch.cuda.current_stream().cuda_stream)
+    return functools.partial(ctypes.CDLL("libcuda.so.1").cuStreamSynchronize, stream)
+
+
 def in_order(pools: Pools, to_universal: bool, *steps: Callable[[], object]) -> Callable[[], None]:
     """Runs the steps, which are listed from the paged side to the universal one, to completion."""
     ordered = steps if to_universal else steps[::-1]
-    device = pools.device
-    wait = torch.cuda.current_stream().synchronize if device.type == "cuda" else lambda: None
+    wait = stream_wait() if pools.device.type == "cuda" else lambda: 0
 
     def run() -> None:
         for step in ordered:
             step()
-        wait()
+        if status := wait():
+            raise RuntimeError(f"cuStreamSynchronize returned error {status}")
 
     return run
 
