@@ -59,10 +59,5 @@ __device__ inline void cast_nest(const Walk &walk, const uint32_t *words) {
     });
 }
 
-extern "C" __global__ void __launch_bounds__(MAX_THREADS, 2) kvf_cast(const __grid_constant__ NarrowParams p) {
-    cast_nest(p.walk, p.words);
-}
-
-extern "C" __global__ void __launch_bounds__(MAX_THREADS, 2) kvf_cast_wide(const __grid_constant__ WideParams p) {
-    cast_nest(p.walk, p.words);
-}
+KVF_ENTRY(cast, 512, cast_nest)
+KVF_ENTRY(cast, 7900, cast_nest)

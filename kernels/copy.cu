@@ -10,10 +10,7 @@ __device__ inline void copy_nest(const Walk &walk, const uint32_t *words) {
     });
 }
 
-extern "C" __global__ void __launch_bounds__(MAX_THREADS, 2) kvf_copy(const __grid_constant__ NarrowParams p) {
-    copy_nest(p.walk, p.words);
-}
-
-extern "C" __global__ void __launch_bounds__(MAX_THREADS, 2) kvf_copy_wide(const __grid_constant__ WideParams p) {
-    copy_nest(p.walk, p.words);
-}
+KVF_ENTRY(copy, 64, copy_nest)
+KVF_ENTRY(copy, 512, copy_nest)
+KVF_ENTRY(copy, 2560, copy_nest)
+KVF_ENTRY(copy, 7900, copy_nest)

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use cudarc::driver::sys::{CUcontext, CUdevice_attribute as Attribute, CUstreamCaptureMode};
 
+use super::Process;
 use super::driver::{Driver, call};
 use super::kernel::Modules;
 use super::stream::EventPool;
@@ -96,7 +97,7 @@ pub(crate) struct Device {
     context: CUcontext,
     pub(super) modules: Modules,
     pub(super) events: EventPool,
-    process: u32,
+    process: Process,
     pub ordinal: u32,
     pub info: DeviceInfo,
 }
@@ -116,7 +117,7 @@ impl Device {
         let mut context = null_mut();
         // SAFETY: the pointer is to a local.
         unsafe { call!(driver, "retaining the GPU's primary context", primary_ctx_retain(&mut context, handle)) }?;
-        let (modules, events, process) = (Modules::default(), EventPool::default(), std::process::id());
+        let (modules, events, process) = (Modules::default(), EventPool::default(), Process::current());
         Ok(Arc::new(Self { driver, handle, context, modules, events, process, ordinal, info }))
     }
 
@@ -133,7 +134,7 @@ impl Device {
     }
 
     fn push(&self) -> Result<Current> {
-        if self.process != std::process::id() {
+        if !self.process.is_current() {
             return Err(error!(Unsupported, "CUDA cannot be used after a fork; start the process with exec or spawn"));
         }
         let driver = self.driver;
@@ -153,7 +154,7 @@ impl Drop for Device {
             self.events.destroy(driver);
             self.modules.unload(driver);
         });
-        if self.process == std::process::id() {
+        if self.process.is_current() {
             // SAFETY: this gives back the one reference that `open` took.
             unsafe { (self.driver.primary_ctx_release)(self.handle) };
         }

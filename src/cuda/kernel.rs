@@ -52,6 +52,10 @@ impl Entered<'_> {
         self.function(kernel).map(drop)
     }
 
+    pub(super) fn has_loaded(&self, kernel: &Kernel) -> bool {
+        self.device.modules.find(kernel).is_some()
+    }
+
     fn function(&self, kernel: &Kernel) -> Result<CUfunction> {
         let modules = &self.device.modules;
         if let Some(function) = modules.find(kernel) {
@@ -62,7 +66,13 @@ impl Entered<'_> {
         let known = loaded.iter().find(|(name, _)| *name == kernel.module);
         let mut module = known.map_or(null_mut(), |&(_, module)| module as CUmodule);
         if module.is_null() {
-            let text = CString::new(kernel.ptx).map_err(|_| error!(Internal, "{what}: its PTX holds a NUL"))?;
+            let text = CString::new(
+                std::env::var("K_PTX")
+                    .ok()
+                    .filter(|_| kernel.module == "copy")
+                    .map_or(kernel.ptx.to_string(), |path| std::fs::read_to_string(path).unwrap()),
+            )
+            .map_err(|_| error!(Internal, "{what}: its PTX holds a NUL"))?;
             // SAFETY: the text ends with a NUL.
             unsafe { call!(self.driver(), what, module_load_data(&mut module, text.as_ptr().cast())) }?;
             loaded.push((kernel.module, module as usize));

@@ -1,12 +1,7 @@
 //! The kernels that walk a loop nest, and their parameters. `kernels/walk.cuh` explains each field.
 
-use std::ffi::CStr;
-
 use super::{Entered, Grid, Kernel, Stream};
-use crate::error::Result;
-
-const NARROW_WORDS: usize = 512;
-const WIDE_WORDS: usize = 7900;
+use crate::error::{Result, error};
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
@@ -108,14 +103,6 @@ struct Params<const WORDS: usize> {
     words: [u32; WORDS],
 }
 
-impl<const WORDS: usize> Params<WORDS> {
-    fn new(walk: &Walk, words: &[u32]) -> Self {
-        let mut params = Self { walk: *walk, words: [0; WORDS] };
-        params.words[..words.len()].copy_from_slice(words);
-        params
-    }
-}
-
 /// What a kernel does with the rows of a nest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum WalkKernel {
@@ -126,30 +113,39 @@ pub(crate) enum WalkKernel {
     Checksum,
 }
 
+/// The entry points of one module, each with the count of words that it takes.
+macro_rules! entries {
+    ($module:literal: $($words:literal $name:literal),+) => {{
+        static PTX: &str = include_str!(concat!("../../kernels/", $module, ".ptx"));
+        static ENTRIES: &[(usize, Kernel)] = &[$(($words, Kernel { module: $module, ptx: PTX, name: $name })),+];
+        ENTRIES
+    }};
+}
+
 impl WalkKernel {
-    /// The entry point with few words, which launches faster, and the one with many where there is one.
-    fn entries(self) -> (Kernel, Option<Kernel>) {
-        const COPY: (&str, &str) = ("copy", include_str!("../../kernels/copy.ptx"));
-        const CAST: (&str, &str) = ("cast", include_str!("../../kernels/cast.ptx"));
-        const PROBE: (&str, &str) = ("probe", include_str!("../../kernels/probe.ptx"));
-        let entry = |(module, ptx), name: &'static CStr| Kernel { module, ptx, name };
+    /// By rising count of words.
+    fn entries(self) -> &'static [(usize, Kernel)] {
+        let probes = entries!("probe": 512 c"kvf_fill", 512 c"kvf_verify", 512 c"kvf_checksum");
         match self {
-            Self::Copy => (entry(COPY, c"kvf_copy"), Some(entry(COPY, c"kvf_copy_wide"))),
-            Self::Cast => (entry(CAST, c"kvf_cast"), Some(entry(CAST, c"kvf_cast_wide"))),
-            Self::Fill => (entry(PROBE, c"kvf_fill"), None),
-            Self::Verify => (entry(PROBE, c"kvf_verify"), None),
-            Self::Checksum => (entry(PROBE, c"kvf_checksum"), None),
+            Self::Copy => {
+                entries!("copy": 64 c"kvf_copy_64", 512 c"kvf_copy_512", 2560 c"kvf_copy_2560", 7900 c"kvf_copy_7900")
+            }
+            Self::Cast => entries!("cast": 512 c"kvf_cast_512", 7900 c"kvf_cast_7900"),
+            Self::Fill => &probes[0..1],
+            Self::Verify => &probes[1..2],
+            Self::Checksum => &probes[2..3],
         }
     }
 
     /// How many ids and scales one launch can carry.
     pub fn most_words(self) -> usize {
-        if self.entries().1.is_some() { WIDE_WORDS } else { NARROW_WORDS }
+        self.entries().last().map_or(0, |&(words, _)| words)
     }
 
+    /// The last entry point is loaded last, so where it is there, all are.
     pub fn load(self, gpu: &Entered<'_>) -> Result<()> {
-        let (narrow, wide) = self.entries();
-        [narrow].iter().chain(&wide).try_for_each(|kernel| gpu.load(kernel))
+        let missing = self.entries().last().is_some_and(|(_, kernel)| !gpu.has_loaded(kernel));
+        self.entries().iter().filter(|_| missing).try_for_each(|(_, kernel)| gpu.load(kernel))
     }
 
     /// # Safety
@@ -164,12 +160,29 @@ impl WalkKernel {
     ) -> Result<()> {
         // SAFETY: each entry point gets the parameter that it declares; the caller vouches for the addresses.
         unsafe {
-            match self.entries() {
-                (_, Some(wide)) if words.len() > NARROW_WORDS => {
-                    gpu.launch(&wide, grid, &Params::<WIDE_WORDS>::new(walk, words), stream)
-                }
-                (narrow, _) => gpu.launch(&narrow, grid, &Params::<NARROW_WORDS>::new(walk, words), stream),
+            match self.entries().iter().find(|(room, _)| *room >= words.len()) {
+                Some((64, kernel)) => launch::<64>(gpu, kernel, grid, walk, words, stream),
+                Some((512, kernel)) => launch::<512>(gpu, kernel, grid, walk, words, stream),
+                Some((2560, kernel)) => launch::<2560>(gpu, kernel, grid, walk, words, stream),
+                Some((7900, kernel)) => launch::<7900>(gpu, kernel, grid, walk, words, stream),
+                _ => Err(error!(Internal, "no {self:?} kernel takes {} words", words.len())),
             }
         }
     }
+}
+
+/// Not inlined, so that a small launch does not pay for the stack of a large one.
+#[inline(never)]
+unsafe fn launch<const WORDS: usize>(
+    gpu: &Entered<'_>,
+    kernel: &Kernel,
+    grid: Grid,
+    walk: &Walk,
+    words: &[u32],
+    stream: Stream,
+) -> Result<()> {
+    let mut params = Params { walk: *walk, words: [0; WORDS] };
+    params.words[..words.len()].copy_from_slice(words);
+    // SAFETY: the caller vouches for the kernel's count of words and for the addresses.
+    unsafe { gpu.launch(kernel, grid, &params, stream) }
 }

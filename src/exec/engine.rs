@@ -14,7 +14,7 @@ use super::lanes::Lanes;
 use super::monitor::Monitor;
 use super::workers::Workers;
 use super::{ContextOptions, Counter, Job, LogLevel, Logger, Queue, cpu, knob, staged::StagedTask};
-use crate::cuda::{Device, Entered, Event, OwnedStream, Urgency};
+use crate::cuda::{Device, Entered, Event, OwnedStream, Process, Urgency};
 use crate::error::{Result, error, require};
 use crate::limits::MAX_THREADS;
 use crate::memory::{ScratchPool, Staging};
@@ -41,7 +41,7 @@ pub(crate) struct Engine {
     errands: OnceCell<OwnedStream>,
     replay_report: OnceCell<Arc<Report>>,
     logger: Option<(Logger, LogLevel)>,
-    process: u32,
+    process: Process,
     activity: Mutex<Activity>,
     quiet: Condvar,
 }
@@ -63,7 +63,21 @@ impl Pending {
 
     fn finish(&mut self) -> Result<()> {
         let Some((device, event, _task)) = self.0.take() else { return Ok(()) };
-        event.wait(&device.enter().inspect_err(|_| event.outlast())?)
+        let gpu = device.enter().inspect_err(|_| event.outlast())?;
+        match knob("K_SLEEP", 0) {
+            1 => {
+                while !event.is_done(&gpu)? {
+                    std::thread::yield_now()
+                }
+            }
+            2 => {
+                while !event.is_done(&gpu)? {
+                    std::thread::sleep(Duration::from_micros(20))
+                }
+            }
+            _ => {}
+        }
+        event.wait(&gpu)
     }
 }
 
@@ -105,12 +119,14 @@ impl Engine {
             lanes: Lanes::default(),
             workers: Workers::default(),
             monitor: Monitor::default(),
-            host_queues: std::array::from_fn(|_| Queue::new(threads)),
+            host_queues: std::array::from_fn(|way| {
+                Queue::new(if way == 0 { threads } else { knob("K_STAGE_THREADS", threads as u64) as usize })
+            }),
             gpu_queues: std::array::from_fn(|_| Queue::new(knob("K_FEEDERS", 3) as usize)),
             errands: OnceCell::new(),
             replay_report: OnceCell::new(),
             logger: options.logger.clone().map(|logger| (logger, log_level)),
-            process: std::process::id(),
+            process: Process::current(),
             activity: Mutex::default(),
             quiet: Condvar::new(),
         }))
@@ -142,7 +158,7 @@ impl Engine {
 
     /// Refuses a forked child, which has the context's locks but not its threads.
     pub fn check_process(&self) -> Result<()> {
-        if self.process == std::process::id() {
+        if self.process.is_current() {
             return Ok(());
         }
         Err(error!(Unsupported, "the context belongs to the process before a fork; make a new one in the child"))

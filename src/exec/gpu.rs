@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering};
 
-use super::lanes::SLOT_BYTES;
+use super::lanes::{Ring, SLOT_BYTES};
 use super::launch::{Launcher, Reach};
 use super::{Engine, Job, Memory, Op, Operand, Queue, Task, Worker, knob};
 use crate::cuda::{Entered, Stream};
@@ -65,7 +65,9 @@ impl GpuTask {
     pub(super) fn new(engine: &Engine, gpu: &Entered<'_>, job: Job, route: Route, facts: Facts) -> Result<Self> {
         let guide = job.selections()[facts.direction.host_side()];
         let (tile_bytes, tiles_per_piece) = match route {
-            Route::Ring => (knob("K_SLOT", SLOT_BYTES), (knob("K_PIECE", PIECE_BYTES) / SLOT_BYTES) as usize),
+            Route::Ring => {
+                (knob("K_SLOT", SLOT_BYTES), (knob("K_PIECE", PIECE_BYTES) / knob("K_SLOT", SLOT_BYTES)) as usize)
+            }
             _ if facts.direction == Direction::Local => (u64::MAX, 1),
             _ => (PIECE_BYTES, 1),
         };
@@ -130,8 +132,9 @@ impl GpuTask {
         let report = self.report.as_ref().map(|report| (report.flags.device_address(), report.count));
         let totals = self.totals.as_ref().map_or(0, |[on_gpu, _]| on_gpu.address());
         let launcher = Launcher { engine, gpu, stream, reach, report, totals };
-        let queue =
-            |job: &Job| if self.route == Route::Plain { copy_runs(gpu, job, stream) } else { launcher.launch(job) };
+        let queue = |job: &Job| {
+            if self.route == Route::Plain { copy_runs(gpu, job, stream, false) } else { launcher.launch(job) }
+        };
         if let Some([on_gpu, on_host]) = &self.totals {
             let bytes = self.job.dst.selection.ids.len() * TOTAL_BYTES;
             // SAFETY: both buffers were sized for these bytes, and the task outlives its work.
@@ -147,26 +150,27 @@ impl GpuTask {
         self.tiles(pieces).try_for_each(|tile| queue(&self.job.narrow(&self.tiling.tile(tile))))
     }
 
-    /// Queues pieces of the ring route, dealing their tiles to `lanes`: streams, each with its slot's address.
+    /// Queues pieces of the ring route.
     pub(super) fn queue_ring(
         &self,
         engine: &Engine,
         gpu: &Entered<'_>,
         pieces: Range<usize>,
-        lanes: &[(Stream, u64)],
+        ring: &mut Ring<'_>,
     ) -> Result<()> {
         let layout = self.ring_layout.as_ref().ok_or_else(|| error!(Internal, "route {} has no ring", self.route))?;
         let host = self.facts.direction.host_side();
-        for (tile, &(stream, address)) in self.tiles(pieces).zip(lanes.iter().cycle()) {
-            let window = self.tiling.tile(tile);
-            let slot = Memory::Flat { address, device_address: Some(address), tier: Tier::Device };
-            let steps = self.job.narrow(&window).through(Operand::new(self.tiling.staged(layout, &window), slot), host);
-            let launcher = Launcher { engine, gpu, stream, reach: Reach::Local, report: None, totals: 0 };
-            for (side, step) in steps.iter().enumerate() {
-                if side == host { copy_runs(gpu, step, stream) } else { launcher.launch(step) }?;
-            }
-        }
-        Ok(())
+        self.tiles(pieces).map(|tile| self.tiling.tile(tile)).try_for_each(|window| {
+            ring.pass(gpu, |step, stream, address| {
+                let slot = Memory::Flat { address, device_address: Some(address), tier: Tier::Device };
+                let steps =
+                    self.job.narrow(&window).through(Operand::new(self.tiling.staged(layout, &window), slot), host);
+                if step == host {
+                    return copy_runs(gpu, &steps[step], stream, true);
+                }
+                Launcher { engine, gpu, stream, reach: Reach::Local, report: None, totals: 0 }.launch(&steps[step])
+            })
+        })
     }
 
     /// Once the work is done: hands a scan's totals over, and gives the positions whose ids were out of range.
@@ -207,7 +211,9 @@ impl Task for GpuTask {
     fn run(&self, piece: usize, worker: &Worker<'_>) -> Result<()> {
         let engine = worker.engine();
         let gpu = engine.enter()?;
-        engine.lanes.queue_shared(engine, &gpu, self, piece..piece + 1)?.wait(&gpu)
+        let event = Arc::new(engine.lanes.queue_shared(engine, &gpu, self, piece..piece + 1)?);
+        worker.queued.set(Some(event));
+        Ok(())
     }
 
     fn as_gpu(&self) -> Option<&GpuTask> {
@@ -216,10 +222,12 @@ impl Task for GpuTask {
 }
 
 /// Queues one plain copy or memset for each run, joining runs that happen to be neighbours on both sides.
-fn copy_runs(gpu: &Entered<'_>, job: &Job, stream: Stream) -> Result<()> {
+fn copy_runs(gpu: &Entered<'_>, job: &Job, stream: Stream, own: bool) -> Result<()> {
     let seams = job.operands().map(|side| side.cache().map_or(&[][..], |cache| cache.seams()));
     let size = job.dst.layout().dtype().size();
-    let queue = |(mut at, mut left): ([u64; 2], u64)| {
+    let batched = own && knob("K_BATCH", 0) == 1;
+    let mut columns = [Vec::new(), Vec::new(), Vec::new()];
+    let mut queue = |(mut at, mut left): ([u64; 2], u64)| {
         while left > 0 {
             let to_seam = |side: usize| {
                 seams[side].get(seams[side].partition_point(|&seam| seam <= at[side])).map(|seam| seam - at[side])
@@ -229,6 +237,10 @@ fn copy_runs(gpu: &Entered<'_>, job: &Job, stream: Stream) -> Result<()> {
             unsafe {
                 match job.op {
                     Op::Fill(Pattern::Constant(byte)) => gpu.memset(at[DST], byte, bytes, stream),
+                    _ if batched => Ok(columns
+                        .iter_mut()
+                        .zip([at[SRC], at[DST], bytes])
+                        .for_each(|(column, value)| column.push(value))),
                     _ => gpu.copy(at[DST], at[SRC], bytes, stream),
                 }
             }?;
@@ -250,5 +262,10 @@ fn copy_runs(gpu: &Entered<'_>, job: &Job, stream: Stream) -> Result<()> {
             })
         })?;
     }
-    queue(open)
+    queue(open)?;
+    if columns[0].is_empty() {
+        return Ok(());
+    }
+    // SAFETY: temporary.
+    unsafe { gpu.copy_batch(columns.each_ref().map(Vec::as_slice), stream) }
 }

@@ -1,49 +1,85 @@
-//! The context's streams, each with its slot of the ring.
-//!
-//! A slot is only ever used on its own lane's stream, so stream order alone makes reusing it safe, and two lanes are
-//! enough for one's kernel to overlap the other's copy.
+//! The context's streams, and the ring that joins a kernel to a copy engine.
 
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicIsize, AtomicUsize, Ordering};
 
-use once_cell::sync::OnceCell;
+use once_cell::unsync::OnceCell;
 use parking_lot::{Mutex, MutexGuard};
 
-use super::Engine;
 use super::gpu::GpuTask;
+use super::{Engine, knob};
 use crate::cuda::{DeviceMemory, Entered, Event, OwnedStream, Stream, Urgency};
 use crate::error::Result;
 use crate::plan::{Direction, Route};
 
-/// Large enough that a copy's fixed cost vanishes, and small enough to stay in the L2 cache (`offload`).
-pub(super) const SLOT_BYTES: u64 = 8 << 20;
-const SHARED_LANES: usize = 3;
+/// Large enough that the cost of passing a slot between streams vanishes (`offload`).
+pub(super) const SLOT_BYTES: u64 = 16 << 20;
+/// Enough that the copy engine stays busy while a kernel waits its turn among a model's (`beside_decode`).
+const SLOTS: usize = 3;
 const TRACKS: usize = 4;
-/// With this many marks pending, more work waits for the workers, lest the driver's queue fill and block a submit.
-const CROWD: isize = 64;
+/// Past this many pending copies, more work waits for the workers, lest the driver's queue fill and block a submit.
+const CROWD: isize = 128;
+
+/// A stream, and for the ring a second one that runs ahead of it. Each part is made on first use.
+#[derive(Default)]
+struct Lane {
+    stream: OnceCell<OwnedStream>,
+    feeder: OnceCell<OwnedStream>,
+    slots: [Slot; SLOTS],
+    turn: usize,
+}
 
 #[derive(Default)]
-pub(super) struct Lane {
-    stream: OnceCell<OwnedStream>,
-    slot: OnceCell<DeviceMemory>,
+struct Slot {
+    memory: OnceCell<DeviceMemory>,
+    emptied: Option<Event>,
+}
+
+/// A lane's ring. One stream fills slots and the other empties them, so copies follow each other without a gap.
+pub(super) struct Ring<'a> {
+    lane: &'a mut Lane,
+    /// The one that fills, then the one that empties.
+    streams: [Stream; 2],
 }
 
 impl Lane {
-    fn open(&self, gpu: &Entered<'_>, urgency: Urgency) -> Result<Stream> {
+    fn stream(&self, gpu: &Entered<'_>, urgency: Urgency) -> Result<Stream> {
         Ok(self.stream.get_or_try_init(|| gpu.create_stream(urgency))?.get())
     }
 
-    fn slot(&self, gpu: &Entered<'_>) -> Result<u64> {
-        Ok(self.slot.get_or_try_init(|| gpu.allocate(SLOT_BYTES).map_err(|error| error.within("the ring")))?.address())
+    fn ring(&mut self, gpu: &Entered<'_>, urgency: Urgency) -> Result<Ring<'_>> {
+        for slot in &self.slots {
+            slot.memory.get_or_try_init(|| {
+                gpu.allocate(knob("K_SLOT_MAX", SLOT_BYTES)).map_err(|error| error.within("the ring"))
+            })?;
+        }
+        let streams = [self.feeder.get_or_try_init(|| gpu.create_stream(urgency))?.get(), self.stream(gpu, urgency)?];
+        Ok(Ring { lane: self, streams })
     }
 }
 
-/// Two lanes for work that is queued at once. It may wait there for a caller's stream, so a track serves one caller's
+impl Ring<'_> {
+    /// Passes one tile through the next slot. `queue` gets step 0 to fill it and step 1 to empty it, each with its
+    /// stream and the slot's address.
+    pub fn pass(&mut self, gpu: &Entered<'_>, mut queue: impl FnMut(usize, Stream, u64) -> Result<()>) -> Result<()> {
+        self.lane.turn = (self.lane.turn + 1) % SLOTS;
+        let (slot, [fills, empties]) = (&mut self.lane.slots[self.lane.turn], self.streams);
+        let address = slot.memory.get().map_or(0, DeviceMemory::address);
+        slot.emptied.iter().try_for_each(|event| gpu.hold(fills, event))?;
+        queue(0, fills, address)?;
+        gpu.order_after(empties, fills)?;
+        queue(1, empties, address)?;
+        slot.emptied = Some(gpu.record(empties)?);
+        Ok(())
+    }
+}
+
+/// A lane for work that is queued at once. It may wait there for a caller's stream, so a track serves one caller's
 /// stream at a time where it can.
 #[derive(Default)]
 struct Track {
-    lanes: [Lane; 2],
+    lane: Lane,
     serving: Option<Stream>,
     last: Option<Arc<Event>>,
 }
@@ -62,11 +98,12 @@ pub(super) struct Placing<'a> {
 #[derive(Default)]
 pub(super) struct Lanes {
     /// For workers. These never wait for a caller's stream.
-    shared: [[Mutex<Lane>; SHARED_LANES]; 4],
+    shared: [Mutex<Lane>; 4],
     /// Ordinary, then urgent.
     tracks: [[[Mutex<Track>; TRACKS]; 2]; 4],
     turn: AtomicUsize,
-    marks: AtomicIsize,
+    /// Copies that are queued and not yet seen done.
+    pending: AtomicIsize,
 }
 
 fn urgency(way: Direction, urgent: bool) -> Urgency {
@@ -83,12 +120,16 @@ fn drain_on_error<T>(gpu: &Entered<'_>, streams: &[Stream], queued: Result<T>) -
 }
 
 impl Lanes {
-    pub fn marks_changed(&self, by: isize) {
-        self.marks.fetch_add(by, Ordering::Relaxed);
+    pub fn pending_changed(&self, by: isize) {
+        self.pending.fetch_add(by, Ordering::Relaxed);
     }
 
-    pub fn is_crowded(&self) -> bool {
-        self.marks.load(Ordering::Relaxed) >= CROWD
+    pub fn is_idle(&self) -> bool {
+        self.pending.load(Ordering::Relaxed) == 0
+    }
+
+    pub fn has_room_for(&self, copies: usize) -> bool {
+        self.pending.load(Ordering::Relaxed) + copies as isize <= CROWD
     }
 
     /// Queues pieces for a thread that will sleep until they are done.
@@ -100,16 +141,16 @@ impl Lanes {
         pieces: Range<usize>,
     ) -> Result<Event> {
         let way = task.direction();
-        // Kernels that cross the link take turns on one lane, so that their cap on thread blocks holds.
-        let alone = task.route() == Route::Kernel && way != Direction::Local;
-        let turn = if alone { 0 } else { self.turn.fetch_add(1, Ordering::Relaxed) % SHARED_LANES };
-        let lane = self.shared[way as usize][turn].lock();
-        let stream = lane.open(gpu, urgency(way, false))?;
-        let queued = match task.route() {
-            Route::Ring => task.queue_ring(engine, gpu, pieces, &[(stream, lane.slot(gpu)?)]),
-            _ => task.queue_direct(engine, gpu, pieces, stream),
+        let (mut lane, urgency) = (self.shared[way as usize].lock(), urgency(way, false));
+        let stream = lane.stream(gpu, urgency)?;
+        let (streams, queued) = if task.route() == Route::Ring {
+            let mut ring = lane.ring(gpu, urgency)?;
+            (ring.streams, task.queue_ring(engine, gpu, pieces, &mut ring))
+        } else {
+            ([stream; 2], task.queue_direct(engine, gpu, pieces, stream))
         };
-        drain_on_error(gpu, &[stream], queued.and_then(|()| gpu.record_for_sleep(stream)))
+        let record = || if knob("K_SLEEP", 0) == 0 { gpu.record_for_sleep(stream) } else { gpu.record(stream) };
+        drain_on_error(gpu, &streams, queued.and_then(|()| record()))
     }
 
     /// Queues work without waiting for anything, and gives the event behind it.
@@ -123,28 +164,31 @@ impl Lanes {
         let callers = placing.after.filter(|_| placing.on_callers);
         let rings = work.clone().any(|(task, _)| task.route() == Route::Ring);
         let mut track = (rings || callers.is_none()).then(|| self.track(gpu, placing));
-        let (mut streams, mut ring) = (Vec::from_iter(callers), Vec::new());
-        for lane in track.iter().flat_map(|track| &track.lanes[..if rings { 2 } else { 1 }]) {
-            let stream = lane.open(gpu, urgency(placing.way, placing.urgent))?;
-            streams.push(stream);
-            if rings {
-                ring.push((stream, lane.slot(gpu)?));
+        let urgency = urgency(placing.way, placing.urgent);
+        let home = match (callers, &track) {
+            (Some(stream), _) => stream,
+            (None, track) => {
+                track.as_ref().expect("work without a caller's stream has a track").lane.stream(gpu, urgency)?
             }
-        }
-        let (home, others) = (streams[0], &streams[1..]);
+        };
+        let mut ring = track.as_mut().filter(|_| rings).map(|track| track.lane.ring(gpu, urgency)).transpose()?;
+        let [first, last] = ring.as_ref().map_or([home; 2], |ring| ring.streams);
+        let follow = |stream, leader| if stream == leader { Ok(()) } else { gpu.order_after(stream, leader) };
         let queue = || {
             placing.gates.iter().try_for_each(|gate| gpu.hold(home, gate))?;
-            others.iter().try_for_each(|&lane| gpu.order_after(lane, home))?;
+            if callers.is_some() || !placing.gates.is_empty() {
+                follow(first, home)?;
+            }
             for (task, pieces) in work {
-                match task.route() {
-                    Route::Ring => task.queue_ring(engine, gpu, pieces, &ring)?,
-                    _ => task.queue_direct(engine, gpu, pieces, home)?,
+                match ring.as_mut().filter(|_| task.route() == Route::Ring) {
+                    Some(ring) => task.queue_ring(engine, gpu, pieces, ring)?,
+                    None => task.queue_direct(engine, gpu, pieces, home)?,
                 }
             }
-            others.iter().try_for_each(|&lane| gpu.order_after(home, lane))?;
+            follow(home, last)?;
             gpu.record(home).map(Arc::new)
         };
-        let event = drain_on_error(gpu, &streams, queue())?;
+        let event = drain_on_error(gpu, &[first, last, home], queue())?;
         if let Some(track) = &mut track {
             (track.serving, track.last) = (placing.after, Some(event.clone()));
         }

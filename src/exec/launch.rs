@@ -93,11 +93,11 @@ impl Launcher<'_> {
             // A scan ends each group with a reduction, so its groups are large (`checksum`).
             Reach::Local if walk.totals != 0 => (256, knob("K_SCAN_BLOCKS", u64::MAX), knob("K_SCAN_GROUP", 32 << 10)),
             Reach::Local => (knob("K_THREADS", 256), knob("K_BLOCKS", u64::MAX), knob("K_GROUP", 8 << 10)),
-            Reach::Link { brief: true, .. } => (512, knob("K_BRIEF", 16), 8 << 10),
+            Reach::Link { brief: true, .. } => (512, knob("K_BRIEF", 64), 8 << 10),
             // A cast has a quarter of a copy's bytes in flight for each thread, or less.
             Reach::Link { .. } if kernel == WalkKernel::Cast => (512, 32, 32 << 10),
             // Just enough to fill the link: more only slows the kernels beside it (`beside_decode`).
-            Reach::Link { way: Direction::Down, .. } => (knob("K_DOWN_THREADS", 512), knob("K_DOWN", 2), 32 << 10),
+            Reach::Link { way: Direction::Down, .. } => (knob("K_DOWN_THREADS", 512), knob("K_DOWN", 4), 32 << 10),
             Reach::Link { .. } => (512, knob("K_UP", 6), 32 << 10),
         };
         let most_blocks = most_blocks.min(self.engine.max_thread_blocks.into());

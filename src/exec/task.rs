@@ -1,6 +1,7 @@
 //! What the engine runs, and what a feature implements to add a tier.
 
 use std::any::Any;
+use std::cell::Cell;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -8,6 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use super::gpu::GpuTask;
 use super::progress::Progress;
 use super::{Engine, Job};
+use crate::cuda::Event;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Slot, Tier};
 use crate::plan::Route;
@@ -96,6 +98,8 @@ pub(crate) trait Store: Any + Send + Sync {
 pub(crate) struct Worker<'a> {
     pub(super) progress: &'a Progress,
     pub(super) part: usize,
+    /// The event behind a piece that was left running on the GPU.
+    pub(super) queued: Cell<Option<Arc<Event>>>,
 }
 
 impl Worker<'_> {

@@ -95,7 +95,7 @@ impl Workers {
                 _ = state.rouse(queue, engine);
             }
             tired = false;
-            MutexGuard::unlocked(&mut state, move || piece.map(|piece| progress.run(piece)));
+            MutexGuard::unlocked(&mut state, move || piece.map(|piece| progress.work(piece)));
         }
     }
 }

@@ -130,7 +130,11 @@ impl Buffer {
             Tier::Pinned => {
                 let gpu = needed(gpu, tier)?;
                 let mapping = Mapping::new(bytes, alignment, numa_node)?;
-                mapping.touch(threads)?;
+                let t = std::time::Instant::now();
+                mapping.touch(crate::exec::knob("K_TOUCH", threads as u64) as usize)?;
+                if crate::exec::knob("K_SAY", 0) == 1 && bytes > 1 << 30 {
+                    eprintln!("touch {:?}", t.elapsed());
+                }
                 // SAFETY: the buffer keeps the mapping until after the registration.
                 let (extent, registrations) = unsafe { register(gpu, mapping.address(), bytes, 0, false) }?;
                 Ok(Self::new(extent, registrations, mapping, BorrowOptions::default()))

@@ -83,9 +83,31 @@ fn by_layers<'a, 'b>(mut rest: &'a [Access<'b>]) -> impl Iterator<Item = &'a [Ac
     })
 }
 
+/// Whether no id repeats. It settles the usual case, one writer alone in its cache, without a sort.
+fn ids_differ(selection: &Selection) -> Result<bool> {
+    const EMPTY: u32 = u32::MAX;
+    let size = (4 * selection.positions().len()).next_power_of_two();
+    let mut table = try_vec(size, "ids to check")?;
+    table.resize(size, EMPTY);
+    // Ids that collide without end would take quadratic time, so past this budget the sort decides.
+    let mut probes = size;
+    for id in selection.positions().map(|position| selection.ids.get(position as u64)) {
+        let mut at = (id.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - size.ilog2())) as usize;
+        while table[at] != EMPTY {
+            probes -= 1;
+            if table[at] == id as u32 || probes == 0 {
+                return Ok(false);
+            }
+            at = (at + 1) & (size - 1);
+        }
+        table[at] = id as u32;
+    }
+    Ok(true)
+}
+
 fn check_slots(accesses: &[Access<'_>]) -> Result<()> {
     let count = accesses.iter().map(|access| access.selection.positions().len()).sum();
-    if count == 1 {
+    if count == 1 || matches!(accesses, [only] if ids_differ(only.selection)?) {
         return Ok(());
     }
     let mut touches = try_vec(count, "ids to check")?;

@@ -124,15 +124,15 @@ impl Facts {
 }
 
 /// A run this long keeps a copy engine at the link's speed (`offload`, `onboard`).
-const LONG_RUN: u64 = 512 << 10;
+const LONG_RUN: u64 = 1 << 20;
 /// Up to this size one kernel ends sooner than the ring's two steps, and is too brief to slow a model (the sweep).
 const SMALL: u64 = 8 << 20;
 /// Inside the GPU, one kernel beats a plain copy for each run unless runs are this long (`permute`).
 const LONG_LOCAL_RUN: u64 = 256 << 20;
 /// The driver makes a caller wait once about a thousand commands are pending on a stream.
 const QUEUE_DEPTH: u64 = 768;
-/// The smallest tile that fills a slot of the ring only half.
-const RING_STEP: u64 = 4 << 20;
+/// The ring queues about one command on each stream for this many bytes, or for each run if those are shorter.
+const RING_STEP: u64 = 3 << 20;
 
 const NOT_CAPTURED: &str =
     "it cannot be captured in a graph; only plain copies and kernels over device and pinned memory can";
@@ -177,7 +177,9 @@ fn best(facts: &Facts) -> (Route, &'static str) {
         }
         _ if facts.is_small() => (Route::Kernel, "the copy is small, so one kernel ends soonest"),
         _ if facts.setting == Setting::Capture => (Route::Kernel, "a captured copy cannot share the ring"),
-        _ if facts.host_run_bytes < LONG_RUN => (Route::Kernel, "runs in host memory are too short for a copy engine"),
+        _ if facts.host_run_bytes < LONG_RUN.min(facts.bytes) => {
+            (Route::Kernel, "runs in host memory are too short for a copy engine")
+        }
         _ if !fits(facts.bytes / facts.host_run_bytes.min(RING_STEP)) => {
             (Route::Kernel, "the ring's many steps would overfill the caller's stream")
         }

@@ -1,11 +1,12 @@
 //! The state of one transfer: which pieces are waiting, running, queued on the GPU, or done.
 //!
-//! A piece is claimed once, either by a worker, which runs it to its end, or by a thread that queues it on a stream
-//! and leaves a mark. Whoever sees the last piece done ends the transfer. No callback runs under the lock.
+//! A piece is claimed once, and then either run to its end on the host, or queued on a stream
+//! under a mark. Whoever sees the last piece done ends the transfer. No callback runs under the lock.
 
 mod release;
 mod wait;
 
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
@@ -76,7 +77,7 @@ struct Stage {
     gated: bool,
     /// Pieces that are neither done nor under a mark.
     unqueued: usize,
-    marks: Vec<Mark>,
+    marks: VecDeque<Mark>,
 }
 
 impl Stage {
@@ -230,20 +231,36 @@ impl Progress {
         (piece, !line.is_empty())
     }
 
-    pub fn run(&self, piece: Piece) {
+    /// Runs a piece on a worker. One that is left on the GPU gets a mark, so that a waiter sees its end first hand,
+    /// and the worker sleeps until then, so that no more pieces are queued than there are workers.
+    pub fn work(self: &Arc<Self>, piece: Piece) {
+        if let Some(event) = self.run(piece) {
+            // A failure shows again in the poll.
+            _ = self.engine.enter().and_then(|gpu| event.wait(&gpu));
+            self.poll(&mut self.state.lock());
+        }
+    }
+
+    fn run(self: &Arc<Self>, piece: Piece) -> Option<Arc<Event>> {
         let Piece { task, part, index } = piece;
-        let done = self.profiled(|| task.run(index, &Worker { progress: self, part }));
+        let worker = Worker { progress: self, part, queued: Cell::new(None) };
+        let done = self.profiled(|| task.run(index, &worker));
         drop(task);
         let mut state = self.state.lock();
+        let stage = state.parts[part].stage;
+        if let Some(event) = worker.queued.take() {
+            self.mark(&mut state, stage, Mark { event: event.clone(), pieces: vec![(part, index..index + 1)] });
+            return Some(event);
+        }
         if let Err(error) = done {
             state.fail_pieces(part, index..index + 1, &error);
             self.abandon(&mut state, &error, |_| true);
         }
         state.retire(part, 1);
-        let stage = state.parts[part].stage;
         if state.stages[stage].unqueued == 0 {
             self.settle(&mut state);
         }
+        None
     }
 
     /// Does work inside an NVTX range under the caller's label, which profilers extend to the GPU work queued in it.

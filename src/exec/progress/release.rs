@@ -23,6 +23,10 @@ fn direction(part: &Part) -> Option<Direction> {
     Some(part.task.as_ref()?.as_gpu()?.direction())
 }
 
+fn count(pieces: &[(usize, Range<usize>)]) -> usize {
+    pieces.iter().map(|(_, range)| range.len()).sum()
+}
+
 fn link_bytes(parts: &[Part]) -> u64 {
     parts.iter().filter(|part| direction(part).is_some_and(|way| way != Direction::Local)).map(|part| part.bytes).sum()
 }
@@ -44,13 +48,8 @@ impl Progress {
     pub fn follow(self: &Arc<Self>, queued: Result<Event>) -> Result<()> {
         let mut state = self.state.lock();
         let pieces = vec![(0, std::mem::take(&mut state.parts[0].unclaimed))];
-        state.stages[0].unqueued = 0;
-        let queued = queued.inspect_err(|error| self.retire_queued(&mut state, &pieces, Err(error.clone())));
-        let followed = queued.map(|event| {
-            state.stages[0].marks.push(Mark { event: Arc::new(event), pieces });
-            self.engine.lanes.marks_changed(1);
-            self.add_event(&mut state, false);
-        });
+        let followed = queued.as_ref().map(drop).map_err(Clone::clone);
+        self.mark_or_fail(&mut state, 0, pieces, queued.map(Arc::new));
         self.settle(&mut state);
         followed
     }
@@ -80,7 +79,7 @@ impl Progress {
         if let Some(gpu) = gpu {
             if matches!(self.order, Order::On(_)) {
                 self.push(state, gpu, stage, |_| true);
-            } else if !self.engine.lanes.is_crowded() {
+            } else if self.engine.lanes.has_room_for(state.stages[stage].parts.len()) {
                 self.push(state, gpu, stage, |way| small || way == Direction::Local);
             }
         }
@@ -130,16 +129,31 @@ impl Progress {
                     tasks.iter().filter_map(|task| task.as_gpu()).zip(pieces.iter().map(|(_, range)| range.clone()));
                 self.profiled(|| self.engine.lanes.queue_tracked(&self.engine, gpu, &placing, work))
             });
-            state.stages[stage].unqueued -= pieces.iter().map(|(_, range)| range.len()).sum::<usize>();
-            match queued {
-                Ok(event) => {
-                    state.stages[stage].marks.push(Mark { event, pieces });
-                    self.engine.lanes.marks_changed(1);
-                    self.add_event(state, false);
-                }
-                Err(error) => self.retire_queued(state, &pieces, Err(error)),
+            self.mark_or_fail(state, stage, pieces, queued);
+        }
+    }
+
+    fn mark_or_fail(
+        self: &Arc<Self>,
+        state: &mut State,
+        stage: usize,
+        pieces: Vec<(usize, Range<usize>)>,
+        queued: Result<Arc<Event>>,
+    ) {
+        match queued {
+            Ok(event) => self.mark(state, stage, Mark { event, pieces }),
+            Err(error) => {
+                state.stages[stage].unqueued -= count(&pieces);
+                self.retire_queued(state, &pieces, Err(error));
             }
         }
+    }
+
+    pub(super) fn mark(self: &Arc<Self>, state: &mut State, stage: usize, mark: Mark) {
+        state.stages[stage].unqueued -= count(&mark.pieces);
+        self.engine.lanes.pending_changed(mark.pieces.len() as isize);
+        state.stages[stage].marks.push_back(mark);
+        self.add_event(state, false);
     }
 
     fn retire_queued(&self, state: &mut State, pieces: &[(usize, Range<usize>)], result: Result<()>) {
@@ -173,19 +187,22 @@ impl Progress {
         true
     }
 
-    /// Hands the stage's unclaimed pieces to the workers. With `here`, this thread runs a brief one itself.
+    /// Hands the stage's unclaimed pieces to the workers. With `here`, this thread runs a brief task itself, or queues
+    /// the first piece on an idle GPU, which then works while they wake.
     fn offer(self: &Arc<Self>, state: &mut Locked<'_>, stage: usize, here: bool) {
-        let here = here && state.parts.len() == 1;
         for part in state.stages[stage].parts.clone() {
-            let Some(task) = state.parts[part].task().filter(|_| !state.parts[part].unclaimed.is_empty()) else {
-                continue;
-            };
-            if let Some(index) = (here && task.is_brief()).then(|| state.parts[part].unclaimed.next()).flatten() {
-                MutexGuard::unlocked(state, || self.run(Piece { task, part, index }));
+            let Some(task) = state.parts[part].task() else { continue };
+            let leads =
+                task.as_gpu().is_some() && self.engine.lanes.is_idle() || state.parts.len() == 1 && task.is_brief();
+            let queue = task.queue();
+            match (here && leads).then(|| state.parts[part].unclaimed.next()).flatten() {
+                Some(index) => _ = MutexGuard::unlocked(state, || self.run(Piece { task, part, index })),
+                None => drop(task),
+            }
+            if state.parts[part].unclaimed.is_empty() {
                 continue;
             }
-            let queue = task.queue();
-            drop(task);
+
             let at = state.offered.iter().position(|(offered, _)| *offered == queue).unwrap_or_else(|| {
                 state.offered.push((queue, VecDeque::new()));
                 state.offered.len() - 1
@@ -204,14 +221,19 @@ impl Progress {
             return;
         }
         // If the context cannot be entered, nothing is known about the work, so it still counts as in flight.
-        let Ok(gpu) = self.engine.enter() else { return };
+        if let Ok(gpu) = self.engine.enter() {
+            self.poll_entered(state, &gpu);
+        }
+    }
+
+    pub(super) fn poll_entered(self: &Arc<Self>, state: &mut Locked<'_>, gpu: &Entered<'_>) {
         let (mut changed, mut blocked_gate) = (false, None);
         for stage in 0..state.stages.len() {
-            while let Some(mark) = state.stages[stage].marks.last() {
-                let done = mark.event.is_done(&gpu);
-                let Some(mark) = state.stages[stage].marks.pop_if(|_| done != Ok(false)) else { break };
+            while let Some(mark) = state.stages[stage].marks.front() {
+                let done = mark.event.is_done(gpu);
+                let Some(mark) = state.stages[stage].marks.pop_front_if(|_| done != Ok(false)) else { break };
                 self.retire_queued(state, &mark.pieces, done.map(drop));
-                self.engine.lanes.marks_changed(-1);
+                self.engine.lanes.pending_changed(-(mark.pieces.len() as isize));
                 (state.events, changed) = (state.events - 1, true);
             }
             let gate = state.stages[stage].gates.last().map(Arc::as_ptr);
@@ -219,7 +241,7 @@ impl Progress {
             {
                 continue;
             }
-            if state.stages[stage].unqueued == 0 || self.gates_are_open(state, &gpu, stage) {
+            if state.stages[stage].unqueued == 0 || self.gates_are_open(state, gpu, stage) {
                 state.stages[stage].gated = false;
                 (state.events, changed) = (state.events - 1, true);
                 self.offer(state, stage, false);
@@ -227,7 +249,7 @@ impl Progress {
                 blocked_gate = gate;
             }
         }
-        drop(gpu);
+
         if changed {
             self.settle(state);
         }

@@ -38,20 +38,29 @@ impl Progress {
         timeout: Option<Duration>,
         mut reached: impl FnMut(&mut MutexGuard<'_, State>) -> bool,
     ) -> Result<()> {
-        let (started, deadline) = (Instant::now(), deadline(timeout));
+        let (mut started, deadline, mut gpu) = (Instant::now(), deadline(timeout), None);
         loop {
-            self.poll(state);
+            if state.events > 0 {
+                gpu = gpu.or_else(|| self.engine.enter().ok());
+                gpu.iter().for_each(|gpu| self.poll_entered(state, gpu));
+            }
             if reached(state) {
                 return Ok(());
             }
             let now = Instant::now();
+            // The spin is for the end, which cannot come while pieces wait for the workers.
+            if matches!(&state.stages[..], [only] if only.unqueued > 0) {
+                started = now;
+            }
             match deadline {
                 Some(deadline) if now >= deadline => {
                     let error =
                         error!(Timeout, "the transfer was still in flight at the deadline, and still uses its memory");
                     return Err(error.labelled(self.label.as_deref()));
                 }
-                _ if state.events > 0 && now - started < SPIN => MutexGuard::unlocked_fair(state, std::hint::spin_loop),
+                _ if state.events > 0 && now > started && now - started < SPIN => {
+                    MutexGuard::unlocked_fair(state, std::hint::spin_loop)
+                }
                 _ if state.events > 0 => _ = self.changed.wait_for(state, NAP),
                 Some(deadline) => _ = self.changed.wait_until(state, deadline),
                 None => self.changed.wait(state),

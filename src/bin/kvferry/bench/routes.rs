@@ -141,7 +141,7 @@ fn each_route(bench: &Bench) -> Result<Vec<Line>> {
                 dst.poison()?;
                 let run = || median(|| transfer(bench, src.copy_to(dst).route(route), order));
                 let line = Line::new("routes", src.payload(), run()?, limit, dst.wrong_bytes(src)?);
-                if route == Route::Kernel {
+                if route == Route::Ring {
                     eprint!(
                         "{way} {} {}",
                         host.cache.layout(),
