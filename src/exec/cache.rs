@@ -83,18 +83,22 @@ impl Bound {
     }
 }
 
-/// The part of `buffer` from `offset` on.
-fn tail(buffer: &Buffer, offset: u64) -> Result<Extent> {
+/// The part of `buffer` from `offset` on, with only the seams that one buffer of `layout` reaches.
+fn tail(buffer: &Buffer, offset: u64, layout: &Layout) -> Result<Extent> {
     let whole = buffer.extent();
     require!(offset <= whole.bytes, "its offset is {offset}, but it has {} bytes", whole.bytes);
     let device_address = whole.device_address.map(|address| address + offset);
-    Ok(Extent { address: whole.address + offset, bytes: whole.bytes - offset, device_address, ..whole.clone() })
+    let address = whole.address + offset;
+    let [first, end] =
+        [address, address + layout.buffer_bytes()].map(|at| whole.seams.partition_point(|&seam| seam < at));
+    let seams = whole.seams[first..end].to_vec();
+    Ok(Extent { address, bytes: whole.bytes - offset, device_address, seams, ..*whole })
 }
 
 impl Cache {
     /// Binds `layout` to one buffer for each of its own, each with the offset where the layout starts in it.
     pub fn bind(layout: &Layout, buffers: &[(Buffer, u64)]) -> Result<Self> {
-        let bound = Bound::new(layout, buffers.iter().map(|(buffer, offset)| tail(buffer, *offset)))?;
+        let bound = Bound::new(layout, buffers.iter().map(|(buffer, offset)| tail(buffer, *offset, layout)))?;
         let buffers = try_collect(buffers.iter().map(|(buffer, _)| buffer.clone()), "buffers")?;
         Ok(Self(Arc::new(Bound { read_only: buffers.iter().any(Buffer::is_read_only), buffers, ..bound })))
     }
@@ -106,7 +110,7 @@ impl Cache {
         let bytes = pitch.and_then(|pitch| pitch.checked_mul(count - 1)?.checked_add(layout.buffer_bytes()));
         let (pitch, bytes) = pitch.zip(bytes).ok_or_else(|| error!(InvalidArgument, "the cache's size overflows"))?;
         let buffer = context.allocate(tier, bytes, options)?;
-        let bound = Bound::new(layout, (0..count as usize).map(|index| tail(&buffer, index as u64 * pitch)))?;
+        let bound = Bound::new(layout, (0..count as usize).map(|index| tail(&buffer, index as u64 * pitch, layout)))?;
         Ok(Self(Arc::new(Bound { buffers: vec![buffer], ..bound })))
     }
 
