@@ -62,6 +62,7 @@ def step(way: str) -> tuple[torch.Tensor, float]:
 
 
 expected, _ = step("resident")
+assert all(torch.equal(step("resident")[0], expected) for _ in range(2)), "the model does not repeat its own logits"
 times: dict[str, list[float]] = {"resident": [], "first": [], "overlapped": []}
 for _ in range(rounds):
     for way, taken in times.items():

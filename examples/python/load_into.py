@@ -7,7 +7,7 @@ import kvferry as kf
 import torch
 import transformers
 from huggingface_hub import snapshot_download
-from model import NAME, best_device, dtype_for, prompt_ids, seeded_model
+from model import ATTENTION, NAME, best_device, dtype_for, prompt_ids, seeded_model
 
 device = best_device()
 transformers.logging.disable_progress_bar()
@@ -20,8 +20,9 @@ with tempfile.TemporaryDirectory() as scratch:
         print(f"{NAME} cannot be downloaded: using its architecture with seeded weights, on {device}")
         seeded_model(device).save_pretrained(folder := scratch)
 
-    reference = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype_for(device))
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype_for(device)).to(device)
+    options = {"dtype": dtype_for(device), "attn_implementation": ATTENTION}
+    reference = transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, **options).to(device)
     prompt = prompt_ids(None, device)
     with torch.no_grad():
         expected = reference.to(device)(prompt).logits

@@ -8,6 +8,8 @@ import torch
 import transformers
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# The examples compare logits bit for bit, and the fused attention kernels need not repeat their own results.
+ATTENTION = "eager"
 PROMPT = (
     "A ferry crosses the strait every hour, carrying cars, bicycles and people between the two islands. When the fog "
     "is thick, the captain slows down and sounds the horn, because"
@@ -30,6 +32,7 @@ def seeded_model(device: str) -> Any:
         max_position_embeddings=8192,
         initializer_range=576**-0.5,
         tie_word_embeddings=True,
+        attn_implementation=ATTENTION,
     )
     torch.manual_seed(0)
     with torch.device(device):
@@ -44,7 +47,9 @@ def load_model(device: str) -> tuple[Any, Any]:
     """The model and its tokenizer; or, where they cannot be downloaded, a seeded model and None."""
     transformers.logging.disable_progress_bar()
     try:
-        model = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=dtype_for(device))
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            NAME, dtype=dtype_for(device), attn_implementation=ATTENTION
+        )
         tokenizer = transformers.AutoTokenizer.from_pretrained(NAME)
     except OSError:
         print(f"{NAME} cannot be downloaded: using its architecture with seeded weights, on {device}")

@@ -22,7 +22,7 @@ EXIT_SECONDS = 5.0
 
 _logs: dict[int, Callable[[str, str], object]] = {}
 _log_keys = itertools.count(1)
-_defaults: dict[int | None, "Context"] = {}
+defaults: dict[int | None, "Context"] = {}
 _contexts: "weakref.WeakValueDictionary[int, Context]" = weakref.WeakValueDictionary()
 # Transfers with held stages, which would never end by themselves.
 held_transfers: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
@@ -142,14 +142,14 @@ def default_context(device: object = None) -> Context:
 
 
 def context_for(device: int | None) -> Context:
-    context = _defaults.get(device)
+    context = defaults.get(device)
     if context is None or context._raw is None:
-        context = _defaults[device] = Context(device)
+        context = defaults[device] = Context(device)
     return context
 
 
 def _forget() -> None:
-    for inherited in (_defaults, _contexts, held_transfers):
+    for inherited in (defaults, _contexts, held_transfers):
         inherited.clear()
 
 

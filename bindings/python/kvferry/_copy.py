@@ -1,17 +1,17 @@
 """Copies between caches."""
 
-from array import array
 from collections.abc import Iterable
 from ctypes import addressof, byref, sizeof
 from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
 from . import _abi as abi
 from ._context import Context
-from ._library import describe, lib, sized
+from ._library import describe, lib
 from ._memory import Cache
+from ._quick import try_copy
 from ._side import Ids, pack, select
 from ._streams import Order, Stream
-from ._transfer import Ordering, Transfer, TransferOptions, place, start
+from ._transfer import Handling, Ordering, Transfer, TransferOptions, place, start
 from ._values import ROUTES, address, instance, items, numbers, refuse_options, u32
 
 if TYPE_CHECKING:
@@ -93,40 +93,8 @@ class Copy:
         return f"<kvferry.Copy from {self._caches[0]!r} to {self._count} ids of {self._caches[1]!r}>"
 
 
-class _Form:
-    """The structs of a copy of whole blocks. Refilling them costs less than making them: see python_overhead."""
-
-    __slots__ = ("arguments", "dst", "kept", "src")
-    kept: tuple[object, ...]
-
-    def __init__(self) -> None:
-        self.src, self.dst = (sized(abi.kvf_side, id_dtype=abi.KVF_DTYPE_I64) for _ in range(2))
-        self.arguments = byref(abi.kvf_copy(_SIZE, addressof(self.src), addressof(self.dst))), 1
-
-
-# Those not in use. There are as many as there have been calls at once.
-_forms: list[_Form] = []
-
-
-def _fill_form(src: Cache, dst: Cache, src_blocks: Ids, dst_blocks: Ids) -> _Form | None:
-    """Serves lists of ids into open caches. Anything else is left to `_pack`, which also says what is wrong."""
-    if not (type(src_blocks) is type(dst_blocks) is list and isinstance(src, Cache) and isinstance(dst, Cache)):
-        return None
-    src_raw, dst_raw = src._raw, dst._raw
-    if src_raw is None or dst_raw is None:
-        return None
-    try:
-        src_ids, dst_ids = array("q", src_blocks), array("q", dst_blocks)
-        form = _forms.pop()
-    except IndexError:
-        form = _Form()
-    except (TypeError, OverflowError):
-        return None
-    source, target, form.kept = form.src, form.dst, (src_raw, dst_raw, src_ids, dst_ids)
-    source.cache, target.cache = src_raw.value, dst_raw.value
-    source.ids, source.id_count = src_ids.buffer_info()
-    target.ids, target.id_count = dst_ids.buffer_info()
-    return form
+class AllOptions(CopyOptions, Handling, total=False):
+    """The options of `copy`."""
 
 
 def copy(
@@ -138,33 +106,23 @@ def copy(
     stream: Stream = None,
     order: Order | None = None,
     context: Context | None = None,
-    priority: int = 0,
-    held: bool = False,
-    nonblocking: bool = False,
-    label: str | None = None,
-    **options: "Unpack[CopyOptions]",
+    **options: "Unpack[AllOptions]",
 ) -> Transfer:
     """Starts copying the tokens of `src_blocks` to those of `dst_blocks`, in order, between any layouts and tiers.
 
-    It takes the options of `Copy`, such as `src_layers=range(0, 8)`, and those of `submit`, such as `stream=`.
+    It takes the options of `Copy`, such as `src_layers=range(0, 8)`, and those of `submit`, such as `priority=1`.
     """
-    form = None if options else _fill_form(src, dst, src_blocks, dst_blocks)
-    if form is not None:
-        try:
-            return start(
-                _submit, form.arguments, (src, dst), (len(dst_blocks),), None, (0,),
-                stream, order, context, priority, held, nonblocking, label,
-            )  # fmt: skip
-        finally:
-            form.kept = ()
-            _forms.append(form)
+    if not options and type(src_blocks) is type(dst_blocks) is list and type(src) is type(dst) is Cache:
+        transfer = try_copy(src, dst, src_blocks, dst_blocks, stream, order, context)
+        if transfer is not None:
+            return transfer
     kept: list[object] = []
     lent: list[object] = []
-    packed, count = _pack(src, dst, src_blocks, dst_blocks, options, kept, lent)
-    return start(
-        _submit, (byref(packed), 1), (src, dst), (count,), lent, (packed.stage,),
-        stream, order, context, priority, held, nonblocking, label,
-    )  # fmt: skip
+    rest: Any = options
+    handling = {name: rest.pop(name) for name in Handling.__annotations__ if name in rest}
+    packed, count = _pack(src, dst, src_blocks, dst_blocks, rest, kept, lent)
+    arguments = (byref(packed), 1), (src, dst), (count,), lent, (packed.stage,)
+    return start(_submit, *arguments, stream, order, context, **handling)
 
 
 def submit(copies: Iterable[Copy], **options: "Unpack[TransferOptions]") -> Transfer:

@@ -27,13 +27,17 @@ class Ordering(TypedDict, total=False):
     context: Context | None
 
 
-class TransferOptions(Ordering, total=False):
-    """The options of every call that starts a transfer. See `submit`."""
+class Handling(TypedDict, total=False):
+    """What a kvf_transfer_options holds. See `submit`."""
 
     priority: int
     held: bool
     nonblocking: bool
     label: str | None
+
+
+class TransferOptions(Ordering, Handling, total=False):
+    """The options of every call that starts a transfer."""
 
 
 def place(

@@ -90,5 +90,5 @@ def wrap(
         read_only=read_only or any(view.read_only for view in views.values()),
         context=context_of(context, None, tier if tier_of(first) == "system" else "device", first.device),
     )
-    cache._framework = first.framework
+    cache._framework = "" if cache._gpu is None else first.framework
     return cache
