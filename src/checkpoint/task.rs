@@ -15,16 +15,18 @@ use super::select::Selection;
 use super::tensors::Place;
 use crate::Route;
 use crate::error::{Error, Result, error, try_collect};
-use crate::exec::{Counter, Engine, LogLevel, Pending, Queue, Task, Worker, knob};
+use crate::exec::{Counter, Engine, LogLevel, Pending, Queue, Task, Worker};
 use crate::memory::Slot;
 
-/// One huge page, which is quick to pin, and whose halves stay in a core's cache (`load_tmpfs`).
-const SLOT_BYTES: u64 = 2 << 20;
+/// With halves of 1 MiB the threads queue for the driver's lock, and larger ones take longer to pin (`load_tmpfs`).
+const SLOT_BYTES: u64 = 4 << 20;
 /// A small budget or a small upload is cut finer, down to this, so that every thread has a share.
 const LEAST_SLOT_BYTES: u64 = 128 << 10;
 /// A pass ends with a wait for the GPU, which this many pieces hide (`load_tmpfs`).
-const MOST_PIECES_PER_PASS: u64 = 16;
+const MOST_PIECES_PER_PASS: u64 = 8;
 const MOST_THREADS: usize = 64;
+/// More than this add nothing but contention in the driver (`load_tmpfs`).
+const MOST_GPU_THREADS: usize = 12;
 
 /// Bytes that have been written or queued.
 pub(super) type Tally = AtomicU64;
@@ -72,10 +74,13 @@ impl LoadTask {
         targets: Vec<(usize, Place)>,
         release_cache: bool,
     ) -> Result<Self> {
-        let threads = engine.threads.min(knob("K_LOAD_THREADS", MOST_THREADS as u64) as usize) as u64;
+        let to_gpu = targets.iter().any(|(_, place)| place.buffer.device().is_some());
+        let threads = engine.threads.min(if to_gpu { MOST_GPU_THREADS } else { MOST_THREADS }) as u64;
         let bytes: u64 = selections.iter().map(|selection| selection.bytes).sum();
-        let share =
-            (bytes.min(engine.staging.budget()) / threads).clamp(LEAST_SLOT_BYTES, knob("K_LOAD_SLOT", SLOT_BYTES));
+        // A cast makes more driver calls a piece, so it takes fewer pieces.
+        let casts = to_gpu && selections.iter().any(|selection| selection.conversion.is_some());
+        let most = if casts { 2 * SLOT_BYTES } else { SLOT_BYTES };
+        let share = (bytes.min(engine.staging.budget()) / threads).clamp(LEAST_SLOT_BYTES, most);
         let slot_bytes = 1 << share.ilog2();
         let schedule = Schedule::new(&selections, checkpoint.shards().len(), slot_bytes / 2 - SLACK)?;
         let files =
@@ -83,7 +88,7 @@ impl LoadTask {
         Ok(Self {
             checkpoint: checkpoint.clone(),
             files: try_collect(files, "shards")?,
-            pieces_per_pass: (schedule.pieces / (4 * threads)).clamp(1, knob("K_LOAD_PASS", MOST_PIECES_PER_PASS)),
+            pieces_per_pass: (schedule.pieces / (4 * threads)).clamp(1, MOST_PIECES_PER_PASS),
             queue: queue(threads as usize),
             tally: Arc::default(),
             selections,
