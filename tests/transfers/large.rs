@@ -3,10 +3,10 @@
 use kvferry::{Cache, CacheCopy, Order, Route, Side, Tier};
 
 use crate::common::driver::sim;
-use crate::common::oracle::Shape;
-use crate::common::pool::{Pool, allocate, assert_same, layout_of, noise, read, submit, write};
+use crate::common::oracle::{Pick, Shape, TOKEN};
+use crate::common::pool::{Listed, Pool, allocate, assert_same, layout_of, noise, read, submit, write};
 use crate::common::rig::{PATIENCE, Rig, tiers};
-use crate::support::{Pair, UNIVERSAL, mebibytes, routes};
+use crate::support::{Pair, UNIVERSAL, every_route, mebibytes, routes};
 
 #[test]
 fn offsets_past_32_bits_are_exact() {
@@ -62,6 +62,29 @@ fn offloads_and_onboards_run_at_once_through_little_staging() {
     pairs.iter_mut().for_each(|pair| pair.check_arrived("both ways at once"));
     let peak = context.counter(kvferry::Counter::StagingPeakBytes, None);
     assert!((1..=budget).contains(&peak), "staging peaked at {peak}");
+}
+
+#[test]
+fn a_few_tokens_across_two_huge_blocks_leave_most_tiles_empty() {
+    let _rig = Rig::shared();
+    let context = crate::common::rig::context(|options| options.staging_bytes = 1 << 20);
+    for (tiers, route) in every_route().filter(|(tiers, _)| tiers[0] != tiers[1] || tiers[0] == Tier::System) {
+        // Only the ring needs blocks larger than its slots.
+        let tokens = if route == Route::Ring { 4352 } else { 512 };
+        let [src, mut dst] = tiers.map(|tier| {
+            let extents = [2, 1, 2, if tier == Tier::Device { 4 } else { tokens }, 8, 128];
+            Pool::dense(&context, tier, "block token kv head dim", extents)
+        });
+        let picks = [&src, &dst].map(|pool| {
+            let edge = pool.shape.extent(TOKEN);
+            Pick::blocks([1, 0]).only(TOKEN, edge - 2..edge + 1)
+        });
+        let [from, to] = picks.each_ref().map(|pick| Listed::new(&context, pick));
+        let copy = CacheCopy::new(from.side(&src.cache), to.side(&dst.cache)).route(route);
+        submit(&context, &[copy], Order::Unordered).unwrap().wait(PATIENCE).unwrap();
+        dst.expect(&src, &picks);
+        dst.check(route);
+    }
 }
 
 #[test]

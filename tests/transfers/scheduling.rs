@@ -2,7 +2,7 @@
 
 use std::os::fd::AsRawFd;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use kvferry::{Cache, CacheCopy, Counter, ErrorKind, Order, Route, Side, Tier};
 
@@ -36,7 +36,7 @@ fn waiting_transfers_run_by_priority_and_then_by_age() {
 #[test]
 fn an_urgent_block_overtakes_a_large_onboard() {
     let Some(rig) = Rig::alone().gpu().and_then(Rig::unwatched) else { return };
-    let blocks = scaled(4096, 160);
+    let blocks = scaled(4096, 128);
     let src = Pool::dense(&rig, Tier::Pinned, UNIVERSAL, mebibytes(2));
     let layout = layout_of(&Shape::dense(UNIVERSAL, 2, mebibytes(blocks)));
     let pool = Cache::allocate(&rig, &layout, Tier::Device, &Default::default()).unwrap();
@@ -46,17 +46,18 @@ fn an_urgent_block_overtakes_a_large_onboard() {
     let _slow = sim::delay(2000);
     for route in &[Route::Plain, Route::Ring, Route::Kernel][..scaled(3, 1)] {
         // A busy machine may hold this thread up, but not every time.
-        let overtook = (0..5).any(|_| {
+        let trials = [0; 5].map(|_| {
+            let start = Instant::now();
             let copy = CacheCopy::new(src.blocks(&from), Side::blocks(&pool, &to)).route(*route);
             let large = submit(&rig, &[copy], Order::Unordered).unwrap();
             std::thread::sleep(Duration::from_millis(3));
             let copy = CacheCopy::new(src.blocks(&[1]), small.blocks(&[0]));
             rig.submit(&[copy], Order::Unordered, &urgent).unwrap().wait(PATIENCE).unwrap();
-            let in_flight = large.poll() == Ok(false);
+            let (in_flight, small_end) = (large.poll() == Ok(false), start.elapsed());
             large.wait(PATIENCE).unwrap();
-            in_flight
+            (in_flight, small_end, start.elapsed())
         });
-        assert!(overtook, "{route}");
+        assert!(trials.iter().filter(|trial| trial.0).count() >= scaled(3, 1), "behind route {route}: {trials:?}");
     }
     small.expect_blocks(&src, &[1], &[0]);
     small.check("the urgent block");
