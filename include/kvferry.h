@@ -157,7 +157,7 @@
 
 #define KVF_ROUTE_REMOTE 7
 
-// Payload of the copies that arrived whole.
+// Payload of the copies, fills, verifies and checksums that ended whole.
 #define KVF_COUNTER_BYTES 1
 
 // Transfers that have ended. One that took several routes counts for each.
@@ -500,7 +500,7 @@ typedef void (*kvf_log_callback)(void *user_data, uint32_t level, const char *li
 
 typedef struct kvf_context_options {
     size_t size;
-    // The most host staging, at least 1 MiB. The default is 256 MiB, allocated only as it is needed.
+    // The most host staging, at least 1 MiB. The default is 512 MiB, allocated only as it is needed.
     uint64_t staging_bytes;
     // Host threads for each route. The default is what the affinity mask and cgroup allow, up to 16.
     uint32_t threads;

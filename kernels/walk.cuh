@@ -74,14 +74,11 @@ struct Params {
 };
 
 // A launch takes longer the more words it declares, so a kernel has an entry point for each of several counts.
-#define KVF_ENTRY(name, count, body)                                          \
-    extern "C" __global__ void __launch_bounds__(MAX_THREADS, KVF_MIN_BLOCKS)              \
+#define KVF_ENTRY(name, count, body)                                         \
+    extern "C" __global__ void __launch_bounds__(MAX_THREADS, 2)             \
         kvf_##name##_##count(const __grid_constant__ kvf::Params<count> p) { \
-        body(p.walk, p.words);                                                \
+        body(p.walk, p.words);                                               \
     }
-#ifndef KVF_MIN_BLOCKS
-#define KVF_MIN_BLOCKS 2
-#endif
 using NarrowParams = Params<512>;
 
 struct Row {

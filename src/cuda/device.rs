@@ -99,6 +99,7 @@ pub(crate) struct Device {
     pub(super) events: EventPool,
     process: Process,
     pub ordinal: u32,
+    pub has_batch_copy: bool,
     pub info: DeviceInfo,
 }
 
@@ -110,7 +111,7 @@ unsafe impl Sync for Device {}
 impl Device {
     pub fn open(ordinal: u32) -> Result<Arc<Self>> {
         let (driver, handle) = find(ordinal)?;
-        let info = DeviceInfo::query(ordinal)?;
+        let (info, has_batch_copy) = (DeviceInfo::query(ordinal)?, DriverInfo::query()?.batch_copy);
         if info.compute_capability < 75 {
             return Err(error!(NoGpu, "device {ordinal} ({}) is older than compute capability 7.5", info.name));
         }
@@ -118,7 +119,7 @@ impl Device {
         // SAFETY: the pointer is to a local.
         unsafe { call!(driver, "retaining the GPU's primary context", primary_ctx_retain(&mut context, handle)) }?;
         let (modules, events, process) = (Modules::default(), EventPool::default(), Process::current());
-        Ok(Arc::new(Self { driver, handle, context, modules, events, process, ordinal, info }))
+        Ok(Arc::new(Self { driver, handle, context, modules, events, process, ordinal, has_batch_copy, info }))
     }
 
     /// Makes the context current on this thread until the guard is dropped.

@@ -66,13 +66,7 @@ impl Entered<'_> {
         let known = loaded.iter().find(|(name, _)| *name == kernel.module);
         let mut module = known.map_or(null_mut(), |&(_, module)| module as CUmodule);
         if module.is_null() {
-            let text = CString::new(
-                std::env::var("K_PTX")
-                    .ok()
-                    .filter(|_| kernel.module == "copy")
-                    .map_or(kernel.ptx.to_string(), |path| std::fs::read_to_string(path).unwrap()),
-            )
-            .map_err(|_| error!(Internal, "{what}: its PTX holds a NUL"))?;
+            let text = CString::new(kernel.ptx).map_err(|_| error!(Internal, "{what}: its PTX holds a NUL"))?;
             // SAFETY: the text ends with a NUL.
             unsafe { call!(self.driver(), what, module_load_data(&mut module, text.as_ptr().cast())) }?;
             loaded.push((kernel.module, module as usize));

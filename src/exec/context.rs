@@ -32,7 +32,7 @@ pub type Logger = Arc<dyn Fn(LogLevel, &str) + Send + Sync>;
 pub struct ContextOptions {
     /// Host threads for each route. The default is what the affinity mask and the cgroup's quota allow, up to 16.
     pub threads: u32,
-    /// The most host staging, at least 1 MiB. The default is 256 MiB, allocated only as it is needed.
+    /// The most host staging, at least 1 MiB. The default is 512 MiB, allocated only as it is needed.
     pub staging_bytes: u64,
     /// The most thread blocks in any kernel, which caps how much of the GPU a transfer takes. The default is no cap.
     pub max_thread_blocks: u32,
@@ -124,7 +124,7 @@ impl Context {
         batch.submit()
     }
 
-    /// The route that `copy` would take under `order`, and why. Nothing is moved.
+    /// The route that `copy` would take under `order` at the default priority, and why. Nothing is moved.
     pub fn explain(&self, copy: &CacheCopy<'_>, order: Order) -> Result<RouteChoice> {
         let engine = self.engine();
         let setting = match order {

@@ -9,7 +9,7 @@ use crate::plan::Route;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Counter {
-    /// Payload of the copies that arrived whole, as their destinations hold it.
+    /// Payload of the copies, fills, verifies and checksums that ended whole, as their destinations hold it.
     Bytes = 1,
     /// Transfers that have ended. One that took several routes counts for each.
     Transfers = 2,

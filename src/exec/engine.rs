@@ -10,7 +10,7 @@ use parking_lot::{Condvar, Mutex};
 
 use super::counters::Counters;
 use super::gpu::{GpuTask, Report};
-use super::lanes::Lanes;
+use super::lanes::{Lanes, SHARED_LANES};
 use super::monitor::Monitor;
 use super::workers::Workers;
 use super::{ContextOptions, Counter, Job, LogLevel, Logger, Queue, cpu, knob, staged::StagedTask};
@@ -20,7 +20,7 @@ use crate::limits::MAX_THREADS;
 use crate::memory::{ScratchPool, Staging};
 use crate::plan::{self, Direction, Facts, Route, RouteChoice, Setting};
 
-const DEFAULT_STAGING: u64 = 256 << 20;
+const DEFAULT_STAGING: u64 = 512 << 20;
 const LEAST_STAGING: u64 = 1 << 20;
 /// More threads than this add nothing to a PCIe 5 link (`pageable`).
 const DEFAULT_THREADS: usize = 16;
@@ -64,19 +64,6 @@ impl Pending {
     fn finish(&mut self) -> Result<()> {
         let Some((device, event, _task)) = self.0.take() else { return Ok(()) };
         let gpu = device.enter().inspect_err(|_| event.outlast())?;
-        match knob("K_SLEEP", 0) {
-            1 => {
-                while !event.is_done(&gpu)? {
-                    std::thread::yield_now()
-                }
-            }
-            2 => {
-                while !event.is_done(&gpu)? {
-                    std::thread::sleep(Duration::from_micros(20))
-                }
-            }
-            _ => {}
-        }
         event.wait(&gpu)
     }
 }
@@ -122,7 +109,7 @@ impl Engine {
             host_queues: std::array::from_fn(|way| {
                 Queue::new(if way == 0 { threads } else { knob("K_STAGE_THREADS", threads as u64) as usize })
             }),
-            gpu_queues: std::array::from_fn(|_| Queue::new(knob("K_FEEDERS", 3) as usize)),
+            gpu_queues: std::array::from_fn(|_| Queue::new(knob("K_FEEDERS", SHARED_LANES as u64) as usize)),
             errands: OnceCell::new(),
             replay_report: OnceCell::new(),
             logger: options.logger.clone().map(|logger| (logger, log_level)),

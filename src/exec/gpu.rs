@@ -6,14 +6,14 @@ use std::sync::atomic::{AtomicU8, Ordering};
 
 use super::lanes::{Ring, SLOT_BYTES};
 use super::launch::{Launcher, Reach};
-use super::{Engine, Job, Memory, Op, Operand, Queue, Task, Worker, knob};
+use super::{Engine, Job, Memory, Op, Operand, Queue, Task, Worker, knob, plain};
 use crate::cuda::{Entered, Stream};
 use crate::error::{Error, Result, error};
 use crate::layout::Layout;
 use crate::memory::{Scratch, Tier};
 use crate::numeric::checksum::Sum;
-use crate::numeric::pattern::Pattern;
-use crate::plan::{DST, Direction, Facts, Nesting, Route, SRC, Selection, Setting, Tiling};
+
+use crate::plan::{Direction, Facts, Route, Selection, Setting, Tiling};
 
 /// What a worker queues at a time, and so how long an urgent transfer or a cancel can be kept waiting.
 const PIECE_BYTES: u64 = 32 << 20;
@@ -133,7 +133,11 @@ impl GpuTask {
         let totals = self.totals.as_ref().map_or(0, |[on_gpu, _]| on_gpu.address());
         let launcher = Launcher { engine, gpu, stream, reach, report, totals };
         let queue = |job: &Job| {
-            if self.route == Route::Plain { copy_runs(gpu, job, stream, false) } else { launcher.launch(job) }
+            if self.route == Route::Plain {
+                plain::queue(engine, gpu, job, stream, self.facts.setting != Setting::Capture)
+            } else {
+                launcher.launch(job)
+            }
         };
         if let Some([on_gpu, on_host]) = &self.totals {
             let bytes = self.job.dst.selection.ids.len() * TOTAL_BYTES;
@@ -166,7 +170,7 @@ impl GpuTask {
                 let steps =
                     self.job.narrow(&window).through(Operand::new(self.tiling.staged(layout, &window), slot), host);
                 if step == host {
-                    return copy_runs(gpu, &steps[step], stream, true);
+                    return plain::queue(engine, gpu, &steps[step], stream, true);
                 }
                 Launcher { engine, gpu, stream, reach: Reach::Local, report: None, totals: 0 }.launch(&steps[step])
             })
@@ -219,53 +223,4 @@ impl Task for GpuTask {
     fn as_gpu(&self) -> Option<&GpuTask> {
         Some(self)
     }
-}
-
-/// Queues one plain copy or memset for each run, joining runs that happen to be neighbours on both sides.
-fn copy_runs(gpu: &Entered<'_>, job: &Job, stream: Stream, own: bool) -> Result<()> {
-    let seams = job.operands().map(|side| side.cache().map_or(&[][..], |cache| cache.seams()));
-    let size = job.dst.layout().dtype().size();
-    let batched = own && knob("K_BATCH", 0) == 1;
-    let mut columns = [Vec::new(), Vec::new(), Vec::new()];
-    let mut queue = |(mut at, mut left): ([u64; 2], u64)| {
-        while left > 0 {
-            let to_seam = |side: usize| {
-                seams[side].get(seams[side].partition_point(|&seam| seam <= at[side])).map(|seam| seam - at[side])
-            };
-            let bytes = [SRC, DST].into_iter().filter_map(to_seam).fold(left, u64::min);
-            // SAFETY: the job was checked against its caches, and they outlive its work.
-            unsafe {
-                match job.op {
-                    Op::Fill(Pattern::Constant(byte)) => gpu.memset(at[DST], byte, bytes, stream),
-                    _ if batched => Ok(columns
-                        .iter_mut()
-                        .zip([at[SRC], at[DST], bytes])
-                        .for_each(|(column, value)| column.push(value))),
-                    _ => gpu.copy(at[DST], at[SRC], bytes, stream),
-                }
-            }?;
-            (at, left) = (at.map(|address| address + bytes), left - bytes);
-        }
-        Ok(())
-    };
-    // Separate buffers may be separate allocations that merely lie side by side, which one copy cannot span.
-    let joinable = job.operands().iter().all(|side| side.bases().len() == 1);
-    let mut open = ([0; 2], 0);
-    for nest in job.nests(Nesting::Following(job.direction().host_side()))? {
-        nest.walk(job.selections(), job.operands().map(Operand::bases), |runs| {
-            runs.pairs().try_for_each(|at| {
-                if !joinable || at != open.0.map(|address| address + open.1) {
-                    queue(std::mem::replace(&mut open, (at, 0)))?;
-                }
-                open.1 += runs.elements * size;
-                Ok(())
-            })
-        })?;
-    }
-    queue(open)?;
-    if columns[0].is_empty() {
-        return Ok(());
-    }
-    // SAFETY: temporary.
-    unsafe { gpu.copy_batch(columns.each_ref().map(Vec::as_slice), stream) }
 }

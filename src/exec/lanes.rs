@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicIsize, AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
 
 use once_cell::unsync::OnceCell;
 use parking_lot::{Mutex, MutexGuard};
@@ -15,8 +16,13 @@ use crate::plan::{Direction, Route};
 
 /// Large enough that the cost of passing a slot between streams vanishes (`offload`).
 pub(super) const SLOT_BYTES: u64 = 16 << 20;
-/// Enough that the copy engine stays busy while a kernel waits its turn among a model's (`beside_decode`).
-const SLOTS: usize = 3;
+/// One is filled while the other is emptied.
+const SLOTS: usize = 2;
+/// Workers take turns on these, one piece each. A copy engine stays with a stream that never runs dry, so with one
+/// lane a long transfer would shut out every other copy, the caller's too.
+pub(super) const SHARED_LANES: usize = 2;
+/// A lane is held for some microseconds, and a thread that sleeps on it takes far longer to wake (`pageable`).
+const LANE_SPIN: Duration = Duration::from_micros(300);
 const TRACKS: usize = 4;
 /// Past this many pending copies, more work waits for the workers, lest the driver's queue fill and block a submit.
 const CROWD: isize = 128;
@@ -98,7 +104,8 @@ pub(super) struct Placing<'a> {
 #[derive(Default)]
 pub(super) struct Lanes {
     /// For workers. These never wait for a caller's stream.
-    shared: [Mutex<Lane>; 4],
+    shared: [[Mutex<Lane>; SHARED_LANES]; 4],
+    shared_turns: [AtomicUsize; 4],
     /// Ordinary, then urgent.
     tracks: [[[Mutex<Track>; TRACKS]; 2]; 4],
     turn: AtomicUsize,
@@ -112,6 +119,14 @@ fn urgency(way: Direction, urgent: bool) -> Urgency {
         Direction::Local => Urgency::Bulk,
         _ => Urgency::Prompt,
     }
+}
+
+fn lock_keenly(lane: &Mutex<Lane>) -> MutexGuard<'_, Lane> {
+    let began = Instant::now();
+    while lane.is_locked() && began.elapsed() < LANE_SPIN * knob("K_SPIN", 1) as u32 {
+        std::hint::spin_loop();
+    }
+    lane.lock()
 }
 
 /// After a failure, waits for what was queued before it, so that the transfer's end means what it says.
@@ -141,7 +156,10 @@ impl Lanes {
         pieces: Range<usize>,
     ) -> Result<Event> {
         let way = task.direction();
-        let (mut lane, urgency) = (self.shared[way as usize].lock(), urgency(way, false));
+        // Kernels that cross the link stay on one lane, so that their cap on thread blocks holds.
+        let lanes = if task.route() == Route::Kernel { 1 } else { knob("K_LANES", SHARED_LANES as u64) as usize };
+        let turn = self.shared_turns[way as usize].fetch_add(1, Ordering::Relaxed) % lanes;
+        let (mut lane, urgency) = (lock_keenly(&self.shared[way as usize][turn]), urgency(way, false));
         let stream = lane.stream(gpu, urgency)?;
         let (streams, queued) = if task.route() == Route::Ring {
             let mut ring = lane.ring(gpu, urgency)?;
@@ -149,8 +167,8 @@ impl Lanes {
         } else {
             ([stream; 2], task.queue_direct(engine, gpu, pieces, stream))
         };
-        let record = || if knob("K_SLEEP", 0) == 0 { gpu.record_for_sleep(stream) } else { gpu.record(stream) };
-        drain_on_error(gpu, &streams, queued.and_then(|()| record()))
+
+        drain_on_error(gpu, &streams, queued.and_then(|()| gpu.record_for_sleep(stream)))
     }
 
     /// Queues work without waiting for anything, and gives the event behind it.

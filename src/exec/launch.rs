@@ -91,8 +91,8 @@ impl Launcher<'_> {
         let multiprocessors = u64::from(self.gpu.device.info.multiprocessors);
         let (threads, most_blocks, group_bytes) = match self.reach {
             // A scan ends each group with a reduction, so its groups are large (`checksum`).
-            Reach::Local if walk.totals != 0 => (256, knob("K_SCAN_BLOCKS", u64::MAX), knob("K_SCAN_GROUP", 32 << 10)),
-            Reach::Local => (knob("K_THREADS", 256), knob("K_BLOCKS", u64::MAX), knob("K_GROUP", 8 << 10)),
+            Reach::Local if walk.totals != 0 => (256, knob("K_SCAN_BLOCKS", u64::MAX), knob("K_SCAN_GROUP", 64 << 10)),
+            Reach::Local => (knob("K_THREADS", 256), knob("K_BLOCKS", u64::MAX), knob("K_GROUP", 4 << 10)),
             Reach::Link { brief: true, .. } => (512, knob("K_BRIEF", 64), 8 << 10),
             // A cast has a quarter of a copy's bytes in flight for each thread, or less.
             Reach::Link { .. } if kernel == WalkKernel::Cast => (512, 32, 32 << 10),

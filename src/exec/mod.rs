@@ -16,6 +16,7 @@ mod lanes;
 mod launch;
 mod monitor;
 mod outcome;
+mod plain;
 mod probe;
 mod progress;
 mod request;

@@ -10,10 +10,10 @@ use crate::layout::Layout;
 use crate::memory::Slot;
 use crate::plan::{Direction, SRC, Tiling};
 
-/// (`pageable`)
-const SLOT_BYTES: u64 = 4 << 20;
+/// Each tile costs several driver calls, which threads cannot make at once, so tiles are large (`pageable`).
+const SLOT_BYTES: u64 = 8 << 20;
 /// A small job is cut finer, down to this, so that every thread has a share.
-const LEAST_SLOT_BYTES: u64 = 512 << 10;
+const LEAST_SLOT_BYTES: u64 = 2 << 20;
 const MOST_TILES_PER_PIECE: u64 = 4;
 
 pub(super) struct StagedTask {

@@ -55,6 +55,7 @@ impl<'a> Batch<'a> {
         Ok(match self.order {
             Order::On(_) if self.capture.is_some() => Setting::Capture,
             Order::On(_) => Setting::CallersStream,
+            _ if self.options.priority > 0 => Setting::Urgent,
             _ => Setting::ContextStreams,
         })
     }

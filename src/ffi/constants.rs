@@ -86,7 +86,7 @@ pub const KVF_ROUTE_STAGED: u32 = 5;
 pub const KVF_ROUTE_FILE: u32 = 6;
 pub const KVF_ROUTE_REMOTE: u32 = 7;
 
-/// Payload of the copies that arrived whole.
+/// Payload of the copies, fills, verifies and checksums that ended whole.
 pub const KVF_COUNTER_BYTES: u32 = 1;
 /// Transfers that have ended. One that took several routes counts for each.
 pub const KVF_COUNTER_TRANSFERS: u32 = 2;

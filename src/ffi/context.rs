@@ -20,7 +20,7 @@ pub type kvf_log_callback = Option<unsafe extern "C" fn(user_data: *mut c_void, 
 #[repr(C)]
 pub struct kvf_context_options {
     pub size: usize,
-    /// The most host staging, at least 1 MiB. The default is 256 MiB, allocated only as it is needed.
+    /// The most host staging, at least 1 MiB. The default is 512 MiB, allocated only as it is needed.
     pub staging_bytes: u64,
     /// Host threads for each route. The default is what the affinity mask and cgroup allow, up to 16.
     pub threads: u32,

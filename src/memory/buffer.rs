@@ -86,7 +86,7 @@ struct Held {
     extent: Extent,
     read_only: bool,
     _registrations: Vec<Registration>,
-    owner: Box<dyn Any + Send + Sync>,
+    _owner: Box<dyn Any + Send + Sync>,
     _release: Releaser,
 }
 
@@ -130,11 +130,7 @@ impl Buffer {
             Tier::Pinned => {
                 let gpu = needed(gpu, tier)?;
                 let mapping = Mapping::new(bytes, alignment, numa_node)?;
-                let t = std::time::Instant::now();
-                mapping.touch(crate::exec::knob("K_TOUCH", threads as u64) as usize)?;
-                if crate::exec::knob("K_SAY", 0) == 1 && bytes > 1 << 30 {
-                    eprintln!("touch {:?}", t.elapsed());
-                }
+                mapping.touch(threads);
                 // SAFETY: the buffer keeps the mapping until after the registration.
                 let (extent, registrations) = unsafe { register(gpu, mapping.address(), bytes, 0, false) }?;
                 Ok(Self::new(extent, registrations, mapping, BorrowOptions::default()))
@@ -190,7 +186,7 @@ impl Buffer {
         options: BorrowOptions,
     ) -> Self {
         let (owner, read_only, release) = (Box::new(owner), options.read_only, Releaser::new(options.release));
-        Self(Arc::new(Held { extent, read_only, _registrations: registrations, owner, _release: release }))
+        Self(Arc::new(Held { extent, read_only, _registrations: registrations, _owner: owner, _release: release }))
     }
 
     /// The first byte: a host address, or a device address for device memory.
@@ -220,11 +216,6 @@ impl Buffer {
 
     pub(crate) fn extent(&self) -> &Extent {
         &self.0.extent
-    }
-
-    /// What keeps the memory alive, if it is a `T`.
-    pub(crate) fn owner<T: Any>(&self) -> Option<&T> {
-        self.0.owner.downcast_ref()
     }
 }
 

@@ -3,7 +3,6 @@
 use std::ffi::c_void;
 use std::ptr::null_mut;
 
-use rustix::io::Errno;
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
 use rustix::param::page_size;
 
@@ -35,18 +34,14 @@ impl Mapping {
         drop(Self { address: address + rounded, bytes: slack - (address - start) });
         let mapping = Self { address, bytes: rounded };
         // Huge pages are a wish: a kernel without them refuses, and small pages serve.
-        _ = mapping.advise(0, rounded, Advice::LinuxHugepage);
+        // SAFETY: the range is this mapping, and the advice does not change its contents.
+        _ = unsafe { madvise(address as *mut c_void, rounded as usize, Advice::LinuxHugepage) };
         numa_node.map_or(Ok(()), |node| mapping.bind(node))?;
         Ok(mapping)
     }
 
     pub fn address(&self) -> u64 {
         self.address
-    }
-
-    fn advise(&self, offset: u64, bytes: u64, advice: Advice) -> rustix::io::Result<()> {
-        // SAFETY: the range is inside this mapping, and no advice used here changes its contents.
-        unsafe { madvise((self.address + offset) as *mut c_void, bytes as usize, advice) }
     }
 
     fn bind(&self, node: u32) -> Result<()> {
@@ -70,19 +65,23 @@ impl Mapping {
     }
 
     /// Faults the pages in from several threads. Pinning would do it from one, which is most of its cost.
-    pub fn touch(&self, threads: usize) -> Result<()> {
+    ///
+    /// They write, since `MADV_POPULATE_WRITE` holds a lock that starting the next thread needs.
+    pub fn touch(&self, threads: usize) {
         let share = self.bytes.div_ceil(threads as u64).max(TOUCH_SHARE).next_multiple_of(HUGE_PAGE);
-        let touch = move |offset: u64| self.advise(offset, share.min(self.bytes - offset), Advice::LinuxPopulateWrite);
-        let exhausted = std::thread::scope(|scope| {
-            // Pages that a thread could not be started for, or that an old kernel will not populate, fault when pinned.
-            let others: Vec<_> = (share..self.bytes)
-                .step_by(share as usize)
-                .filter_map(|offset| std::thread::Builder::new().spawn_scoped(scope, move || touch(offset)).ok())
-                .collect();
-            let own = touch(0);
-            others.into_iter().filter_map(|other| other.join().ok()).chain([own]).any(|done| done == Err(Errno::NOMEM))
+        let touch = move |start: u64| {
+            for offset in (start..self.bytes.min(start + share)).step_by(page_size()) {
+                // SAFETY: the byte is inside this mapping, which is still all zero.
+                unsafe { ((self.address + offset) as *mut u8).write_volatile(0) };
+            }
+        };
+        std::thread::scope(|scope| {
+            for start in (share..self.bytes).step_by(share as usize) {
+                // Pages that no thread could be started for fault when they are pinned.
+                _ = std::thread::Builder::new().spawn_scoped(scope, move || touch(start));
+            }
+            touch(0);
         });
-        if exhausted { Err(error!(OutOfMemory, "out of host memory for {} bytes", self.bytes)) } else { Ok(()) }
     }
 }
 

@@ -51,7 +51,8 @@ impl Nest {
 /// The order of a nest's loops.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Nesting {
-    /// Short steps of either side inside, so that both stay within a few DRAM pages at a time.
+    /// Short steps of either side inside, so that both stay within a few DRAM pages at a time. The destination wins a
+    /// tie, since writing part of a sector costs more than reading one (`permute_worst`).
     Interleaved,
     /// This side's address order, one id after another.
     Following(usize),
@@ -186,7 +187,7 @@ fn depth(each: &Loop, sides: [&Selection; 2], nesting: Nesting) -> (u64, u64) {
         if step.buffers > 0 { u64::MAX / 2 + step.buffers } else { step.bytes }
     });
     match nesting {
-        Nesting::Interleaved => (distances[SRC].min(distances[DST]), distances[SRC].max(distances[DST])),
+        Nesting::Interleaved => (distances[SRC].min(distances[DST]), distances[DST]),
         Nesting::Following(side) => (distances[side], distances[1 - side]),
     }
 }

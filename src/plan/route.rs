@@ -109,6 +109,8 @@ pub(crate) struct Facts {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Setting {
     ContextStreams,
+    /// The context's streams, with a priority above 0.
+    Urgent,
     CallersStream,
     /// A caller's stream that is being captured into a graph.
     Capture,
@@ -123,8 +125,8 @@ impl Facts {
     }
 }
 
-/// A run this long keeps a copy engine at the link's speed (`offload`, `onboard`).
-const LONG_RUN: u64 = 1 << 20;
+/// A run this long keeps a copy engine at the link's speed (`routes`).
+const LONG_RUN: u64 = 512 << 10;
 /// Up to this size one kernel ends sooner than the ring's two steps, and is too brief to slow a model (the sweep).
 const SMALL: u64 = 8 << 20;
 /// Inside the GPU, one kernel beats a plain copy for each run unless runs are this long (`permute`).
@@ -172,6 +174,9 @@ fn best(facts: &Facts) -> (Route, &'static str) {
         _ if !facts.reachable => (Route::Staged, "the GPU cannot address pageable memory"),
         Direction::Local if plain(LONG_LOCAL_RUN) => (Route::Plain, "the copy is one run, or very long ones"),
         Direction::Local => (Route::Kernel, "both sides are on the GPU, where one kernel moves every run"),
+        _ if facts.setting == Setting::Urgent && facts.is_small() => {
+            (Route::Kernel, "a copy engine finishes what it has queued before it turns to an urgent copy")
+        }
         _ if plain(LONG_RUN) && (facts.runs == 1 || !facts.is_small()) => {
             (Route::Plain, "runs are long enough for a copy engine")
         }
@@ -180,7 +185,7 @@ fn best(facts: &Facts) -> (Route, &'static str) {
         _ if facts.host_run_bytes < LONG_RUN.min(facts.bytes) => {
             (Route::Kernel, "runs in host memory are too short for a copy engine")
         }
-        _ if !fits(facts.bytes / facts.host_run_bytes.min(RING_STEP)) => {
+        _ if !fits(facts.bytes / facts.host_run_bytes.clamp(1, RING_STEP)) => {
             (Route::Kernel, "the ring's many steps would overfill the caller's stream")
         }
         _ => (Route::Ring, "runs are long in host memory, but the GPU side needs a kernel"),
