@@ -1,7 +1,7 @@
 """CUDA streams: the caller's, or the current one of the library that made the arrays."""
 
 import sys
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any, Literal
 
 from . import _abi as abi
@@ -18,13 +18,20 @@ STREAM_PER_THREAD = abi.KVF_STREAM_PER_THREAD
 _ORDERS = {"on": abi.KVF_ORDER_ON_STREAM, "after": abi.KVF_ORDER_AFTER_STREAM, "none": abi.KVF_ORDER_NONE}
 
 
+# Gives PyTorch's current stream on a GPU. It is set once PyTorch is seen to use CUDA.
+_torch_stream: Callable[[int], int] | None = None
+
+
 def _of_torch(device: int) -> int | None:
-    torch = sys.modules.get("torch")
-    if torch is None or not torch.cuda.is_initialized():
-        return None
-    # The public call builds a Stream object, which costs more than a small copy.
-    quick = getattr(torch._C, "_cuda_getCurrentRawStream", None)
-    return (quick(device) if quick else torch.cuda.current_stream(device).cuda_stream) or STREAM_LEGACY
+    global _torch_stream
+    if _torch_stream is None:
+        torch = sys.modules.get("torch")
+        if torch is None or not torch.cuda.is_initialized():
+            return None
+        # The public call builds a Stream object, which costs more than a small copy.
+        quick = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+        _torch_stream = quick or (lambda device: torch.cuda.current_stream(device).cuda_stream)
+    return _torch_stream(device) or STREAM_LEGACY
 
 
 def _of_cupy(device: int) -> int | None:
