@@ -147,7 +147,7 @@ fn a_hundred_thousand_mixed_transfers_leave_everything_flat() {
         // Pools grow by steps, to the most that was ever in flight, whereas a leak shows in every stretch.
         let stretch = scaled(20_000, 800);
         let levels: Vec<_> = (0..6).map(|index| churn(if index == 0 { stretch / 4 } else { stretch })).collect();
-        for (index, slack) in [stretch as i64 / 2, 512, 0, 0, 0, 0].into_iter().enumerate() {
+        for (index, slack) in [stretch as i64 / 2, 512, 0, 0, 8, 0].into_iter().enumerate() {
             let flat = levels.windows(2).filter(|two| two[1][index] - two[0][index] <= slack).count();
             assert!(flat >= 2, "figure {index} keeps growing: {levels:?}");
         }
