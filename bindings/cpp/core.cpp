@@ -11,8 +11,10 @@
 #include "check.hpp"
 
 template <class... Handle>
-constexpr bool move_only = ((std::is_nothrow_move_constructible_v<Handle> && std::is_nothrow_move_assignable_v<Handle> &&
-                             !std::is_copy_constructible_v<Handle> && sizeof(Handle) == sizeof(void *)) && ...);
+constexpr bool move_only =
+    ((std::is_nothrow_move_constructible_v<Handle> && std::is_nothrow_move_assignable_v<Handle> &&
+      !std::is_copy_constructible_v<Handle> && sizeof(Handle) == sizeof(void *)) &&
+     ...);
 static_assert(move_only<kf::Context, kf::Layout, kf::Buffer, kf::Cache, kf::Transfer, kf::File, kf::Checkpoint,
                         kf::Upload, kf::Tensors, kf::Export, kf::Agent, kf::Event>);
 

@@ -68,7 +68,8 @@ TEST(a_checkpoint_is_described_and_loaded) {
     const auto stored = OK(checkpoint.tensor(OK(checkpoint.find("w"))));
     CHECK(checkpoint.size() == 2 && stored.name == "w" && stored.dtype_name == "F32" && stored.bytes == 24);
     CHECK(stored.shape == std::vector<uint64_t>{2, 3} && stored.tier == kf::Tier::file);
-    CHECK(checkpoint.metadata_size() == 1 && OK(checkpoint.metadata(0)) == std::pair<std::string, std::string>("k", "v"));
+    CHECK(checkpoint.metadata_size() == 1 &&
+          OK(checkpoint.metadata(0)) == std::pair<std::string, std::string>("k", "v"));
     FAILS(not_found, "absent", checkpoint.find("absent"));
 
     const auto context = host_context();
@@ -78,7 +79,8 @@ TEST(a_checkpoint_is_described_and_loaded) {
     const auto mine = OK(context.borrow(column, sizeof column));
     OK(upload.enqueue("w", {"column", {{0, 2}, {1, 1}}, {}, &mine, 4, {8, 4}}));
     uint64_t last_done = 0;
-    auto tensors = OK(upload.finish({}, {kf::Tier::system, true, [&](uint64_t done, uint64_t) { return last_done = done, true; }}));
+    auto tensors = OK(
+        upload.finish({}, {kf::Tier::system, true, [&](uint64_t done, uint64_t) { return last_done = done, true; }}));
     CHECK(tensors.size() == 3 && OK(tensors.find("column")) == 2 && last_done > 0);
     CHECK(column[0] == 0 && column[1] == 2 && column[2] == 0 && column[3] == 5);
     CHECK(OK(tensors.tensor(1)).dtype == kf::Dtype::u8 && OK(tensors.tensor(1)).shape.empty());
@@ -121,7 +123,8 @@ TEST(a_shared_pool_is_imported) {
 }
 
 TEST(agents_copy_and_notify) {
-    if (!std::getenv("KVFERRY_NIXL_LIB")) return void(std::puts("skipped: agents_copy_and_notify needs KVFERRY_NIXL_LIB"));
+    if (!std::getenv("KVFERRY_NIXL_LIB"))
+        return void(std::puts("skipped: agents_copy_and_notify needs KVFERRY_NIXL_LIB"));
     const auto context = host_context();
     const HostCache src(context, nhd, true), dst(context, nhd, false);
     const auto owner = OK(kf::Agent::create("lo")), peer = OK(kf::Agent::create("lo", {20s}));

@@ -20,7 +20,8 @@ TEST(streams_order_copies_with_device_ids) {
     const auto context = OK(kf::Context::create(0));
     const HostCache src(context, nhd, true), dst(context, nhd, false);
     const auto layout = OK(kf::Layout::parse(hnd, kf::Dtype::u16, geometry));
-    const auto first = OK(context.allocate(layout, kf::Tier::device)), second = OK(context.allocate(layout, kf::Tier::device));
+    const auto first = OK(context.allocate(layout, kf::Tier::device)),
+               second = OK(context.allocate(layout, kf::Tier::device));
     const auto table = OK(context.allocate(8, kf::Tier::pinned));
     int32_t *const ids = host_pointer<int32_t>(table);
     ids[0] = 3, ids[1] = 1;
@@ -30,7 +31,8 @@ TEST(streams_order_copies_with_device_ids) {
     const auto onboard = OK(context.copy(src.cache.blocks({0, 2}), first.blocks({1, 3})));
     OK(onboard.wait_stage_stream(0, stream));
     OK(onboard.wait_stream(stream));
-    const auto gather = OK(context.copy(first.blocks(kf::Ids::on_device(ids, 2)), second.blocks({0, 1}), kf::Order::on(stream)));
+    const auto gather =
+        OK(context.copy(first.blocks(kf::Ids::on_device(ids, 2)), second.blocks({0, 1}), kf::Order::on(stream)));
 
     const auto event = OK(kf::Event::create(context));
     OK(event.record(stream));
@@ -45,7 +47,8 @@ TEST(batches_and_permutes) {
     if (!have_gpu()) return;
     const auto context = OK(kf::Context::create(0));
     constexpr uint64_t bytes = 2 * block_elements;
-    const auto host = OK(context.allocate(2 * bytes, kf::Tier::pinned)), table = OK(context.allocate(16, kf::Tier::pinned));
+    const auto host = OK(context.allocate(2 * bytes, kf::Tier::pinned)),
+               table = OK(context.allocate(16, kf::Tier::pinned));
     const auto device = OK(context.allocate(bytes, kf::Tier::device));
     uint16_t *const values = host_pointer<uint16_t>(host);
     std::iota(values, values + block_elements, uint16_t(0));
@@ -63,7 +66,8 @@ TEST(batches_and_permutes) {
     pointers[0] = on_gpu, pointers[1] = values + block_elements;
     kf::Geometry one = geometry;
     one.blocks = 1;
-    RUN(kf::permute(context, {pointers, kf::Form::nhd_operational, pointers + 1, kf::Form::universal, kf::Dtype::u16, one},
+    RUN(kf::permute(context,
+                    {pointers, kf::Form::nhd_operational, pointers + 1, kf::Form::universal, kf::Dtype::u16, one},
                     kf::legacy_stream));
     for (size_t at = 0; at < block_elements; at++)
         CHECK(values[block_elements + at] == at / 8 % 16 * 16 + at / 128 * 8 + at % 8);

@@ -48,7 +48,9 @@ public:
     using Handle::Handle;
 
     /// Reads the headers of a .safetensors file, of the shards that an index names, or of a model's folder.
-    static Result<Checkpoint> open(const Text &path) { return detail::get<Checkpoint>(kvf_checkpoint_open, path.path()); }
+    static Result<Checkpoint> open(const Text &path) {
+        return detail::get<Checkpoint>(kvf_checkpoint_open, path.path());
+    }
 
     size_t size() const noexcept { return kvf_checkpoint_tensor_count(get()); }
 
@@ -97,7 +99,8 @@ public:
 
     /// A new DLManagedTensorVersioned, or with `legacy` a DLManagedTensor. The caller runs its deleter.
     Result<void *> export_dlpack(size_t index, bool legacy = false) const {
-        return detail::get<void *, void *>(kvf_tensors_export_dlpack, get(), index, detail::flag(legacy, KVF_DLPACK_LEGACY));
+        return detail::get<void *, void *>(kvf_tensors_export_dlpack, get(), index,
+                                           detail::flag(legacy, KVF_DLPACK_LEGACY));
     }
 };
 

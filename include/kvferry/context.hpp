@@ -124,7 +124,8 @@ public:
                           const TransferOptions &options = {}) const {
         if (const auto error = blocks.refusal()) return detail::fail<Transfer>(*error);
         const auto side = blocks.raw();
-        return detail::start(options, kvf_blocks_fill, get(), &side, pattern.kind, pattern.value, order.kind, order.stream);
+        return detail::start(options, kvf_blocks_fill, get(), &side, pattern.kind, pattern.value, order.kind,
+                             order.stream);
     }
 
     /// Waits for the result. Status::corrupt names the first wrong coordinate.

@@ -57,14 +57,16 @@ public:
         raw.identity = options.identity.c_str();
         raw.part_layers = options.part_layers;
         raw.part_heads = options.part_heads;
-        raw.flags = detail::flag(options.overwrite, KVF_FILE_OVERWRITE) | detail::flag(options.buffered, KVF_FILE_BUFFERED);
+        raw.flags =
+            detail::flag(options.overwrite, KVF_FILE_OVERWRITE) | detail::flag(options.buffered, KVF_FILE_BUFFERED);
         return detail::get<File>(kvf_file_create, path.path(), layout.get(), &raw);
     }
 
     static Result<File> open(const Text &path, const OpenOptions &options = {}) {
         auto raw = detail::sized<kvf_file_open_options>();
         raw.identity = options.identity.c_str();
-        raw.flags = detail::flag(options.read_only, KVF_FILE_READ_ONLY) | detail::flag(options.buffered, KVF_FILE_BUFFERED);
+        raw.flags =
+            detail::flag(options.read_only, KVF_FILE_READ_ONLY) | detail::flag(options.buffered, KVF_FILE_BUFFERED);
         return detail::get<File>(kvf_file_open, path.path(), &raw);
     }
 
@@ -85,7 +87,8 @@ public:
                 entries.push_back({BlockState(entry.state), entry.has_tag ? std::optional(entry.tag) : std::nullopt});
             return entries;
         };
-        return detail::call_then<std::vector<BlockEntry>>(convert, kvf_file_list, get(), first_block, raw.data(), count);
+        return detail::call_then<std::vector<BlockEntry>>(convert, kvf_file_list, get(), first_block, raw.data(),
+                                                          count);
     }
 
     /// Makes blocks empty.

@@ -58,7 +58,8 @@ struct Permute {
 /// Copies between pointers, which must stay valid until the transfer ends.
 inline Result<Transfer> copy_bytes(const Context &context, const void *src, void *dst, uint64_t size,
                                    Kind kind = Kind::inferred, Order order = {}, const TransferOptions &options = {}) {
-    return detail::start(options, kvf_bytes_copy, context.get(), src, dst, size, uint32_t(kind), order.kind, order.stream);
+    return detail::start(options, kvf_bytes_copy, context.get(), src, dst, size, uint32_t(kind), order.kind,
+                         order.stream);
 }
 
 /// Copies between buffers, or {buffer, offset}, which the transfer keeps alive.
