@@ -134,7 +134,9 @@ func (f *File) Flush() error {
 // Shutdown refuses new transfers, waits for those in flight, flushes, and lets another handle write. If
 // ctx ends first, the handle stays open: call Shutdown again, or f.Cache.Close to give up the flush.
 func (f *File) Shutdown(ctx context.Context) error {
-	err := retry(ctx, func(s *scope) { s.check(C.kvf_file_close(f.raw(s), 0, &s.err)) })
+	err := retrySlow(ctx, func() error {
+		return do(func(s *scope) { s.check(C.kvf_file_close(f.raw(s), 0, &s.err)) })
+	})
 	if errors.Is(err, ErrClosed) {
 		return nil
 	} else if !errors.Is(err, ErrTimeout) {

@@ -116,7 +116,11 @@ func TestWaitersHoldNoThreadsAndLeaveNoDescriptors(t *testing.T) {
 			go func() { results <- transfer.Wait(ctx) }()
 		}
 	}
-	collectUntil(t, "every transfer is awaited", func() bool { return descriptors() >= descriptorsBefore+2*transferCount-2 })
+	stacks := make([]byte, 16<<20)
+	collectUntil(t, "every waiter is parked in Go", func() bool {
+		all := string(stacks[:runtime.Stack(stacks, true)])
+		return strings.Count(all, "[select") >= transferCount*waitersEach && strings.Count(all, "[IO wait") >= transferCount
+	})
 	if grown := threads.Count() - threadsBefore; grown > runtime.GOMAXPROCS(0)+transferCount/2 {
 		t.Errorf("%d waiters took %d threads", transferCount*waitersEach, grown)
 	}

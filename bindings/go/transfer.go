@@ -110,11 +110,11 @@ func closeWhenReadable(event *os.File, ended chan<- struct{}) {
 // Wait waits for the end, and fails if any position did not arrive. If ctx ends first, the error matches
 // both ctx.Err() and [ErrTimeout]: the transfer goes on, and its memory is still in use.
 func (t *Transfer) Wait(ctx context.Context) error {
-	if done, err := t.Poll(); done || err != nil {
+	if done, err := inTurn(t.Poll); done || err != nil {
 		return err
 	}
 	// Without a descriptor to spare, the retries below do all of the waiting.
-	if ended, err := t.Done(); err == nil {
+	if ended, err := inTurn(t.Done); err == nil {
 		select {
 		case <-ended:
 		case <-ctx.Done():
