@@ -63,7 +63,8 @@ def main() -> int:
     parser.add_argument("--device", default="lo", help="the network device")
     arguments = parser.parse_args()
 
-    # Only this process needs them, and the ranks import this file again.
+    # NIXL must be loaded before conda's PyTorch. The ranks, which import this file again, need no PyTorch at all.
+    agent = kf.Agent(arguments.device)
     import torch
     from model import PROMPT, forward
     from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -77,7 +78,7 @@ def main() -> int:
     _, heads, tokens, _ = kv[0][0].shape
 
     spawn, channels, processes = multiprocessing.get_context("spawn"), [], []
-    with kf.Agent(arguments.device) as agent:
+    with agent:
         descriptor = kf.export_cache(kf.wrap(kv, TRANSFORMERS), agent=agent).data
         for rank in range(RANKS):
             ours, theirs = spawn.Pipe()

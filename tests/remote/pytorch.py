@@ -1,6 +1,7 @@
 """Shares PyTorch's own GPU tensors between two processes, under each of its allocators. It needs a real GPU."""
 
 import os
+import pathlib
 import socket
 import subprocess
 import sys
@@ -19,7 +20,7 @@ def contents() -> torch.Tensor:
 
 def produce(channel: socket.socket) -> None:
     """Exports views into a larger tensor, which are filled only after a long spin."""
-    data, event = contents().cuda(), kf.Event()
+    data = contents().cuda()
     layers = list(torch.zeros((5, *SHAPE[1:]), dtype=torch.int16, device="cuda")[1:4])
     try:
         export = kf.export_cache(kf.wrap(layers, AXES), writable=True)
@@ -27,6 +28,8 @@ def produce(channel: socket.socket) -> None:
         channel.send(str(refusal).encode())
         return
     socket.send_fds(channel, [export.data], export.fds)
+    channel.recv(1)
+    event = kf.Event()
     channel.send(event.data)
     channel.recv(1)
     torch.cuda._sleep(2_000_000_000)
@@ -40,13 +43,16 @@ def produce(channel: socket.socket) -> None:
     channel.recv(1)
 
 
-def consume(channel: socket.socket, exportable: bool) -> str:
+def consume(channel: socket.socket, exportable: bool, files_before: set[str]) -> str:
     data, fds, _, _ = socket.recv_fds(channel, 1 << 16, 253)
     if not exportable:
         assert b"allocate it with" in data, data
         return "refused"
     assert fds, data
-    theirs, event = kf.import_cache(data, fds), kf.Event(channel.recv(1 << 16))
+    theirs = kf.import_cache(data, fds)
+    assert set(os.listdir("/dev/shm")) <= files_before, "shared memory has a name, which a crash would leave behind"
+    channel.send(b"g")
+    event = kf.Event(channel.recv(1 << 16))
     ours = torch.zeros((256, 8, 3, 2, 16, 128), dtype=torch.int16, device="cuda")
     cache, ids = kf.wrap(ours, "block head layer kv token dim"), list(range(256))
     kf.copy(theirs, cache, ids, ids).wait()
@@ -66,20 +72,21 @@ def consume(channel: socket.socket, exportable: bool) -> str:
 def main() -> None:
     if sys.argv[1:] == ["produce"]:
         return produce(socket.socket(fileno=0))
-    before = set(os.listdir("/dev/shm"))
     for allocator, exportable in ALLOCATORS.items():
+        before = set(os.listdir("/dev/shm"))
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         ours.settimeout(60)
         environment = {**os.environ, "PYTORCH_CUDA_ALLOC_CONF": allocator}
         producer = subprocess.Popen([sys.executable, __file__, "produce"], stdin=theirs, env=environment)
         theirs.close()
         try:
-            print(f"{allocator or 'default allocator'}: {consume(ours, exportable)}")
+            print(f"{allocator or 'default allocator'}: {consume(ours, exportable, before)}")
         finally:
             producer.kill()
             producer.wait()
-    left = set(os.listdir("/dev/shm")) - before
-    assert not left, f"killed producers left {sorted(left)} in /dev/shm"
+            # The driver's file for a shared event does outlive a kill, as the manual says.
+            for file in pathlib.Path("/dev/shm").glob(f"cuda.shm.*.{producer.pid:x}.*"):
+                file.unlink()
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::path::Path;
 
 use libloading::Library;
+use libloading::os::unix;
 use once_cell::sync::OnceCell;
 
 use super::locate;
@@ -85,6 +86,7 @@ pub(super) fn get() -> Result<&'static Api> {
     API.get_or_try_init(|| {
         let mut tried = Vec::new();
         for path in locate::candidates() {
+            refuse_other_protobuf(&path)?;
             match open(&path) {
                 Ok(api) => return Ok(api),
                 Err(cause) => tried.push(format!("{path:?}: {}", cause.escape_debug())),
@@ -99,6 +101,32 @@ pub(super) fn get() -> Result<&'static Api> {
             tried.join("; ")
         ))
     })
+}
+
+/// A table in protobuf's parser that the loader keeps once for the whole process, whatever flags `dlopen` is given.
+const PROTOBUF_TABLE: &str = "_ZZN6google8protobuf8internal8TcParser9MiniParseILb0EEEPKcPNS0_11MessageLiteES5_PNS1_12\
+                              ParseContextENS1_11TcFieldDataEPKNS1_16TcParseTableBaseEmE15kMiniParseTable";
+
+/// NIXL's wheel brings its own protobuf, which crashes as it starts if another one has put that table there first.
+fn refuse_other_protobuf(nixl: &Path) -> Result<()> {
+    // SAFETY: with this flag nothing is loaded, so no code runs.
+    let loaded = |path: &Path| unsafe { unix::Library::open(Some(path), unix::RTLD_LAZY | libc::RTLD_NOLOAD) }.ok();
+    let from_wheel = nixl.canonicalize().is_ok_and(|path| path.to_string_lossy().contains(".mesonpy.libs/"));
+    if !from_wheel || loaded(&nixl.with_file_name("libnixl.so")).is_some() {
+        return Ok(());
+    }
+    let maps = std::fs::read_to_string("/proc/self/maps").unwrap_or_default();
+    let files = maps.lines().filter_map(|line| line.find('/').map(|start| &line[start..]));
+    // SAFETY: the symbol is only looked up.
+    let has_table = |library: unix::Library| unsafe { library.get::<*const c_void>(PROTOBUF_TABLE) }.is_ok();
+    match files.filter(|file| file.contains("/libprotobuf")).find(|file| loaded(file.as_ref()).is_some_and(has_table)) {
+        None => Ok(()),
+        Some(other) => Err(error!(
+            Unsupported,
+            "NIXL's wheel would crash beside {other:?}, which is already loaded; create the first agent before \
+             importing what loads that (conda's PyTorch does)"
+        )),
+    }
 }
 
 fn open(path: &Path) -> Result<Api, String> {
