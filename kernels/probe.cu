@@ -66,6 +66,33 @@ __device__ inline void publish(const Walk &walk, uint32_t position, Sum sum) {
     if (lane() < 4 && sum != 0) atomicAdd(totals + lane(), (unsigned long long)uint32_t(sum >> 32 * lane()));
 }
 
+// This lane's part of the sum over long, aligned rows, taken one at a time. That spares `deal`'s shuffles and index
+// arithmetic for each word, which would cost a third as much as the sum itself (`checksum`).
+template <typename Term>
+__device__ inline Sum sum_long_rows(const Row &row, uint32_t count, uint32_t bytes, Term term) {
+    constexpr uint32_t STEP = WARP * sizeof(Pair);
+    Sum sum = 0;
+#pragma unroll 1
+    for (uint32_t owner = 0; owner < count; owner++) {
+        const Pair *from = share_of<const Pair>(row.src, Share{owner, 0, true});
+        uint64_t at = from_lane(row.dst, owner);
+        uint32_t length = from_lane(bytes, owner);
+#pragma unroll 1
+        for (uint32_t first = lane() * sizeof(Pair); first < length; first += IN_FLIGHT * STEP) {
+            Pair values[IN_FLIGHT] = {};
+#pragma unroll
+            for (int step = 0; step < IN_FLIGHT; step++) {
+                if (first + step * STEP < length) values[step] = from[first / sizeof(Pair) + step * WARP];
+            }
+#pragma unroll
+            for (int step = 0; step < IN_FLIGHT; step++) {
+                sum += term(values[step], at + first + step * STEP, first + step * STEP < length);
+            }
+        }
+    }
+    return sum;
+}
+
 // Sums `term(word, virtual address)` over the source's bytes, for each position.
 template <typename Term>
 __device__ inline void scan(const Walk &walk, const uint32_t *words, Term term) {
@@ -79,6 +106,10 @@ __device__ inline void scan(const Walk &walk, const uint32_t *words, Term term) 
             Sum sum = 0;
             with_widest(row, row.src | row.dst | bytes, [&](auto word) {
                 using Word = decltype(word);
+                if (sizeof(Word) == sizeof(Pair) && walk.segment * element > (IN_FLIGHT - 1) * WARP * sizeof(Pair)) {
+                    sum = sum_long_rows(row, count, bytes, term);
+                    return;
+                }
                 deal<IN_FLIGHT>(
                     count, bytes, walk.segment * element, sizeof(Word),
                     [&](const Share &share) {

@@ -11,8 +11,8 @@ use crate::limits::{MAX_BYTES, MAX_IDS};
 use crate::memory::{Detector, Scratch, Tier};
 use crate::plan::{DST, Direction, Route, SRC};
 
-/// Thread blocks that fill the link when reading host memory, at any pair size from 512 bytes up (`scatter`).
-const READING_BLOCKS: u64 = 8;
+/// Thread blocks that fill the link when reading host memory (`scatter_device`).
+const READING_BLOCKS: u64 = 32;
 /// The same when writing it. More only slow the kernels beside them (`beside_decode`).
 const WRITING_BLOCKS: u64 = 2;
 /// A thread block's 16 warps each take at least one pair, or one row of a long pair.
