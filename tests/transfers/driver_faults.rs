@@ -170,7 +170,7 @@ fn a_failure_midway_says_which_blocks_arrived() {
     on_own_driver(|rig| {
         for (host, blocks, route) in [(Tier::Pinned, 66, Route::Plain), (Tier::System, 16, Route::Staged)] {
             let mut pair = Pair::of(rig, [Tier::Device, host], [UNIVERSAL; 2], mebibytes(blocks));
-            let function = Some(if route == Route::Plain { c"cuMemcpyAsync" } else { c"cuEventRecord" });
+            let function = Some(c"cuEventRecord");
             let go = |pair: &Pair| submit(rig, &[pair.copy().route(route)], Order::Unordered).unwrap();
             let before = sim::calls(function);
             go(&pair).wait(PATIENCE).unwrap();
