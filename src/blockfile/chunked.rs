@@ -181,6 +181,10 @@ impl Peer for Trade<'_, '_> {
         Ok(())
     }
 
+    fn may_lack_blocks(&self) -> bool {
+        self.job.src.store().is_some()
+    }
+
     fn version(&mut self, volume: &Volume, block: u64) -> Result<Version> {
         let found = volume.version(block)?;
         Ok(self.versions.map_or(found, |versions| *versions.lock().entry(block).or_insert(found)))

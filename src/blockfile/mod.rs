@@ -172,6 +172,7 @@ impl BlockFile {
         let ids = IdList::checked(blocks.iter().copied(), self.layout().extent(Axis::Block), "blocks", "blocks")?;
         self.store.with_volume(|volume| {
             require!(volume.devices.writable, "it is open read-only; open it writable to discard blocks");
+            let _alone = volume.gate.write();
             (0..ids.len()).map(|position| ids.get(position)).try_for_each(|block| {
                 volume.discard(block).map_err(|cause| cause.within(format_args!("block {block}")))
             })

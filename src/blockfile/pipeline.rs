@@ -33,6 +33,13 @@ pub(super) struct Cell {
     checksum: u64,
 }
 
+impl Cell {
+    /// Whether `next` follows it in the same block.
+    fn precedes(&self, next: &Self) -> bool {
+        self.access == next.access && self.chunk + 1 == next.chunk
+    }
+}
+
 /// How each access has fared. One that has failed moves no further chunks.
 pub(super) struct Outcomes(Vec<Result<()>>);
 
@@ -52,6 +59,11 @@ impl Outcomes {
 pub(super) trait Peer {
     /// Fills `cells` for a write, or takes them, proved, from a read. An error fails everything unfinished.
     fn exchange(&mut self, window: usize, bytes: &mut [u8], cells: &[Cell], outcomes: &mut Outcomes) -> Result<()>;
+
+    /// Whether it may fail single accesses of a write, whose blocks should then keep what they hold.
+    fn may_lack_blocks(&self) -> bool {
+        false
+    }
 
     /// The version of a block that a read must find. A peer that reads one block in several runs keeps the first.
     fn version(&mut self, volume: &Volume, block: u64) -> Result<Version> {
@@ -78,6 +90,7 @@ pub(super) fn run(
         windows: windows.into_iter().map(Window::new).collect(),
         outcomes: Outcomes(vec![Ok(()); accesses.len()]),
         versions: vec![None; accesses.len()],
+        written: Vec::new(),
         started: 0,
         backlog: VecDeque::new(),
     };
@@ -94,6 +107,7 @@ pub(super) fn run(
         pipeline.land(window);
         idle.push(window);
     }
+    pipeline.commit();
     std::mem::take(&mut pipeline.outcomes.0)
 }
 
@@ -129,6 +143,8 @@ struct Pipeline<'a> {
     outcomes: Outcomes,
     /// The version of each write that has begun.
     versions: Vec<Option<Version>>,
+    /// Cells that are on the disk, and have no record yet.
+    written: Vec<Cell>,
     /// How many accesses have been cut into cells.
     started: usize,
     /// The cells of the latest of them that have no window yet.
@@ -210,7 +226,7 @@ impl Pipeline<'_> {
         cells.retain(|cell| self.outcomes.is_ok(cell.access));
     }
 
-    /// Fills and sums a window. A write begins only now, so one that is cancelled or has no source loses nothing.
+    /// Fills and sums a window. Writes begin only now, so those that are cancelled or have no source lose nothing.
     fn prepare_write(&mut self, window: usize) {
         self.exchange(window);
         let (bytes, cells) = self.windows[window].open();
@@ -219,15 +235,35 @@ impl Pipeline<'_> {
             let stored = &mut bytes[cell.at..][..chunk.stored()];
             stored[chunk.bytes..].fill(0);
             cell.checksum = xxh3_64(stored);
-            if self.versions[cell.access].is_none() && self.outcomes.is_ok(cell.access) {
-                let Access { block, region, tag } = &self.accesses[cell.access];
-                match self.volume.begin(*block, *tag, *region == self.volume.geometry.whole()) {
-                    Ok(version) => self.versions[cell.access] = Some(version),
-                    Err(cause) => self.outcomes.fail(cell.access, cause),
+        }
+        let (Some(first), Some(last)) = (cells.first(), cells.last()) else { return };
+        if self.versions[last.access].is_none() {
+            let end = if self.peer.may_lack_blocks() { last.access + 1 } else { self.accesses.len() };
+            let _alone = self.volume.gate.write();
+            for (index, Access { block, region, tag }) in self.accesses.iter().enumerate().take(end).skip(first.access)
+            {
+                if self.versions[index].is_none() && self.outcomes.is_ok(index) {
+                    match self.volume.begin(*block, *tag, *region == self.volume.geometry.whole()) {
+                        Ok(version) => self.versions[index] = Some(version),
+                        Err(cause) => self.outcomes.fail(index, cause),
+                    }
                 }
             }
         }
         cells.retain(|cell| self.outcomes.is_ok(cell.access));
+    }
+
+    /// Records all that was written.
+    fn commit(&mut self) {
+        self.written.sort_unstable_by_key(|cell| (cell.access, cell.chunk));
+        let _alone = (!self.written.is_empty()).then(|| self.volume.gate.write());
+        for run in self.written.chunk_by(Cell::precedes) {
+            let (Cell { access, chunk, .. }, checksums) = (run[0], run.iter().map(|cell| cell.checksum));
+            if let Some(version) = self.versions[access] {
+                let committed = self.volume.commit(self.accesses[access].block, version, chunk, checksums);
+                committed.unwrap_or_else(|cause| self.outcomes.fail(access, cause));
+            }
+        }
     }
 
     /// Starts the I/O for a loaded window, and says whether there was any. Neighbouring chunks of a block move in one
@@ -239,7 +275,7 @@ impl Pipeline<'_> {
         let (window, geometry) = (&mut self.windows[index], &self.volume.geometry);
         window.operations.clear();
         let mut done = 0;
-        for run in window.cells.chunk_by(|a, b| a.access == b.access && a.chunk + 1 == b.chunk) {
+        for run in window.cells.chunk_by(Cell::precedes) {
             let operation = Operation {
                 direction: self.direction,
                 memory: window.memory.cast::<u8>().as_ptr().wrapping_add(run[0].at),
@@ -254,6 +290,8 @@ impl Pipeline<'_> {
             // which outlives the drain in `drop`.
             unsafe { self.queue.submit(operation) };
         }
+        // Records that are being written go first.
+        drop(self.volume.gate.read());
         self.queue.start();
         window.flying > 0
     }
@@ -264,17 +302,16 @@ impl Pipeline<'_> {
             let (Operation { token: (index, operation), .. }, result) = self.queue.wait()?;
             let window = &mut self.windows[index];
             let cells = &window.cells[window.operations[operation].clone()];
-            let Cell { access, chunk, .. } = cells[0];
-            let result = match (result, self.versions[access]) {
-                (Ok(()), None) => Ok(()),
-                (Ok(()), Some(version)) => {
-                    let checksums = cells.iter().map(|cell| cell.checksum);
-                    self.volume.commit(self.accesses[access].block, version, chunk, checksums)
+            match (result, self.direction) {
+                (Ok(()), Direction::Read) => {}
+                (Ok(()), Direction::Write) => self.written.extend(cells),
+                (Err(cause), Direction::Read) => {
+                    self.outcomes.fail(cells[0].access, Error::io("cannot read it", cause))
                 }
-                (Err(cause), None) => Err(Error::io("cannot read it", cause)),
-                (Err(cause), Some(_)) => Err(Error::io("cannot write it", cause)),
-            };
-            result.unwrap_or_else(|cause| self.outcomes.fail(access, cause));
+                (Err(cause), Direction::Write) => {
+                    self.outcomes.fail(cells[0].access, Error::io("cannot write it", cause))
+                }
+            }
             window.flying -= 1;
             if window.flying == 0 {
                 return Some(index);

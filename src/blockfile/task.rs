@@ -171,10 +171,13 @@ impl Task for FileTask {
         let mut slot = worker.slot(total as u64)?;
         let buffer = &slot.buffer().clone();
         let (outer_bytes, inner_bytes) = slot.as_mut_slice()[..total].split_at_mut(split);
+        let mut may_stop = true;
         let mut in_memory = |jobs: Vec<Job>| {
-            if worker.is_cancelled() {
+            if may_stop && worker.is_cancelled() {
                 return Err(error!(Cancelled, "the transfer was cancelled"));
             }
+            // A write voids its blocks as it begins, so stopping would leave them neither old nor new.
+            may_stop = self.outer.direction == Direction::Read;
             let pending = jobs.into_iter().map(|job| engine.start(job)).collect::<Result<Vec<_>>>()?;
             pending.into_iter().try_for_each(Pending::wait).map(|()| Failures::new())
         };

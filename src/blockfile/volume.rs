@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::device::Channel;
@@ -57,6 +57,9 @@ pub(super) struct Volume {
     pub devices: Devices,
     pub header: Header,
     pub geometry: Geometry,
+    /// On ext4 a buffered write waits for the file's direct I/O to drain (`file_write`). So records are written in
+    /// bursts, and a burst holds this against new payload I/O, to wait only once. No promise depends on it.
+    pub gate: RwLock<()>,
     /// Starts at random, so that no generation of an earlier run comes up again.
     next_generation: AtomicU64,
     /// Held to read or change a block's own record.
@@ -71,6 +74,7 @@ impl Volume {
             devices,
             header,
             geometry,
+            gate: RwLock::new(()),
             next_generation: first_generation.into(),
             stripes: [const { Mutex::new(()) }; STRIPES],
             #[cfg(test)]

@@ -146,7 +146,7 @@ fn simulate(seed: u64, without: Option<Check>, tally: &mut Tally) -> Result<(), 
             break;
         }
         // The process dies at some call, perhaps partway through a write.
-        let (mut calls, last) = (schedule.rng.u32(1..120), schedule.rng.usize(..5000));
+        let (mut calls, last) = (schedule.rng.u32(1..100), schedule.rng.usize(..5000));
         disk.inject(move |_| {
             calls = calls.saturating_sub(1);
             match calls {

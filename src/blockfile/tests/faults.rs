@@ -81,7 +81,7 @@ fn a_bad_sector_fails_its_block_alone() {
 #[test]
 fn a_write_that_fails_at_any_call_says_so_and_spares_other_blocks() {
     for (code, calls) in
-        [Some(libc::EIO), Some(libc::ENOSPC), None].into_iter().flat_map(|c| (0..9).map(move |n| (c, n)))
+        [Some(libc::EIO), Some(libc::ENOSPC), None].into_iter().flat_map(|c| (0..6).map(move |n| (c, n)))
     {
         let (disk, volume) = filled(small(3));
         let mut seen = 0;
