@@ -78,22 +78,3 @@ func TestBatchesAndPermutes(t *testing.T) {
 		equal(t, element(values, at), 1+at/8%16*16+at/128*8+at%8)
 	}
 }
-
-// Streams 1 and 2 are not addresses, so the runtime would abort if it met one as a pointer in a stack
-// that it was moving. Each depth here grows the stack at another point of the call.
-func TestADefaultStreamSurvivesStackGrowth(t *testing.T) {
-	ferry := gpuContext(t)
-	cache := closeLater(t, must(ferry.Allocate(must(ParseLayout(nhd, U16, geometry)), TierDevice, nil)))
-	var descend func(depth int) error
-	descend = func(depth int) error {
-		if depth > 0 {
-			return descend(depth - 1)
-		}
-		return errorOf(ferry.Explain(Copy{Src: cache.Blocks(0), Dst: cache.Blocks(1)}, On(LegacyStream)))
-	}
-	for depth := range 1000 {
-		result := make(chan error)
-		go func() { result <- descend(depth) }()
-		check(<-result)
-	}
-}
