@@ -59,7 +59,7 @@ fn check_seed(bench: &Bench, seed: u64, tier: Tier) -> Result<()> {
     let rng = &mut Rng::with_seed(seed);
     let (layers, kv, heads, tokens) = (rng.u64(1..6), rng.u64(1..3), rng.u64(1..5), 12 * rng.u64(1..3));
     // The largest rows have parts cut along each axis in turn, and a job cut into several pieces.
-    let dim = [1, 33, 64, 512, 1024, rng.u64(4000..50_000)][rng.usize(..if seed % 4 == 0 { 6 } else { 5 })];
+    let dim = [1, 33, 64, 512, 1024, rng.u64(4000..50_000)][rng.usize(..if seed.is_multiple_of(4) { 6 } else { 5 })];
     let geometry = |rng: &mut Rng| {
         let per_block = [1, 2, 3, 4, 6, 12][rng.usize(..6)];
         Geometry { blocks: tokens / per_block, layers, kv, tokens: per_block, heads, dim }
