@@ -9,8 +9,10 @@ use crate::numeric::cast::convert;
 use crate::numeric::checksum::Sum;
 use crate::plan::{DST, Direction, Nesting, Runs, SRC, Tiling};
 
-/// Long enough to hide the hand-over between threads, and short enough to share a block among them (`cpu_permute`).
-const TILE_BYTES: u64 = 1 << 20;
+/// Whole blocks keep runs long on both sides, so tiles are as large as this where threads can still share the work
+/// evenly (`cpu_permute`).
+const TILE_BYTES: u64 = 8 << 20;
+const TILES_PER_THREAD: u64 = 4;
 /// Done sooner than a worker wakes.
 const BRIEF_BYTES: u64 = 256 << 10;
 /// A destination this large would not stay in the cache anyway, so its lines need not be read first (`cpu_permute`).
@@ -24,7 +26,9 @@ pub(super) struct CpuTask {
 
 impl CpuTask {
     pub fn new(engine: &Engine, job: Job) -> Self {
-        let tiling = Tiling::new(job.selections()[guide(&job)], knob("K_CPU_TILE", TILE_BYTES));
+        let guide = job.selections()[guide(&job)];
+        let share = guide.bytes() / (TILES_PER_THREAD * engine.threads as u64);
+        let tiling = Tiling::new(guide, share.clamp(BRIEF_BYTES, knob("K_CPU_TILE", TILE_BYTES)));
         Self { job, tiling, queue: engine.host_queue(Direction::Host) }
     }
 }
@@ -53,12 +57,11 @@ impl Task for CpuTask {
 
 /// The side whose address order is followed. The prefetcher needs orderly reads more than stores need order.
 fn guide(job: &Job) -> usize {
-    if matches!(job.op, Op::Fill(_)) { DST } else { knob("K_CPU_GUIDE", SRC as u64) as usize }
+    if matches!(job.op, Op::Fill(_)) { DST } else { SRC }
 }
 
 /// Runs a job on this thread. `stream` writes past the cache where the runs allow it.
 pub(super) fn run(job: &Job, stream: bool) -> Result<()> {
-    let stream = stream && knob("K_STREAM", 1) == 1;
     let mut sums = Vec::new();
     for nest in job.nests(Nesting::Following(guide(job)))? {
         nest.walk(job.selections(), job.operands().map(Operand::bases), |runs| {
