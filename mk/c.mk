@@ -28,9 +28,9 @@ test-c-sanitizers: stage ## Run the C tests under AddressSanitizer, LeakSanitize
 .PHONY: test-c-valgrind
 test-c-valgrind: stage ## Run the C tests under valgrind, which must be installed
 	$(call build_c_tests,$(C_TESTS),-g)
-	for test in $(C_PROGRAMS) zeros example; do \
+	cd "$(C_TESTS)" && for test in $(C_PROGRAMS) zeros example; do \
 		valgrind --quiet --error-exitcode=1 --leak-check=full --show-leak-kinds=definite \
-			--errors-for-leak-kinds=definite "$(C_TESTS)/$$test"; \
+			--errors-for-leak-kinds=definite --suppressions="$(CURDIR)/c_tests/valgrind.supp" ./$$test; \
 	done
 
 bundle-c: bundle-core
