@@ -40,6 +40,7 @@ mod volume;
 use std::ffi::CStr;
 use std::ops::{Deref, Range};
 use std::os::fd::BorrowedFd;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -121,7 +122,7 @@ impl BlockFile {
     pub fn from_descriptor(descriptor: BorrowedFd<'_>, offset: u64, layout: &Layout) -> Result<Self> {
         let name = format!("descriptor {}", std::os::fd::AsRawFd::as_raw_fd(&descriptor));
         let plain = Plain::new(descriptor, offset, layout).map_err(|cause| cause.within(&name))?;
-        Self::new(name, Backing::Plain(plain), layout)
+        Self::new(name, None, Backing::Plain(plain), layout)
     }
 
     fn of_volume(path: &Path, volume: Result<Volume>) -> Result<Self> {
@@ -130,11 +131,13 @@ impl BlockFile {
         let Dimensions { dtype, blocks, block: [layers, kv, tokens, heads], dim, .. } = volume.header.dimensions;
         let axes: Vec<_> = Axis::ALL.into_iter().zip([blocks, layers, kv, tokens, heads, dim]).collect();
         let layout = Layout::dense(dtype, &axes).map_err(|cause| error!(Unsupported, "{name}: {cause}"))?;
-        Self::new(name, Backing::Chunked(Box::new(volume)), &layout)
+        // A copy of a file keeps its id, but has another inode.
+        let inode = std::fs::metadata(path).map_or(0, |found| found.ino() ^ found.dev().rotate_left(32));
+        Self::new(name, Some(volume.header.file_id ^ inode), Backing::Chunked(Box::new(volume)), &layout)
     }
 
-    fn new(name: String, backing: Backing, layout: &Layout) -> Result<Self> {
-        let store = Arc::new(FileStore::new(name, backing));
+    fn new(name: String, identity: Option<u64>, backing: Backing, layout: &Layout) -> Result<Self> {
+        let store = Arc::new(FileStore::new(name, identity, backing));
         Ok(Self { cache: Cache::stored(layout, store.clone())?, store })
     }
 

@@ -7,14 +7,13 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use rustix::process::{Resource, getrlimit};
-
 use super::device::{Caching, Channel, Device};
 use super::geometry::{Dimensions, Geometry};
 use super::header::Header;
 use super::volume::{Devices, Volume};
 use super::{CreateOptions, OpenOptions};
 use crate::error::{Error, Result, error, require};
+use crate::memory::check_size_limit;
 
 /// The right to write a file. It is a lock on the open file, so it also holds within one process, and the kernel
 /// releases it when the process dies.
@@ -136,16 +135,6 @@ fn check_same(file: &File, other: io::Result<fs::Metadata>) -> Result<()> {
     match id(file.metadata())? == id(other)? {
         true => Ok(()),
         false => Err(error!(Busy, "it was replaced while it was being opened; try again")),
-    }
-}
-
-/// Writing past the process's limit would raise `SIGXFSZ`, which kills it.
-pub(super) fn check_size_limit(bytes: u64) -> Result<()> {
-    match getrlimit(Resource::Fsize).current {
-        Some(limit) if bytes > limit => {
-            Err(error!(Io, "it needs {bytes} bytes, but this process may write files of {limit}; raise `ulimit -f`"))
-        }
-        _ => Ok(()),
     }
 }
 

@@ -12,12 +12,12 @@ use once_cell::sync::OnceCell;
 use rustix::fs::{OFlags, fcntl_getfl};
 
 use super::device::{Caching, Channel, Device};
-use super::open::check_size_limit;
 use super::queue::{Direction, Operation, Queue};
 use super::task::{Area, Failures, Step, file_side, meet, source_tokens, staged};
 use crate::error::{Error, Result, require};
 use crate::exec::Job;
 use crate::layout::{Axis, Layout};
+use crate::memory::check_size_limit;
 use crate::plan::{Nesting, SRC, Selection, Tiling, nests};
 
 /// Bounds the list of operations where runs are only a few bytes long.

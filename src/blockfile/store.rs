@@ -50,6 +50,7 @@ pub(super) struct FileStore {
     pub name: String,
     pub header: Option<Header>,
     pub c_identity: CString,
+    identity: Option<u64>,
     writable: bool,
     process: u32,
     state: Mutex<State>,
@@ -86,7 +87,7 @@ impl Drop for User {
 }
 
 impl FileStore {
-    pub fn new(name: String, backing: Backing) -> Self {
+    pub fn new(name: String, identity: Option<u64>, backing: Backing) -> Self {
         let (header, writable) = match &backing {
             Backing::Chunked(volume) => (Some(volume.header.clone()), volume.devices.writable),
             Backing::Plain(plain) => (None, plain.writable),
@@ -97,6 +98,7 @@ impl FileStore {
             name,
             c_identity: header.as_ref().and_then(|header| CString::new(&*header.identity).ok()).unwrap_or_default(),
             header,
+            identity,
             writable,
             process: std::process::id(),
             state: Mutex::new(state),
@@ -215,6 +217,10 @@ impl Store for FileStore {
 
     fn route(&self) -> Route {
         Route::File
+    }
+
+    fn identity(&self) -> Option<u64> {
+        self.identity
     }
 
     fn is_read_only(&self) -> bool {

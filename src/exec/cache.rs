@@ -136,7 +136,10 @@ impl Cache {
 
     /// A cache whose bytes `store` keeps. `layout` gives its dtype and geometry.
     pub(crate) fn stored(layout: &Layout, store: Arc<dyn Store>) -> Result<Self> {
-        let bound = Bound::bare(layout, store.tier(), Vec::new())?;
+        let mut bound = Bound::bare(layout, store.tier(), Vec::new())?;
+        if let Some(identity) = store.identity() {
+            bound.placement = bound.placement.known_as(identity);
+        }
         Ok(Self(Arc::new(Bound { read_only: store.is_read_only(), store: Some(store), ..bound })))
     }
 

@@ -88,6 +88,11 @@ pub(crate) trait Store: Any + Send + Sync {
 
     fn is_read_only(&self) -> bool;
 
+    /// A value that is equal for all handles to the same blocks, so that races between them are found.
+    fn identity(&self) -> Option<u64> {
+        None
+    }
+
     /// Checks a job that has this store on one side or both, and makes its task. It must write nothing.
     ///
     /// The job is not empty, and its ids are on the host. With two stores, the destination's is asked.

@@ -36,6 +36,11 @@ impl Placement {
         Ok(Self { id, bases, sorted, span: layout.buffer_bytes(), aliased, touched: Mutex::default() })
     }
 
+    /// Makes this one count as the same cache as every other with this `identity`.
+    pub fn known_as(self, identity: u64) -> Self {
+        Self { id: identity | 1 << 63, ..self }
+    }
+
     /// Tells this cache from every other.
     pub fn id(&self) -> u64 {
         self.id

@@ -2,6 +2,7 @@
 
 mod buffer;
 mod detect;
+mod file_limit;
 mod host;
 mod scratch;
 mod staging;
@@ -9,5 +10,6 @@ mod staging;
 pub(crate) use buffer::Releaser;
 pub use buffer::{AllocateOptions, BorrowOptions, Buffer, Release, Tier};
 pub(crate) use detect::{Detector, Extent};
+pub(crate) use file_limit::check_size_limit;
 pub(crate) use scratch::{Scratch, ScratchPool};
 pub(crate) use staging::{Slot, Staging};

@@ -53,9 +53,11 @@ impl Pool {
         if bytes > total {
             return Err(error!(OutOfMemory, "a shared pool of {bytes} bytes exceeds this machine's {total}"));
         }
+        let length = bytes.max(1).next_multiple_of(rustix::param::page_size() as u64);
+        crate::memory::check_size_limit(length).map_err(|cause| cause.within("a shared pool"))?;
         let failed = |cause| Error::io(format_args!("cannot create a shared pool of {bytes} bytes"), cause);
         let file = fs::memfd_create("kvferry", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING).map_err(failed)?;
-        fs::ftruncate(&file, bytes.max(1).next_multiple_of(rustix::param::page_size() as u64)).map_err(failed)?;
+        fs::ftruncate(&file, length).map_err(failed)?;
         fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL).map_err(failed)?;
         // Otherwise anyone with a read-only descriptor could reopen it for writing through /proc.
         fs::fchmod(&file, Mode::RUSR | Mode::RGRP | Mode::ROTH).map_err(failed)?;

@@ -161,3 +161,16 @@ fn a_reader_beside_a_writer_sees_one_version_or_an_error() {
     });
     assert!(read().is_ok() && found.bytes() == pools[1].bytes());
 }
+
+#[test]
+fn two_handles_to_one_file_race_but_a_copy_of_it_does_not() {
+    let bench = Bench::new();
+    let (_pool, file) = bench.filled((0, 0));
+    let reader = BlockFile::open(bench.path(), &read_only()).unwrap();
+    let swap = |src| bench.submit(Side::blocks(src, &[0, 1]), Side::blocks(&file, &[1, 0]));
+    assert_fails(swap(&reader), InvalidArgument, &["race"]);
+    let spare = bench.path().with_extension("spare");
+    std::fs::copy(bench.path(), &spare).unwrap();
+    let spare = BlockFile::open(spare, &read_only()).unwrap();
+    swap(&spare).unwrap().wait(None).unwrap();
+}
