@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::slice::{from_raw_parts, from_raw_parts_mut};
 
-use super::{Engine, Job, Op, Operand, Queue, Task, Worker, knob, streaming};
+use super::{Engine, Job, Op, Operand, Queue, Task, Worker, streaming};
 use crate::error::Result;
 use crate::numeric::cast::convert;
 use crate::numeric::checksum::Sum;
@@ -28,7 +28,7 @@ impl CpuTask {
     pub fn new(engine: &Engine, job: Job) -> Self {
         let guide = job.selections()[guide(&job)];
         let share = guide.bytes() / (TILES_PER_THREAD * engine.threads as u64);
-        let tiling = Tiling::new(guide, share.clamp(BRIEF_BYTES, knob("K_CPU_TILE", TILE_BYTES)));
+        let tiling = Tiling::new(guide, share.clamp(BRIEF_BYTES, TILE_BYTES));
         Self { job, tiling, queue: engine.host_queue(Direction::Host) }
     }
 }

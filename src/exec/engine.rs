@@ -13,7 +13,7 @@ use super::gpu::{GpuTask, Report};
 use super::lanes::{Lanes, SHARED_LANES};
 use super::monitor::Monitor;
 use super::workers::Workers;
-use super::{ContextOptions, Counter, Job, LogLevel, Logger, Queue, cpu, knob, staged::StagedTask};
+use super::{ContextOptions, Counter, Job, LogLevel, Logger, Queue, cpu, staged::StagedTask};
 use crate::cuda::{Device, Entered, Event, OwnedStream, Process, Urgency};
 use crate::error::{Result, error, require};
 use crate::limits::MAX_THREADS;
@@ -106,10 +106,8 @@ impl Engine {
             lanes: Lanes::default(),
             workers: Workers::default(),
             monitor: Monitor::default(),
-            host_queues: std::array::from_fn(|way| {
-                Queue::new(if way == 0 { threads } else { knob("K_STAGE_THREADS", threads as u64) as usize })
-            }),
-            gpu_queues: std::array::from_fn(|_| Queue::new(knob("K_FEEDERS", SHARED_LANES as u64) as usize)),
+            host_queues: std::array::from_fn(|_| Queue::new(threads)),
+            gpu_queues: std::array::from_fn(|_| Queue::new(SHARED_LANES)),
             errands: OnceCell::new(),
             replay_report: OnceCell::new(),
             logger: options.logger.clone().map(|logger| (logger, log_level)),

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU8, Ordering};
 
 use super::lanes::{Ring, SLOT_BYTES};
 use super::launch::{Launcher, Reach};
-use super::{Engine, Job, Memory, Op, Operand, Queue, Task, Worker, knob, plain};
+use super::{Engine, Job, Memory, Op, Operand, Queue, Task, Worker, plain};
 use crate::cuda::{Entered, Stream};
 use crate::error::{Error, Result, error};
 use crate::layout::Layout;
@@ -65,9 +65,7 @@ impl GpuTask {
     pub(super) fn new(engine: &Engine, gpu: &Entered<'_>, job: Job, route: Route, facts: Facts) -> Result<Self> {
         let guide = job.selections()[facts.direction.host_side()];
         let (tile_bytes, tiles_per_piece) = match route {
-            Route::Ring => {
-                (knob("K_SLOT", SLOT_BYTES), (knob("K_PIECE", PIECE_BYTES) / knob("K_SLOT", SLOT_BYTES)) as usize)
-            }
+            Route::Ring => (SLOT_BYTES, (PIECE_BYTES / SLOT_BYTES) as usize),
             _ if facts.direction == Direction::Local => (u64::MAX, 1),
             _ => (PIECE_BYTES, 1),
         };

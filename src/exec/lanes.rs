@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 use once_cell::unsync::OnceCell;
 use parking_lot::{Mutex, MutexGuard};
 
+use super::Engine;
 use super::gpu::GpuTask;
-use super::{Engine, knob};
 use crate::cuda::{DeviceMemory, Entered, Event, OwnedStream, Stream, Urgency};
 use crate::error::Result;
 use crate::plan::{Direction, Route};
@@ -56,9 +56,7 @@ impl Lane {
 
     fn ring(&mut self, gpu: &Entered<'_>, urgency: Urgency) -> Result<Ring<'_>> {
         for slot in &self.slots {
-            slot.memory.get_or_try_init(|| {
-                gpu.allocate(knob("K_SLOT_MAX", SLOT_BYTES)).map_err(|error| error.within("the ring"))
-            })?;
+            slot.memory.get_or_try_init(|| gpu.allocate(SLOT_BYTES).map_err(|error| error.within("the ring")))?;
         }
         let streams = [self.feeder.get_or_try_init(|| gpu.create_stream(urgency))?.get(), self.stream(gpu, urgency)?];
         Ok(Ring { lane: self, streams })
@@ -123,7 +121,7 @@ fn urgency(way: Direction, urgent: bool) -> Urgency {
 
 fn lock_keenly(lane: &Mutex<Lane>) -> MutexGuard<'_, Lane> {
     let began = Instant::now();
-    while lane.is_locked() && began.elapsed() < LANE_SPIN * knob("K_SPIN", 1) as u32 {
+    while lane.is_locked() && began.elapsed() < LANE_SPIN {
         std::hint::spin_loop();
     }
     lane.lock()
@@ -157,7 +155,7 @@ impl Lanes {
     ) -> Result<Event> {
         let way = task.direction();
         // Kernels that cross the link stay on one lane, so that their cap on thread blocks holds.
-        let lanes = if task.route() == Route::Kernel { 1 } else { knob("K_LANES", SHARED_LANES as u64) as usize };
+        let lanes = if task.route() == Route::Kernel { 1 } else { SHARED_LANES };
         let turn = self.shared_turns[way as usize].fetch_add(1, Ordering::Relaxed) % lanes;
         let (mut lane, urgency) = (lock_keenly(&self.shared[way as usize][turn]), urgency(way, false));
         let stream = lane.stream(gpu, urgency)?;

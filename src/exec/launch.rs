@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Engine, Job, Memory, Op, Operand, knob};
+use super::{Engine, Job, Memory, Op, Operand};
 use crate::cuda::{self, Divisor, Entered, Grid, IdForm, Stream, Walk, WalkKernel};
 use crate::error::{Result, error};
 use crate::layout::{Axis, AxisMap, Step};
@@ -68,9 +68,7 @@ impl Launcher<'_> {
             (Op::Scan { .. }, _) => Nesting::Following(SRC),
             (Op::Fill(_), _) => Nesting::Following(DST),
             (_, Reach::Link { way, .. }) => Nesting::Following(way.host_side()),
-            (_, Reach::Local) => {
-                [Nesting::Following(SRC), Nesting::Following(DST), Nesting::Interleaved][knob("K_NEST", 2) as usize]
-            }
+            (_, Reach::Local) => Nesting::Interleaved,
         };
         let anchors = [anchor(self.engine, self.gpu, &job.src)?, anchor(self.engine, self.gpu, &job.dst)?];
         for nest in job.nests(nesting)? {
@@ -91,14 +89,16 @@ impl Launcher<'_> {
         let multiprocessors = u64::from(self.gpu.device.info.multiprocessors);
         let (threads, most_blocks, group_bytes) = match self.reach {
             // A scan ends each group with a reduction, so its groups are large (`checksum`).
-            Reach::Local if walk.totals != 0 => (256, knob("K_SCAN_BLOCKS", u64::MAX), knob("K_SCAN_GROUP", 64 << 10)),
-            Reach::Local => (knob("K_THREADS", 256), knob("K_BLOCKS", u64::MAX), knob("K_GROUP", 4 << 10)),
-            Reach::Link { brief: true, .. } => (512, knob("K_BRIEF", 64), 8 << 10),
+            Reach::Local if walk.totals != 0 => (256, u64::MAX, 64 << 10),
+            // Small groups keep the GPU within a narrow window of memory (`permute`).
+            Reach::Local => (256, u64::MAX, 4 << 10),
+            // Over too soon to slow a model, so it spreads out to end sooner (`routes`).
+            Reach::Link { brief: true, .. } => (512, 64, 8 << 10),
             // A cast has a quarter of a copy's bytes in flight for each thread, or less.
             Reach::Link { .. } if kernel == WalkKernel::Cast => (512, 32, 32 << 10),
             // Just enough to fill the link: more only slows the kernels beside it (`beside_decode`).
-            Reach::Link { way: Direction::Down, .. } => (knob("K_DOWN_THREADS", 512), knob("K_DOWN", 4), 32 << 10),
-            Reach::Link { .. } => (512, knob("K_UP", 6), 32 << 10),
+            Reach::Link { way: Direction::Down, .. } => (512, 4, 32 << 10),
+            Reach::Link { .. } => (512, 6, 32 << 10),
         };
         let most_blocks = most_blocks.min(self.engine.max_thread_blocks.into());
         let row_bytes = u64::from(walk.segment * walk.sides[SRC].element.max(walk.sides[DST].element));
@@ -121,11 +121,7 @@ pub(super) fn describe(
 ) -> Result<()> {
     let sides = job.selections();
     let widest = sides[SRC].layout.dtype().size().max(sides[DST].layout.dtype().size());
-    let segment = nest
-        .run
-        .div_ceil(nest.run.div_ceil(knob("K_ROW", ROW_BYTES) / widest))
-        .next_multiple_of(ROW_GRAIN)
-        .min(nest.run);
+    let segment = nest.run.div_ceil(nest.run.div_ceil(ROW_BYTES / widest)).next_multiple_of(ROW_GRAIN).min(nest.run);
     let segments = nest.run.div_ceil(segment);
     let mut walk = Walk { run: nest.run, segment: segment as u32, segments: Divisor::new(segments), ..Walk::default() };
     let mut words = Vec::new();

@@ -36,11 +36,3 @@ pub use request::{CacheCopy, DeviceIds, Ids, Order, Side, TransferOptions};
 pub(crate) use submit::Batch;
 pub(crate) use task::{Queue, Store, Task, Worker};
 pub use transfer::Transfer;
-
-pub(crate) fn knob(name: &str, default: u64) -> u64 {
-    static ON: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| std::env::var("K_ON").is_ok());
-    if !*ON {
-        return default;
-    }
-    std::env::var(name).ok().and_then(|text| text.parse().ok()).unwrap_or(default)
-}

@@ -4,7 +4,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use super::{Engine, Job, Operand, Pending, Queue, Task, Worker, cpu, knob};
+use super::{Engine, Job, Operand, Pending, Queue, Task, Worker, cpu};
 use crate::error::Result;
 use crate::layout::Layout;
 use crate::memory::Slot;
@@ -45,11 +45,10 @@ impl StagedTask {
     pub fn new(engine: &Engine, job: Job) -> Result<Self> {
         let way = job.direction();
         let (guide, threads) = (job.selections()[way.host_side()], engine.threads as u64);
-        let share = (guide.bytes() / threads).clamp(LEAST_SLOT_BYTES, knob("K_STAGE_SLOT", SLOT_BYTES));
+        let share = (guide.bytes() / threads).clamp(LEAST_SLOT_BYTES, SLOT_BYTES);
         let tiling = Tiling::new(guide, share.min(engine.staging.budget() / 4));
         let layout = tiling.staging_layout(guide)?;
-        let tiles_per_piece = (tiling.count() as u64 / (knob("K_STAGE_DIV", 4) * threads))
-            .clamp(1, knob("K_STAGE_TILES", MOST_TILES_PER_PIECE)) as usize;
+        let tiles_per_piece = (tiling.count() as u64 / (4 * threads)).clamp(1, MOST_TILES_PER_PIECE) as usize;
         Ok(Self { job, way, tiling, layout, tiles_per_piece, queue: engine.host_queue(way) })
     }
 
@@ -74,7 +73,8 @@ impl StagedTask {
             let staging = Operand::within(self.tiling.staged(&self.layout, &window), slot.buffer(), 0);
             let [first, second] = self.job.narrow(&window).through(staging, self.way.host_side());
             flying.push_back(if self.way.host_side() == SRC {
-                cpu::run(&first, knob("K_STAGE_STREAM", 0) == 1)?;
+                // Ordinary stores, since the copy engine can read the slot from the cache (`pageable`).
+                cpu::run(&first, false)?;
                 InFlight { pending: engine.start(second)?, unpack: None, slot }
             } else {
                 InFlight { pending: engine.start(first)?, unpack: Some(second), slot }

@@ -9,8 +9,8 @@ use parking_lot::MutexGuard;
 use super::{Mark, Part, Piece, Progress, State};
 use crate::cuda::{Entered, Event, Stream};
 use crate::error::{Result, require};
+use crate::exec::Order;
 use crate::exec::lanes::Placing;
-use crate::exec::{Order, knob};
 use crate::plan::Direction;
 
 /// Up to this much crosses the link without a worker's help, which saves two thread wake-ups. It takes under a
@@ -35,7 +35,7 @@ impl Progress {
     /// Starts a new transfer.
     pub fn release_unheld(self: &Arc<Self>, gpu: Option<&Entered<'_>>) {
         let mut state = self.state.lock();
-        let small = link_bytes(&state.parts) <= knob("K_EAGER", EAGER_BYTES);
+        let small = link_bytes(&state.parts) <= EAGER_BYTES;
         for stage in 0..state.stages.len() {
             if !state.stages[stage].held {
                 self.release(&mut state, gpu, stage, small);

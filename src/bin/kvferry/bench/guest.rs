@@ -5,7 +5,7 @@ use std::time::Instant;
 use kvferry::{Buffer, Order, Tier};
 
 use super::routes::transfer;
-use super::timing::{middle, trials};
+use super::timing::middle;
 use super::{Bench, Case, LAYER_SEPARATE, Line, UNIVERSAL};
 use crate::Result;
 
@@ -65,11 +65,6 @@ fn beside_decode(bench: &Bench) -> Result<Vec<Line>> {
         let plain = beside(bench, &weights, || bench.baseline()?.copy(&src.buffer, &dst.buffer, src.payload()))?;
         src.randomize().and(dst.poison())?;
         let ours = beside(bench, &weights, || transfer(bench, src.copy_to(dst), Order::Unordered))?;
-        trials(&format!("D_{way}"), || {
-            let route = if std::env::var("K_R").is_ok() { kvferry::Route::Kernel } else { kvferry::Route::Ring };
-            let ours = beside(bench, &weights, || transfer(bench, src.copy_to(dst).route(route), Order::Unordered))?;
-            Ok(format!("slow {:.3} speed {:.3}", ours.decode / plain.decode, plain.each_move / ours.each_move))
-        })?;
         let line = Line::new(
             &format!("beside_decode_{way}"),
             src.payload(),

@@ -91,24 +91,6 @@ fn worst_pair(bench: &Bench, shape: Shape) -> Result<Line> {
         }
     }
     timed.sort_by(|a, b| b.0.total_cmp(&a.0));
-    if std::env::var("T_verbose").is_ok() {
-        let limit =
-            median(|| bench.baseline()?.copy(&sources[0].buffer, &destinations[0].buffer, sources[0].payload()))?;
-        let name = |pool: &Pool| {
-            pool.cache.layout().to_string().split(' ').map(|word| word[..1].to_string()).collect::<String>()
-        };
-        eprintln!(
-            "{} {}: under .8: {}, median {:.3}",
-            shape.dtype,
-            shape.dim,
-            timed.iter().filter(|t| limit / t.0 < 0.8).count(),
-            limit / timed[timed.len() / 2].0
-        );
-        for (seconds, src, dst) in [0, 1, 3, 10, 30, 60, 120].map(|at| timed[at]) {
-            eprint!(" {}>{} {:.2}", name(src), name(dst), limit / seconds);
-        }
-        eprintln!();
-    }
     let mut finalists = Vec::new();
     for &(_, src, dst) in timed.iter().take(FINALISTS) {
         finalists.push((median(|| transfer(bench, src.copy_to(dst), Order::Unordered))?, src, dst));

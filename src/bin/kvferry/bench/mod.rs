@@ -139,7 +139,7 @@ pub fn run(args: &Args, json: bool) -> Result {
         return say(if json { serde_json::to_string(&names)? } else { names.join("\n") });
     }
     if let Some(unknown) = args.case.iter().find(|name| !names.contains(&name.as_str())) {
-        return Err(format!("there is no case {unknown:?}; the cases are {}", names.join(", ")).into());
+        return Err(format!("there is no case {unknown:?}; the cases are {}. Those that need a peer, such as one_block and load_*, are in benches/", names.join(", ")).into());
     }
     let bench = Bench::new(Shape { blocks: args.blocks, ..Shape::REFERENCE })?;
     if !json {

@@ -145,7 +145,6 @@ fn checksum(bench: &Bench) -> Result<Vec<Line>> {
             seconds.map(|seconds| (seconds, sums))
         };
         let (seconds, sums) = time(&pool)?;
-        super::timing::trials("T_checksum", || Ok(format!("{:.3}", limit / time(&pool)?.0)))?;
         transfer(bench, pool.copy_to(&host), Order::Unordered)?;
         let (cpu_seconds, right) = time(&host)?;
         let wrong =

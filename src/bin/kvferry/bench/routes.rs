@@ -3,7 +3,7 @@
 use kvferry::{CacheCopy, Order, Route, Tier};
 
 use super::baseline::best_memcpy;
-use super::timing::{median, middle, once, trials};
+use super::timing::{median, middle, once};
 use super::{Bench, Case, LAYER_SEPARATE, Line, Pool, Shape, UNIVERSAL};
 use crate::Result;
 
@@ -51,12 +51,6 @@ pub fn compare(bench: &Bench, case: &str, src: &Pool, dst: &Pool) -> Result<Line
     let limit = limit(bench, src, dst)?;
     dst.poison()?;
     let seconds = median(|| transfer(bench, src.copy_to(dst), Order::Unordered))?;
-    if !case.ends_with("worst") {
-        eprintln!("{case}");
-    }
-    trials(&format!("T_{case}"), || {
-        Ok(format!("{:.3}", limit / median(|| transfer(bench, src.copy_to(dst), Order::Unordered))?))
-    })?;
     let route = bench.context.explain(&src.copy_to(dst), Order::Unordered)?.route;
     Ok(Line::new(case, src.payload(), seconds, limit, dst.wrong_bytes(src)?).note("route", route.to_string()))
 }
@@ -86,15 +80,11 @@ fn duplex(bench: &Bench, case: &str, host: Tier) -> Result<Vec<Line>> {
         baseline.synchronize(0).and(baseline.synchronize(1))
     })?;
     [&down, &up].into_iter().try_for_each(|[src, dst]| src.randomize().and(dst.poison()))?;
-    let run = || {
-        median(|| {
-            let offload = bench.context.submit(&[down[0].copy_to(&down[1])], Order::Unordered, &Default::default())?;
-            transfer(bench, up[0].copy_to(&up[1]), Order::Unordered)?;
-            Ok(offload.wait(None)?)
-        })
-    };
-    let seconds = run()?;
-    trials(&format!("T_{case}"), || Ok(format!("{:.3}", limit / run()?)))?;
+    let seconds = median(|| {
+        let offload = bench.context.submit(&[down[0].copy_to(&down[1])], Order::Unordered, &Default::default())?;
+        transfer(bench, up[0].copy_to(&up[1]), Order::Unordered)?;
+        Ok(offload.wait(None)?)
+    })?;
     Ok(vec![Line::new(case, 2 * bytes, seconds, limit, down[1].wrong_bytes(&down[0])? + up[1].wrong_bytes(&up[0])?)])
 }
 
@@ -139,19 +129,8 @@ fn each_route(bench: &Bench) -> Result<Vec<Line>> {
             src.randomize()?;
             for route in [Route::Kernel, Route::Ring] {
                 dst.poison()?;
-                let run = || median(|| transfer(bench, src.copy_to(dst).route(route), order));
-                let line = Line::new("routes", src.payload(), run()?, limit, dst.wrong_bytes(src)?);
-                if route == Route::Ring {
-                    eprint!(
-                        "{way} {} {}",
-                        host.cache.layout(),
-                        if src.payload() > 8 << 20 { "large" } else { "small" }
-                    );
-                    trials(
-                        &format!("T_{}", if src.payload() > 8 << 20 { way } else { "small" }).replace("T_", "R_"),
-                        || Ok(format!("{:.3}", limit / run()?)),
-                    )?;
-                }
+                let seconds = median(|| transfer(bench, src.copy_to(dst).route(route), order))?;
+                let line = Line::new("routes", src.payload(), seconds, limit, dst.wrong_bytes(src)?);
                 let line = line.note("direction", way).note("route", route.to_string()).note("chosen", route == chosen);
                 lines.push(line.note("blocks", shape.blocks).note("host_layout", host.cache.layout().to_string()));
             }

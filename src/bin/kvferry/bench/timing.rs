@@ -35,15 +35,3 @@ pub fn median_of(mut run: impl FnMut() -> Result<f64>) -> Result<f64> {
 pub fn median(mut work: impl FnMut() -> Result) -> Result<f64> {
     median_of(|| once(&mut work))
 }
-
-pub fn trials(list: &str, mut work: impl FnMut() -> Result<String>) -> Result {
-    for trial in std::env::var(list).unwrap_or_default().split_whitespace() {
-        let pairs: Vec<_> = trial.split(',').filter_map(|pair| pair.split_once('=')).collect();
-        // SAFETY: temporary.
-        pairs.iter().for_each(|(name, value)| unsafe { std::env::set_var(format!("K_{name}"), value) });
-        eprintln!("  {trial}: {}", work()?);
-        // SAFETY: temporary.
-        pairs.iter().for_each(|(name, _)| unsafe { std::env::remove_var(format!("K_{name}")) });
-    }
-    Ok(())
-}
