@@ -6,6 +6,7 @@ from ctypes import byref
 from typing import IO, Any, NamedTuple
 
 from . import _abi as abi
+from ._context import held_transfers
 from ._errors import Error
 from ._handles import Process, create, raw_of
 from ._layout import Layout, layout_of
@@ -85,6 +86,10 @@ class File(Cache):
         self._raw = None
 
     def __exit__(self, *exception: object) -> None:
+        # Nobody is left to let these stages go, so the close would wait for ever.
+        for transfer in list(held_transfers.values()):
+            if any(memory is self for memory in transfer._memories):
+                transfer._abandon()
         with contextlib.nullcontext() if exception[0] is None else contextlib.suppress(Error):
             self.close()
 

@@ -254,20 +254,20 @@ def load_into(
     """Loads tensors into existing arrays, such as a model's `state_dict()`, casting floats to each array's dtype.
 
     A name that the checkpoint lacks is refused before any write, unless its array is tied to one that is loaded.
-    `options` are those of `Upload.finish`.
+    Of tied names that are all stored, the first is loaded. `options` are those of `Upload.finish`.
     """
     refuse_options(options, LoadOptions.__annotations__)
     checkpoint = path if isinstance(path, Checkpoint) else Checkpoint(path)
     given = instance(tensors, "tensors", Mapping)  # type: ignore[type-abstract]
     views = {name: view_of(array, f"tensors[{name!r}]") for name, array in given.items()}
-    stored = {name for name in views if name in checkpoint}
     memory = {name: (view.pointer, view.dtype, view.shape, view.strides) for name, view in views.items()}
-    loaded = {memory[name] for name in stored if views[name].reach()}
+    # Tied names are one array, which the first of them that is stored fills.
+    source = {memory[name]: name for name in reversed(views) if name in checkpoint and views[name].reach()}
     gpus = {view.device for view in views.values() if view.device is not None}
     if len(gpus) > 1:
         raise InvalidArgumentError(f"the tensors are on GPUs {sorted(gpus)}; call load_into once for each")
     with Upload(checkpoint, gpus.pop() if gpus else None, context=context) as upload:
         for name, view in views.items():
-            if name in stored or memory[name] not in loaded:
+            if source.get(memory[name], name) == name:
                 upload.enqueue(name, into=view)
         upload.finish(**options).close()

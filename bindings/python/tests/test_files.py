@@ -68,6 +68,16 @@ def test_a_close_that_times_out_can_be_repeated(tmp_path):
     assert disk.closed and transfer.wait().poll()
 
 
+def test_leaving_the_with_cancels_held_stages(tmp_path):
+    source = kf.wrap(numbered(), AXES)
+    with pytest.raises(ZeroDivisionError), kf.create_file(tmp_path / "kv", like=source) as disk:
+        transfer = kf.submit([kf.Copy(source, disk, [stage], [stage], stage=stage) for stage in range(2)], held=True)
+        transfer.ready(0)
+        transfer.wait(stage=0)
+        raise ZeroDivisionError
+    assert disk.closed and [transfer.statuses(copy) for copy in range(2)] == [[None], [kf.CancelledError]]
+
+
 def test_the_callers_own_file(tmp_path):
     source = kf.wrap(numbered(), AXES)
     (path := tmp_path / "plain").write_bytes(bytes(100 + numbered().nbytes))

@@ -120,6 +120,13 @@ def test_load_into_refuses_before_any_write(path, name, array, message):
     assert not ids.any()
 
 
+def test_the_first_of_two_stored_tied_names_is_loaded(tmp_path):
+    save_file({"head": np.full(4, 2.0), "embedding": np.ones(4)}, tmp_path / "model.safetensors")
+    tied = np.zeros(4)
+    kf.load_into(tmp_path, {"embedding": tied, "head": tied})
+    assert tied.tolist() == [1] * 4
+
+
 def test_progress_and_cancel(path):
     reports, total = [], sum(weight.nbytes for weight in WEIGHTS.values())
     kf.load(path, progress=lambda *report: reports.append(report), release_page_cache=True)
