@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::error::{Result, error, require, try_vec};
+use crate::error::{Result, error, require, try_collect};
 use crate::layout::{Axis, Layout};
 use crate::limits::{MAX_BYTES, MAX_EXTENT, MAX_IDS};
 
@@ -20,14 +20,21 @@ pub(crate) enum IdList {
 
 impl IdList {
     /// Copies the caller's `ids`, refusing any that is not below `limit`. `name` is the argument, as in `dst_blocks`.
-    pub fn checked(ids: impl ExactSizeIterator<Item = i64>, limit: u64, name: &str, unit: &str) -> Result<Self> {
+    pub fn checked<I>(ids: I, limit: u64, name: &str, unit: &str) -> Result<Self>
+    where
+        I: ExactSizeIterator<Item = i64> + Clone,
+    {
         Self::check_count(ids.len() as u64, name)?;
-        let mut checked = try_vec(ids.len(), "ids")?;
-        for (position, id) in ids.enumerate() {
-            if !u64::try_from(id).is_ok_and(|id| id < limit) {
-                return Err(Self::out_of_range(name, position, id, limit, unit));
-            }
-            checked.push(id as u32);
+        // With no early exit the loop is vectorized. A negative id is a huge unsigned one.
+        let mut any_outside = false;
+        let narrowed = ids.clone().map(|id| {
+            any_outside |= id as u64 >= limit;
+            id as u32
+        });
+        let checked = try_collect(narrowed, "ids")?;
+        if any_outside {
+            let (position, id) = ids.enumerate().find(|&(_, id)| id as u64 >= limit).unwrap_or_default();
+            return Err(Self::out_of_range(name, position, id, limit, unit));
         }
         Ok(Self::Host(Arc::new(checked)))
     }

@@ -150,3 +150,15 @@ fn groups_interleaved_in_one_allocation_do_not_race() {
         first.check("interleaved groups");
     }
 }
+
+#[test]
+fn a_repeated_destination_is_found_in_a_pool_of_any_size() {
+    let context = host_context();
+    for blocks in [70, 100_000] {
+        let pool = || Pool::dense(&context, Tier::System, UNIVERSAL, [blocks, 1, 1, 1, 1, 1]);
+        let (src, dst, last) = (pool(), pool(), blocks as i64 - 1);
+        let copy = |ids: &[i64]| run(&context, src.blocks(&[0, 0, 0, 0]), dst.blocks(ids));
+        invalid(copy(&[last, 3, 67, last]), &["dst_blocks[0]", "dst_blocks[3]", "race"]);
+        copy(&[last, 3, 67, 0]).unwrap();
+    }
+}
