@@ -19,19 +19,19 @@ _ORDERS = {"on": abi.KVF_ORDER_ON_STREAM, "after": abi.KVF_ORDER_AFTER_STREAM, "
 
 
 # Gives PyTorch's current stream on a GPU. It is set once PyTorch is seen to use CUDA.
-_torch_stream: Callable[[int], int] | None = None
+torch_stream: Callable[[int], int] | None = None
 
 
 def _of_torch(device: int) -> int | None:
-    global _torch_stream
-    if _torch_stream is None:
+    global torch_stream
+    if torch_stream is None:
         torch = sys.modules.get("torch")
         if torch is None or not torch.cuda.is_initialized():
             return None
         # The public call builds a Stream object, which costs more than a small copy.
         quick = getattr(torch._C, "_cuda_getCurrentRawStream", None)
-        _torch_stream = quick or (lambda device: torch.cuda.current_stream(device).cuda_stream)
-    return _torch_stream(device) or STREAM_LEGACY
+        torch_stream = quick or (lambda device: torch.cuda.current_stream(device).cuda_stream)
+    return torch_stream(device) or STREAM_LEGACY
 
 
 def _of_cupy(device: int) -> int | None:
