@@ -33,6 +33,7 @@ mod numeric;
 mod plan;
 pub mod raw;
 pub mod remote;
+mod sync;
 
 pub use cuda::{DeviceInfo, DriverInfo, Stream};
 pub use error::{Error, ErrorKind, Result};

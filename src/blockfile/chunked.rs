@@ -3,8 +3,6 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use parking_lot::Mutex;
-
 use super::geometry::{Extents, HEAD, LAYER, Region, TOKEN};
 use super::pipeline::{self, Access, Cell, Outcomes, Peer};
 use super::queue::{Direction, Queue};
@@ -16,6 +14,7 @@ use crate::exec::{Job, Operand};
 use crate::layout::{Axis, Layout, Stride};
 use crate::memory::Buffer;
 use crate::plan::Selection;
+use crate::sync::Mutex;
 
 /// The axes of a [`Region`].
 const AXES: [Axis; 4] = [Axis::Layer, Axis::Kv, Axis::Token, Axis::Head];

@@ -7,10 +7,10 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use parking_lot::Mutex;
 use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl};
 
 use crate::error::{Result, error};
+use crate::sync::Mutex;
 
 /// An open file. Reads and writes may be short, as the system calls are.
 pub(super) trait Device: Send + Sync {

@@ -8,9 +8,9 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use io_uring::{IoUring, opcode, types::Fd};
-use parking_lot::Mutex;
 
 use super::device::Channel;
+use crate::sync::Mutex;
 
 /// The most operations that one queue gives the kernel at once. Only small, scattered blocks reach it.
 const RING_DEPTH: usize = 64;

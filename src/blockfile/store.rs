@@ -6,8 +6,6 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use parking_lot::{Condvar, Mutex};
-
 use super::device::Channel;
 use super::header::Header;
 use super::plain::Plain;
@@ -18,6 +16,7 @@ use crate::error::{Result, error, require};
 use crate::exec::{self, Counter, Engine, Job, LogLevel, Store, Task};
 use crate::memory::Tier;
 use crate::plan::Route;
+use crate::sync::{Condvar, Mutex};
 
 /// The most workers that read one file, and the most that write it, in each context. One sums and copies about
 /// 4 GB/s (`file_read`).

@@ -8,7 +8,6 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use parking_lot::{Mutex, RwLock};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::device::Channel;
@@ -17,6 +16,7 @@ use super::header::{HEADER_BYTES, Header};
 use super::open::WriteLock;
 use super::record::{Place, RawRecord, Record, Version};
 use crate::error::{Error, Result, error, require, try_vec};
+use crate::sync::{Mutex, RwLock};
 
 /// A listing reads about this many records at a time.
 const LISTING_RECORDS: usize = 8192;

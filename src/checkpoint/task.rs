@@ -2,10 +2,8 @@
 //! into one half of the slot while the GPU empties the other.
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock};
-
-use parking_lot::Mutex;
 
 use super::Checkpoint;
 use super::delivery::Delivery;
@@ -17,6 +15,7 @@ use crate::Route;
 use crate::error::{Error, Result, error, try_collect};
 use crate::exec::{Counter, Engine, LogLevel, Pending, Queue, Task, Worker};
 use crate::memory::Slot;
+use crate::sync::{Inherited, Mutex};
 
 /// With halves of 1 MiB the threads queue for the driver's lock, and larger ones take longer to pin (`load_tmpfs`).
 const SLOT_BYTES: u64 = 4 << 20;
@@ -62,8 +61,8 @@ struct Halves {
 
 /// Uploads share their threads, but not with copies, which a stalled disk would hold up.
 fn queue(threads: usize) -> Queue {
-    static QUEUES: [OnceLock<Queue>; MOST_THREADS] = [const { OnceLock::new() }; MOST_THREADS];
-    *QUEUES[threads - 1].get_or_init(|| Queue::new(threads))
+    static QUEUES: Inherited<[Option<Queue>; MOST_THREADS]> = Inherited::new([None; MOST_THREADS]);
+    QUEUES.with(|queues| *queues[threads - 1].get_or_insert_with(|| Queue::new(threads)))
 }
 
 impl LoadTask {

@@ -7,8 +7,6 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use parking_lot::Mutex;
-
 use super::overlap::{Footprint, find_overlap};
 use super::select::{Cast, Selection};
 use super::task::{LoadTask, Tally};
@@ -18,6 +16,7 @@ use super::{Checkpoint, MAX_TENSORS};
 use crate::error::{Error, ErrorKind, Result, error, require, try_vec};
 use crate::exec::{Batch, Context, Order, Transfer, TransferOptions};
 use crate::memory::{Buffer, Tier};
+use crate::sync::Mutex;
 use crate::{Route, Stream};
 
 /// Often enough for a progress bar, and for Ctrl-C to feel immediate.
@@ -205,6 +204,7 @@ impl Upload {
     }
 
     fn add(&self, checked: Vec<(Selection, Wanted)>) -> Result<()> {
+        self.context.engine().check_process()?;
         let mut entries = self.entries.lock();
         let Entries { selections, wanted, positions } = entries.as_mut().ok_or_else(finished)?;
         if let Some((_, Wanted { name, .. })) = checked.iter().find(|(_, entry)| positions.contains_key(&entry.name)) {

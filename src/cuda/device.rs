@@ -7,11 +7,11 @@ use std::sync::Arc;
 
 use cudarc::driver::sys::{CUcontext, CUdevice_attribute as Attribute, CUstreamCaptureMode};
 
-use super::Process;
 use super::driver::{Driver, call};
 use super::kernel::Modules;
 use super::stream::EventPool;
 use crate::error::{Result, error};
+use crate::sync::Process;
 
 /// What the CUDA driver offers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -6,9 +6,9 @@ use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 
 use cudarc::driver::sys::{CUcontext, CUevent, CUfunction, CUgraph, CUmodule, CUstream, CUuserObject};
 use libloading::Library;
-use once_cell::sync::OnceCell;
 
 use crate::error::{Error, ErrorKind, Result, error};
+use crate::sync::Startup;
 
 /// The PTX is version 8.4, which older drivers cannot compile.
 const OLDEST_DRIVER: c_int = 12_040;
@@ -93,8 +93,9 @@ pub(super) use call;
 impl Driver {
     /// Loads and starts the driver on first use. A failure is not remembered, and the library is never unloaded.
     pub fn get() -> Result<&'static Self> {
-        static DRIVER: OnceCell<Driver> = OnceCell::new();
-        DRIVER.get_or_try_init(|| {
+        static DRIVER: Startup<Driver> = Startup::new();
+        let forked = || error!(NoGpu, "CUDA cannot be used after a fork; start the process with exec or spawn");
+        DRIVER.get(forked, || {
             // SAFETY: loading the driver runs only its own initialisers.
             let library = unsafe { Library::new("libcuda.so.1") }.map_err(|cause| {
                 let detail = std::error::Error::source(&cause).map_or_else(|| cause.to_string(), ToString::to_string);

@@ -4,11 +4,11 @@ use std::ffi::{CStr, CString, c_void};
 use std::ptr::null_mut;
 
 use cudarc::driver::sys::{CUfunction, CUmodule};
-use parking_lot::Mutex;
 
 use super::driver::{Driver, call};
 use super::{Entered, Stream};
 use crate::error::{Result, error};
+use crate::sync::Mutex;
 
 /// An entry point in one of `kernels/*.ptx`.
 #[derive(Clone, Copy, Debug)]

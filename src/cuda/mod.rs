@@ -8,10 +8,7 @@ pub(crate) mod ipc;
 mod kernel;
 mod memory;
 mod params;
-mod process;
 mod stream;
-
-pub(crate) use process::Process;
 
 pub(crate) use device::{Device, Entered};
 pub use device::{DeviceInfo, DriverInfo};

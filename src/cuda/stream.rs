@@ -5,11 +5,11 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 
 use cudarc::driver::sys::{CUevent, CUevent_flags, CUstream, CUstream_flags};
-use parking_lot::Mutex;
 
 use super::driver::{Driver, call};
 use super::{Device, Entered};
 use crate::error::{Result, require};
+use crate::sync::Mutex;
 
 const NOT_READY: c_uint = 600;
 

@@ -4,13 +4,12 @@ use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
-
 use super::{Context, Engine, Store};
 use crate::cuda::Entered;
 use crate::error::{Result, error, require, try_collect, try_vec};
 use crate::layout::{Layout, Placement};
 use crate::memory::{AllocateOptions, BorrowOptions, Buffer, Detector, Extent, Releaser, Scratch, Tier};
+use crate::sync::Mutex;
 
 /// Keeps the widest accesses aligned in every buffer of a cache that we allocate.
 const BUFFER_ALIGNMENT: u64 = 256;

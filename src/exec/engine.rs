@@ -6,7 +6,6 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use once_cell::sync::OnceCell;
-use parking_lot::{Condvar, Mutex};
 
 use super::counters::Counters;
 use super::gpu::{GpuTask, Report};
@@ -14,11 +13,12 @@ use super::lanes::{Lanes, SHARED_LANES};
 use super::monitor::Monitor;
 use super::workers::Workers;
 use super::{ContextOptions, Counter, Job, LogLevel, Logger, Queue, cpu, staged::StagedTask};
-use crate::cuda::{Device, Entered, Event, OwnedStream, Process, Urgency};
+use crate::cuda::{Device, Entered, Event, OwnedStream, Urgency};
 use crate::error::{Result, error, require};
 use crate::limits::MAX_THREADS;
 use crate::memory::{ScratchPool, Staging};
 use crate::plan::{self, Direction, Facts, Route, RouteChoice, Setting};
+use crate::sync::{Condvar, Mutex, Process};
 
 const DEFAULT_STAGING: u64 = 512 << 20;
 const LEAST_STAGING: u64 = 1 << 20;

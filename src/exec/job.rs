@@ -2,8 +2,6 @@
 
 use std::sync::Arc;
 
-use parking_lot::Mutex;
-
 use super::{Cache, Store};
 use crate::error::Result;
 use crate::layout::{Axis, Layout};
@@ -11,6 +9,7 @@ use crate::memory::{Buffer, Tier};
 use crate::numeric::checksum::Sum;
 use crate::numeric::pattern::Pattern;
 use crate::plan::{self, Direction, Facts, Nest, Nesting, SRC, Selection, Setting, Window};
+use crate::sync::Mutex;
 
 /// What an operand's layout is laid over.
 #[derive(Clone, Debug)]

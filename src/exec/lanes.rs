@@ -6,13 +6,13 @@ use std::sync::atomic::{AtomicIsize, AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use once_cell::unsync::OnceCell;
-use parking_lot::{Mutex, MutexGuard};
 
 use super::Engine;
 use super::gpu::GpuTask;
 use crate::cuda::{DeviceMemory, Entered, Event, OwnedStream, Stream, Urgency};
 use crate::error::Result;
 use crate::plan::{Direction, Route};
+use crate::sync::{Mutex, MutexGuard};
 
 /// Large enough that the cost of passing a slot between streams vanishes (`offload`).
 pub(super) const SLOT_BYTES: u64 = 16 << 20;
@@ -121,7 +121,10 @@ fn urgency(way: Direction, urgent: bool) -> Urgency {
 
 fn lock_keenly(lane: &Mutex<Lane>) -> MutexGuard<'_, Lane> {
     let began = Instant::now();
-    while lane.is_locked() && began.elapsed() < LANE_SPIN {
+    while began.elapsed() < LANE_SPIN {
+        if let Some(lane) = lane.try_lock() {
+            return lane;
+        }
         std::hint::spin_loop();
     }
     lane.lock()

@@ -8,11 +8,10 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use parking_lot::{Condvar, Mutex, MutexGuard};
-
 use super::progress::Progress;
 use super::{Engine, workers};
 use crate::error::Result;
+use crate::sync::{Condvar, Mutex, MutexGuard};
 
 /// Between polls, when work or a caller depends on the answer.
 const KEEN: Duration = Duration::from_micros(30);

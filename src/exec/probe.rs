@@ -2,8 +2,6 @@
 
 use std::sync::Arc;
 
-use parking_lot::Mutex;
-
 use super::{Batch, Cache, Context, Job, Memory, Op, Operand, Order, Side, Transfer, TransferOptions};
 use crate::error::{Error, Result, error, require, try_collect};
 use crate::layout::{Axis, Layout, Stride};
@@ -11,6 +9,7 @@ use crate::memory::{AllocateOptions, Tier};
 use crate::numeric::checksum::Sum;
 use crate::numeric::pattern::Pattern;
 use crate::plan::{Access, IdList, Selection, check_races};
+use crate::sync::Mutex;
 
 const NAMES: [&str; 3] = ["", "blocks", "slots"];
 

@@ -6,11 +6,10 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use parking_lot::{Condvar, Mutex, MutexGuard};
-
 use super::progress::Progress;
 use super::{Engine, Queue};
 use crate::error::{Error, Result};
+use crate::sync::{Condvar, Mutex, MutexGuard};
 
 /// How long a thread waits for work before it ends.
 const IDLE: Duration = Duration::from_secs(10);
@@ -31,6 +30,9 @@ struct Line {
     /// By priority, then by age.
     transfers: BTreeMap<(Reverse<i32>, u64), Arc<Progress>>,
     threads: usize,
+    /// Threads that wait for work, and how many of those have been told of some.
+    asleep: usize,
+    roused: usize,
     wake: Arc<Condvar>,
 }
 
@@ -63,7 +65,7 @@ impl Workers {
     pub fn dismiss(&self) {
         let mut state = self.0.lock();
         state.dismissed = true;
-        state.lines.values().for_each(|line| _ = line.wake.notify_all());
+        state.lines.values().for_each(|line| line.wake.notify_all());
     }
 
     pub fn join(&self) {
@@ -79,7 +81,10 @@ impl Workers {
             let line = state.lines.entry(queue).or_default();
             let Some(first) = line.transfers.first_entry() else {
                 if !tired && !dismissed {
-                    tired = line.wake.clone().wait_for(&mut state, IDLE).timed_out();
+                    line.asleep += 1;
+                    tired = line.wake.clone().wait_for(&mut state, IDLE);
+                    let line = state.lines.entry(queue).or_default();
+                    (line.asleep, line.roused) = (line.asleep - 1, line.roused.saturating_sub(1));
                     continue;
                 }
                 line.threads -= 1;
@@ -103,8 +108,13 @@ impl Workers {
 impl State {
     /// Wakes an idle thread, or starts one if the queue has room. It fails only if the queue is left with none.
     fn rouse(&mut self, queue: Queue, engine: &Arc<Engine>) -> Result<()> {
-        let running = match self.lines.get(&queue) {
-            Some(line) if line.wake.notify_one() || line.threads >= queue.threads => return Ok(()),
+        let running = match self.lines.get_mut(&queue) {
+            Some(line) if line.roused < line.asleep => {
+                line.roused += 1;
+                line.wake.notify_one();
+                return Ok(());
+            }
+            Some(line) if line.threads >= queue.threads => return Ok(()),
             line => line.map_or(0, |line| line.threads),
         };
         let engine = engine.clone();

@@ -3,10 +3,9 @@
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use parking_lot::Mutex;
-
 use super::{Layout, Stride};
 use crate::error::{Result, try_collect};
+use crate::sync::Mutex;
 
 /// Pairs of interleaved buffers that binding compares exactly. Past it, each transfer is checked byte by byte instead.
 const PAIR_BUDGET: usize = 1 << 20;
@@ -72,7 +71,8 @@ impl Placement {
         if few.sorted.len() <= 1 {
             return search();
         }
-        let mut touched = few.touched.lock();
+        // In a forked child, the lock may be held for ever.
+        let Some(mut touched) = few.touched.try_lock() else { return search() };
         if let Some(&(_, answer)) = touched.iter().find(|(id, _)| *id == many.id) {
             return answer;
         }

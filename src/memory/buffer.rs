@@ -4,13 +4,12 @@ use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
-
 use super::host::Mapping;
 use super::{Detector, Extent};
 use crate::cuda::{Entered, Registration};
 use crate::error::{Error, Result, error, require};
 use crate::limits::MAX_BYTES;
+use crate::sync::Mutex;
 
 const MAX_ALIGNMENT: u64 = 1 << 30;
 /// What the driver guarantees.

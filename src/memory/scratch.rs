@@ -2,11 +2,10 @@
 
 use std::sync::Arc;
 
-use parking_lot::Mutex;
-
 use super::{AllocateOptions, Buffer, Tier};
 use crate::cuda::Entered;
 use crate::error::Result;
+use crate::sync::{Mutex, Process};
 
 const SMALLEST: u64 = 4096;
 /// What the pool keeps idle. Beyond it, a returned buffer is freed.
@@ -19,6 +18,7 @@ pub(crate) struct ScratchPool(Arc<Mutex<Vec<Buffer>>>);
 pub(crate) struct Scratch {
     buffer: Buffer,
     pool: Arc<Mutex<Vec<Buffer>>>,
+    process: Process,
 }
 
 impl ScratchPool {
@@ -32,7 +32,7 @@ impl ScratchPool {
         };
         let buffer =
             idle.map_or_else(|| Buffer::allocate(Some(gpu), tier, bytes, &AllocateOptions::default(), 1), Ok)?;
-        Ok(Scratch { buffer, pool: self.0.clone() })
+        Ok(Scratch { buffer, pool: self.0.clone(), process: Process::current() })
     }
 }
 
@@ -49,6 +49,10 @@ impl Scratch {
 
 impl Drop for Scratch {
     fn drop(&mut self) {
+        // A forked child can free a cache that holds one, and may find the pool locked for ever.
+        if !self.process.is_current() {
+            return;
+        }
         let mut idle = self.pool.lock();
         if idle.iter().chain([&self.buffer]).map(Buffer::bytes).sum::<u64>() <= KEPT_BYTES {
             idle.push(self.buffer.clone());

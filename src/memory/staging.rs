@@ -2,13 +2,13 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
-
-use parking_lot::{Condvar, Mutex};
 
 use super::{AllocateOptions, Buffer, Tier};
 use crate::cuda::Device;
 use crate::error::{Result, error};
+use crate::sync::{Condvar, Mutex};
 
 /// Slots come in multiples of this, so that near sizes share them.
 const GRAIN: u64 = 64 << 10;
@@ -18,6 +18,8 @@ const PATIENCE: Duration = Duration::from_millis(5);
 pub(crate) struct Staging {
     device: Option<Arc<Device>>,
     budget: u64,
+    /// Outside the lock, since a forked child may read it.
+    peak: AtomicU64,
     state: Mutex<State>,
     returned: Condvar,
 }
@@ -27,7 +29,6 @@ struct State {
     idle: Vec<Buffer>,
     /// Bytes in slots, idle or taken.
     held: u64,
-    peak: u64,
     /// Waiters in order of arrival, so that small requests cannot starve a large one.
     line: VecDeque<u64>,
     tickets: u64,
@@ -42,7 +43,8 @@ pub(crate) struct Slot {
 
 impl Staging {
     pub fn new(device: Option<Arc<Device>>, budget: u64) -> Arc<Self> {
-        Arc::new(Self { device, budget: budget - budget % GRAIN, state: Mutex::default(), returned: Condvar::new() })
+        let (budget, peak) = (budget - budget % GRAIN, AtomicU64::new(0));
+        Arc::new(Self { device, budget, peak, state: Mutex::default(), returned: Condvar::new() })
     }
 
     pub fn budget(&self) -> u64 {
@@ -51,7 +53,7 @@ impl Staging {
 
     /// The most that was ever allocated at once.
     pub fn peak(&self) -> u64 {
-        self.state.lock().peak
+        self.peak.load(Ordering::Relaxed)
     }
 
     /// Waits for room, until `abandoned` says to stop. A thread that waits while it holds a slot may deadlock.
@@ -75,6 +77,7 @@ impl Staging {
             }
             self.returned.wait_for(&mut state, PATIENCE);
         };
+        self.peak.fetch_max(state.held, Ordering::Relaxed);
         state.line.retain(|&waiter| waiter != ticket);
         drop(state);
         self.returned.notify_all();
@@ -110,7 +113,6 @@ impl State {
             evicted.push(oldest);
         }
         self.held += bytes;
-        self.peak = self.peak.max(self.held);
         Some((None, evicted))
     }
 }

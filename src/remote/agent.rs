@@ -7,13 +7,12 @@ use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
-
 use super::descriptor::{Served, Span};
 use super::nixl::{Direction, Move, Peer, Place, Request};
 use super::session::{Notification, Session, stop_if};
 use crate::error::{Error, Result, error, require};
 use crate::exec::Engine;
+use crate::sync::Mutex;
 use crate::{Buffer, Cache, Tier};
 
 /// Long enough to hide a request's round trip, and short enough to be permuted from the CPU's cache (`remote`).

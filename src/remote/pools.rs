@@ -4,18 +4,17 @@ use std::collections::{BTreeMap, HashMap};
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::{Arc, Weak};
 
-use parking_lot::Mutex;
-
 use super::descriptor::{FileId, Memory, Part, Span};
 use super::files::{self, Pool};
 use crate::error::{Result, error, require, try_collect, try_vec};
+use crate::sync::Inherited;
 use crate::{BorrowOptions, Buffer, Cache, Context, Layout, LogLevel, Tier};
 
 /// Keeps the widest accesses aligned in every buffer.
 const BUFFER_ALIGNMENT: u64 = 256;
 
 /// This process's pools by address, so that a cache laid over any part of one can be exported.
-static POOLS: Mutex<BTreeMap<u64, Weak<Pool>>> = Mutex::new(BTreeMap::new());
+static POOLS: Inherited<BTreeMap<u64, Weak<Pool>>> = Inherited::new(BTreeMap::new());
 
 /// Allocates a zeroed cache in system or pinned memory that [`export`](super::export) can share with no agent.
 pub fn allocate_shared(context: &Context, layout: &Layout, tier: Tier) -> Result<Cache> {
@@ -34,14 +33,15 @@ fn buffer(context: &Context, pool: &Arc<Pool>, pin: bool) -> Result<Buffer> {
     let options = BorrowOptions { read_only: !pool.writable, register: pin, ..Default::default() };
     // SAFETY: the pool keeps its mapping.
     let buffer = unsafe { Buffer::borrow(gpu.as_ref(), pool.address(), pool.len(), options, pool.clone()) }?;
-    let mut pools = POOLS.lock();
-    pools.retain(|_, pool| pool.strong_count() > 0);
-    pools.insert(pool.address(), Arc::downgrade(pool));
+    POOLS.with(|pools| {
+        pools.retain(|_, pool| pool.strong_count() > 0);
+        pools.insert(pool.address(), Arc::downgrade(pool));
+    });
     Ok(buffer)
 }
 
 fn pool_holding(span: Span) -> Option<Arc<Pool>> {
-    let pool = POOLS.lock().range(..=span.start).rev().find_map(|(_, pool)| pool.upgrade())?;
+    let pool = POOLS.with(|pools| pools.range(..=span.start).rev().find_map(|(_, pool)| pool.upgrade()))?;
     Span { start: pool.address(), len: pool.len() }.contains(span).then_some(pool)
 }
 

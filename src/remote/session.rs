@@ -11,11 +11,10 @@ use std::ffi::CString;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use parking_lot::{Condvar, Mutex, MutexGuard};
-
 use super::descriptor::Span;
 use super::nixl::{Nixl, Peer, Place, Request};
 use crate::error::{Error, Result, error};
+use crate::sync::{Condvar, Mutex, MutexGuard};
 
 /// The first byte of each NIXL notification that we send.
 mod tag {

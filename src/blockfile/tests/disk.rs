@@ -5,9 +5,9 @@ use std::os::fd::RawFd;
 use std::sync::Arc;
 
 use fastrand::Rng;
-use parking_lot::{Mutex, MutexGuard};
 
 use crate::blockfile::device::Device;
+use crate::sync::{Mutex, MutexGuard};
 
 const SECTOR: usize = 512;
 

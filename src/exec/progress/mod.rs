@@ -14,13 +14,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Instant;
 
-use parking_lot::{Condvar, Mutex, MutexGuard};
-
 use super::outcome::Outcome;
 use super::{Counter, Engine, LogLevel, Order, Queue, Task, TransferOptions, Worker};
 use crate::cuda::Event;
 use crate::error::{Error, ErrorKind, Result, catch, error};
 use crate::plan::Route;
+use crate::sync::{Condvar, Mutex, MutexGuard, Startup};
 
 pub(super) struct Progress {
     pub engine: Arc<Engine>,
@@ -117,6 +116,12 @@ pub(super) struct Piece {
     task: Arc<dyn Task>,
     part: usize,
     index: usize,
+}
+
+/// NVTX starts at its first call, and makes other callers spin meanwhile, so a forked child does without.
+fn has_nvtx() -> bool {
+    static NVTX: Startup<()> = Startup::new();
+    NVTX.get(|| error!(Unsupported, "NVTX cannot be used after a fork"), || Ok(())).is_ok()
 }
 
 impl State {
@@ -265,7 +270,7 @@ impl Progress {
 
     /// Does work inside an NVTX range under the caller's label, which profilers extend to the GPU work queued in it.
     fn profiled<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        let Some(label) = &self.label else { return catch(work) };
+        let Some(label) = self.label.as_ref().filter(|_| has_nvtx()) else { return catch(work) };
         nvtx::range_push!("{}", label.escape_debug());
         let done = catch(work);
         nvtx::range_pop!();

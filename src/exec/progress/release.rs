@@ -4,14 +4,13 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 
-use parking_lot::MutexGuard;
-
 use super::{Mark, Part, Piece, Progress, State};
 use crate::cuda::{Entered, Event, Stream};
 use crate::error::{Result, require};
 use crate::exec::Order;
 use crate::exec::lanes::Placing;
 use crate::plan::Direction;
+use crate::sync::MutexGuard;
 
 /// Up to this much crosses the link without a worker's help, which saves two thread wake-ups. It takes under a
 /// millisecond, so priority and cancel lose little.

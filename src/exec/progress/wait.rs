@@ -5,7 +5,6 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use parking_lot::MutexGuard;
 use rustix::event::{EventfdFlags, eventfd};
 
 use super::{Progress, State};
@@ -13,6 +12,7 @@ use crate::cuda::Stream;
 use crate::error::{Error, Result, error};
 use crate::exec::engine::deadline;
 use crate::exec::outcome::Outcome;
+use crate::sync::MutexGuard;
 
 /// The driver has no wait with a deadline, so a waiter polls: without pause for this long, where latency shows.
 const SPIN: Duration = Duration::from_millis(2);

@@ -5,10 +5,10 @@ use std::path::Path;
 
 use libloading::Library;
 use libloading::os::unix;
-use once_cell::sync::OnceCell;
 
 use super::locate;
 use crate::error::{Result, error};
+use crate::sync::{Mutex, Startup};
 
 pub(super) type Handle = *mut c_void;
 
@@ -80,10 +80,14 @@ functions! {
     notif_map_get_notif(Handle, *const c_char, usize, *mut *const u8, *mut usize);
 }
 
+fn forked() -> crate::Error {
+    error!(Unsupported, "NIXL cannot be used after a fork; start the process with exec or spawn")
+}
+
 /// The table. A failed search is not remembered, so installing NIXL helps a running process.
 pub(super) fn get() -> Result<&'static Api> {
-    static API: OnceCell<Api> = OnceCell::new();
-    API.get_or_try_init(|| {
+    static API: Startup<Api> = Startup::new();
+    API.get(forked, || {
         let mut tried = Vec::new();
         for path in locate::candidates() {
             refuse_other_protobuf(&path)?;
@@ -141,9 +145,9 @@ fn open(path: &Path) -> Result<Api, String> {
 
 /// Runs `start`, and then takes back the signal handlers that UCX installs when it is loaded. They would turn a
 /// Go program's nil dereference into a crash, and a server's SIGHUP into debug logging.
-pub(super) fn keeping_signal_handlers<T>(start: impl FnOnce() -> T) -> T {
-    static ONE_AT_A_TIME: parking_lot::Mutex<()> = parking_lot::Mutex::new(());
-    let _turn = ONE_AT_A_TIME.lock();
+pub(super) fn keeping_signal_handlers<T>(start: impl FnOnce() -> Result<T>) -> Result<T> {
+    static ONE_AT_A_TIME: Startup<Mutex<()>> = Startup::new();
+    let _turn = ONE_AT_A_TIME.get(forked, || Ok(Mutex::new(())))?.lock();
     let current = |signal| {
         // SAFETY: `sigaction` is plain data, and a NULL new action only reads.
         unsafe {

@@ -1,0 +1,108 @@
+//! Tells a forked child from its parent without a system call, and keeps process-wide state fit for it.
+
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use once_cell::sync::OnceCell;
+
+use crate::error::{Error, Result};
+
+static FORKS: AtomicU32 = AtomicU32::new(0);
+/// Held over a fork, and while any [`Inherited`] is in use. It is libc's, since two handlers share one locking.
+static mut GATE: libc::pthread_mutex_t = libc::PTHREAD_MUTEX_INITIALIZER;
+
+extern "C" fn close_gate() {
+    // SAFETY: the mutex is static, and only libc touches it.
+    unsafe { libc::pthread_mutex_lock(&raw mut GATE) };
+}
+
+extern "C" fn open_gate() {
+    // SAFETY: this thread closed it.
+    unsafe { libc::pthread_mutex_unlock(&raw mut GATE) };
+}
+
+extern "C" fn begin_child() {
+    FORKS.fetch_add(1, Ordering::Relaxed);
+    open_gate();
+}
+
+fn watch_forks() {
+    // Unlike the standard library's, this starts again in a child that was forked in the middle of it.
+    static mut ONCE: libc::pthread_once_t = libc::PTHREAD_ONCE_INIT;
+
+    extern "C" fn register() {
+        if FORKS.load(Ordering::Relaxed) == 0 {
+            // SAFETY: the library is never unloaded.
+            unsafe { libc::pthread_atfork(Some(close_gate), Some(open_gate), Some(begin_child)) };
+        }
+    }
+
+    // SAFETY: the control is static, and only libc touches it.
+    unsafe { libc::pthread_once(&raw mut ONCE, register) };
+}
+
+/// The process that something was made in. Neither CUDA nor threads survive a fork.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Process(u32);
+
+impl Process {
+    pub fn current() -> Self {
+        watch_forks();
+        Self(FORKS.load(Ordering::Relaxed))
+    }
+
+    pub fn is_current(self) -> bool {
+        self.0 == FORKS.load(Ordering::Relaxed)
+    }
+}
+
+/// State that a forked child gets whole, because a fork waits for whoever is using it.
+pub(crate) struct Inherited<T>(super::Mutex<T>);
+
+impl<T> Inherited<T> {
+    pub const fn new(value: T) -> Self {
+        Self(super::Mutex::new(value))
+    }
+
+    /// `work` must be brief, and neither fork nor use another of these.
+    pub fn with<R>(&self, work: impl FnOnce(&mut T) -> R) -> R {
+        struct Closed;
+
+        impl Drop for Closed {
+            fn drop(&mut self) {
+                open_gate();
+            }
+        }
+
+        watch_forks();
+        close_gate();
+        let _closed = Closed;
+        work(&mut self.0.lock())
+    }
+}
+
+/// A foreign library that is started once. A child forked during or after its start is refused it.
+pub(crate) struct Startup<T> {
+    started: OnceCell<T>,
+    /// Starts that have not failed, and the process of the last.
+    attempts: AtomicU32,
+    process: AtomicU32,
+}
+
+impl<T> Startup<T> {
+    pub const fn new() -> Self {
+        Self { started: OnceCell::new(), attempts: AtomicU32::new(0), process: AtomicU32::new(0) }
+    }
+
+    /// A failure is not remembered.
+    pub fn get(&self, refusal: impl FnOnce() -> Error, start: impl FnOnce() -> Result<T>) -> Result<&T> {
+        if self.attempts.load(Ordering::SeqCst) > 0 && !Process(self.process.load(Ordering::SeqCst)).is_current() {
+            return Err(refusal());
+        }
+        if let Some(started) = self.started.get() {
+            return Ok(started);
+        }
+        self.process.store(Process::current().0, Ordering::SeqCst);
+        self.attempts.fetch_add(1, Ordering::SeqCst);
+        self.started.get_or_try_init(start).inspect_err(|_| _ = self.attempts.fetch_sub(1, Ordering::SeqCst))
+    }
+}

@@ -1,0 +1,10 @@
+//! Locks, and what becomes of them in a forked child.
+//!
+//! A child has every lock of its parent, in whatever state, and none of the threads that held them. So a lock belongs
+//! to something that refuses the child, such as a context, or is only ever tried, or is one of the types in `fork`.
+
+mod fork;
+mod lock;
+
+pub(crate) use fork::{Inherited, Process, Startup};
+pub(crate) use lock::{Condvar, Mutex, MutexGuard, RwLock};
