@@ -13,7 +13,7 @@ from typing import Any
 import kvferry as kf
 import torch
 import transformers
-from model import NAME, best_device, load_model, prompt_ids, wrap_cache
+from model import NAME, best_device, forward, load_model, prompt_ids, wrap_cache
 
 BLOCK_TOKENS = 16
 NEW_TOKENS = 12
@@ -57,13 +57,13 @@ def serve(role: str, path: str) -> None:
     tags = prefix_tags(prompt[0, :-1].tolist())
     cached = len(tags) * BLOCK_TOKENS
     if role == "save":
-        past = model(prompt[:, :cached], use_cache=True).past_key_values
+        _, past = forward(model, prompt[:, :cached])
         save(path, identity, past, tags)
     else:
         past = restore(path, identity, model, tags)
     step, tokens, digest = prompt[:, cached:], [], hashlib.sha256()
     for _ in range(NEW_TOKENS):
-        logits = model(step, past_key_values=past).logits[0, -1]
+        logits = forward(model, step, past)[0]
         digest.update(logits.float().cpu().numpy().tobytes())
         step = logits.argmax().view(1, 1)
         tokens.append(int(step))
