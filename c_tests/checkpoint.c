@@ -36,15 +36,15 @@ static void lists(const kvf_checkpoint *checkpoint) {
     kvf_tensor_info info = {.size = sizeof info};
     kvf_text key, value;
     size_t index;
-    CHECK(kvf_checkpoint_tensor_count(checkpoint) == 3 && kvf_checkpoint_metadata_count(checkpoint) == 1);
+    CHECK(kvf_checkpoint_count(checkpoint) == 3 && kvf_checkpoint_metadata_count(checkpoint) == 1);
     OK(kvf_checkpoint_find(checkpoint, "a\0b", 3, &index, &error));
-    OK(kvf_checkpoint_tensor(checkpoint, index, &info, &error));
+    OK(kvf_checkpoint_describe(checkpoint, index, &info, &error));
     CHECK(info.name.length == 3 && !memcmp(info.name.data, "a\0b", 4) && info.rank == 0 && !info.pointer);
     CHECK(info.dtype == KVF_DTYPE_BOOL && !strcmp(info.dtype_name, "BOOL") && info.bytes == 1);
     OK(kvf_checkpoint_metadata(checkpoint, 0, &key, &value, &error));
     CHECK(!strcmp(key.data, "format") && !strcmp(value.data, "pt"));
     FAILS(kvf_checkpoint_find(checkpoint, "a", 0, &index, &error), KVF_ERROR_NOT_FOUND, "\"a\"");
-    REFUSED(kvf_checkpoint_tensor(checkpoint, 3, &info, &error), "index is 3");
+    REFUSED(kvf_checkpoint_describe(checkpoint, 3, &info, &error), "index is 3");
     REFUSED(kvf_checkpoint_metadata(checkpoint, 1, &key, &value, &error), "index is 1");
 }
 

@@ -57,7 +57,7 @@ static void use_the_library(int32_t device, int leave_work_in_flight) {
     check_current_context();
     if (leave_work_in_flight) exit(0);
     finish(transfer);
-    OK(kvf_blocks_verify(context, &dst, KVF_PATTERN_RANDOM, 5, KVF_ORDER_NONE, NULL, &error));
+    OK(kvf_blocks_verify(context, &dst, KVF_PATTERN_RANDOM, 5, KVF_ORDER_NONE, NULL, NULL, &error));
     kvf_cache_free(hot);
     kvf_cache_free(cold);
     kvf_context_free(context);

@@ -1,8 +1,9 @@
 /* Raw copies, batches and pointer-table permutes, as a C caller spells them. */
 #include "check.h"
 
+static const uint32_t on = KVF_ORDER_ON_STREAM;
+
 static void empty_calls_need_no_memory_and_no_stream(const kvf_context *context) {
-    const uint32_t on = KVF_ORDER_ON_STREAM;
     const uint64_t no_sizes[2] = {0, 0};
     kvf_batch batch = {.size = sizeof batch, .count = 2, .sizes = no_sizes};
     kvf_permute permute = {.size = sizeof permute, .geometry = {0, 1, 1, 1, 1, 1}, .dtype = KVF_DTYPE_F16};
@@ -14,8 +15,8 @@ static void empty_calls_need_no_memory_and_no_stream(const kvf_context *context)
     OK(kvf_bytes_memset(context, NULL, 1, 0, on, NULL, NULL, NULL, &error));
     OK(kvf_buffer_copy(context, NULL, 0, NULL, 0, 0, on, NULL, NULL, NULL, &error));
     OK(kvf_buffer_memset(context, NULL, 0, 1, 0, on, NULL, NULL, NULL, &error));
-    OK(kvf_batch_copy(context, &batch, NULL, NULL, NULL, &error));
-    OK(kvf_blocks_permute(context, &permute, NULL, NULL, NULL, &error));
+    OK(kvf_batch_copy(context, &batch, on, NULL, NULL, NULL, &error));
+    OK(kvf_blocks_permute(context, &permute, on, NULL, NULL, NULL, &error));
 }
 
 static void bad_arguments_are_named(const kvf_context *context) {
@@ -32,10 +33,11 @@ static void bad_arguments_are_named(const kvf_context *context) {
     REFUSED(kvf_buffer_memset(context, NULL, 0, 1, 8, none, NULL, NULL, NULL, &error), "dst is NULL");
     options.flags = KVF_TRANSFER_HELD;
     REFUSED(kvf_bytes_memset(context, b, 0, 8, none, NULL, &options, NULL, &error), "transfer is NULL");
-    REFUSED(kvf_batch_copy(context, &batch, NULL, NULL, NULL, &error), "stream is NULL");
+    REFUSED(kvf_batch_copy(context, &batch, on, NULL, NULL, NULL, &error), "stream is NULL");
+    FAILS(kvf_batch_copy(context, &batch, none, NULL, NULL, NULL, &error), KVF_ERROR_UNSUPPORTED, "ON_STREAM");
     batch.mode = 5;
-    REFUSED(kvf_batch_copy(context, &batch, KVF_STREAM_LEGACY, NULL, NULL, &error), "mode is 5");
-    REFUSED(kvf_blocks_permute(context, &permute, KVF_STREAM_LEGACY, NULL, NULL, &error), "dst_form: form is 6");
+    REFUSED(kvf_batch_copy(context, &batch, on, KVF_STREAM_LEGACY, NULL, NULL, &error), "mode is 5");
+    REFUSED(kvf_blocks_permute(context, &permute, on, KVF_STREAM_LEGACY, NULL, NULL, &error), "dst_form: form is 6");
     CHECK(!strcmp(b, "intact"));
     OK(kvf_bytes_round_up(17, &rounded, &error));
     REFUSED(kvf_bytes_round_up(UINT64_MAX, &rounded, &error), "overflows");
@@ -45,7 +47,7 @@ static void bad_arguments_are_named(const kvf_context *context) {
 static kvf_buffer *new_buffer(const kvf_context *context, uint32_t tier, char **data) {
     kvf_buffer *buffer;
     kvf_buffer_info info = {.size = sizeof info};
-    OK(kvf_buffer_allocate(context, tier, 256, NULL, &buffer, &error));
+    OK(kvf_buffer_allocate(context, 256, tier, NULL, &buffer, &error));
     OK(kvf_buffer_describe(buffer, &info, &error));
     *data = info.pointer;
     return buffer;
@@ -80,7 +82,7 @@ static void a_batch_in_each_mode(const kvf_context *context) {
         uint64_t sizes[] = {2, 5};
         kvf_batch batch = {.size = sizeof batch, .src = src, .dst = dst, .sizes = sizes, .count = 2};
         batch.mode = modes[at];
-        OK(kvf_batch_copy(context, &batch, KVF_STREAM_LEGACY, NULL, &transfer, &error));
+        OK(kvf_batch_copy(context, &batch, on, KVF_STREAM_LEGACY, NULL, &transfer, &error));
         kvf_transfer_free(transfer); /* It stays queued on the stream. */
 
         OK(kvf_bytes_copy(context, device, host, 8, KVF_KIND_DEVICE_TO_HOST, KVF_ORDER_ON_STREAM,
@@ -106,7 +108,7 @@ static void a_stack_becomes_universal(const kvf_context *context) {
     permute.geometry = (kvf_geometry){.blocks = 1, .layers = 1, .kv = 2, .tokens = 2, .heads = 2, .dim = 1};
     permute.src_form = KVF_FORM_NHD_STACK;
     permute.dst_form = KVF_FORM_UNIVERSAL;
-    OK(kvf_blocks_permute(context, &permute, KVF_STREAM_PER_THREAD, NULL, NULL, &error));
+    OK(kvf_blocks_permute(context, &permute, on, KVF_STREAM_PER_THREAD, NULL, NULL, &error));
 
     CHECK(!strcmp(data + 64, "aaccAACCbbddBBDD"));
     kvf_buffer_free(buffer);

@@ -42,7 +42,7 @@ static void nulls(void) {
     SUBMIT_WITH(src.cache = NULL, "cache");
     SUBMIT_WITH(dst.ids = NULL, "ids");
     SUBMIT_WITH(copy.scale_count = 1, "scales");
-    SUBMIT_WITH(transfer = NULL, "transfer");
+    SUBMIT_WITH((transfer = NULL, options.flags = KVF_TRANSFER_HELD), "transfer is NULL");
     SUBMIT_WITH(order = KVF_ORDER_ON_STREAM, "KVF_STREAM_LEGACY");
     SUBMIT_WITH(order = KVF_ORDER_AFTER_STREAM, "KVF_STREAM_PER_THREAD");
     REFUSED(kvf_context_create(KVF_NO_DEVICE, NULL, NULL, &error), "context");
@@ -69,6 +69,7 @@ static void unknown_enumerators(uint32_t bad, const char *digits) {
     SUBMIT_WITH(src.id_dtype = bad, digits);
     SUBMIT_WITH(copy.route = bad, digits);
     SUBMIT_WITH(copy.flags = bad, "flags");
+    SUBMIT_WITH(copy.reserved = bad, "reserved");
     SUBMIT_WITH(dst.id_flags = bad, "flags");
     SUBMIT_WITH(options.flags = bad, "flags");
     REFUSED(kvf_context_create(KVF_NO_DEVICE, &logging, &out_context, &error), digits);
@@ -76,7 +77,7 @@ static void unknown_enumerators(uint32_t bad, const char *digits) {
     REFUSED(kvf_context_counter(context, KVF_COUNTER_BYTES, bad, &value, &error), digits);
     REFUSED(kvf_layout_parse("nhd", bad, &SHAPE, &out_layout, &error), digits);
     REFUSED(kvf_layout_create(&stride, 1, 0, KVF_DTYPE_U8, &out_layout, &error), digits);
-    REFUSED(kvf_buffer_allocate(context, bad, 8, NULL, &out_buffer, &error), digits);
+    REFUSED(kvf_buffer_allocate(context, 8, bad, NULL, &out_buffer, &error), digits);
     REFUSED(kvf_buffer_borrow(context, written, 8, &claim, &out_buffer, &error), digits);
     REFUSED(kvf_cache_allocate(context, universal, bad, NULL, &out_cache, &error), digits);
     REFUSED(kvf_blocks_fill(context, &blocks, bad, 1, KVF_ORDER_NONE, NULL, NULL, &out_transfer, &error),
@@ -88,6 +89,8 @@ static void bad_values(void) {
     const int64_t past_the_end[] = {0, 4}, negative[] = {0, -1}, twice[] = {3, 3};
     const kvf_range one_layer = {0, 1}, wrapping = {UINT64_MAX, 2};
     const kvf_geometry huge = {1u << 30, 1u << 30, 2, 1u << 30, 1, 1};
+    const kvf_stride wide = {.axis = (1ull << 32) + KVF_AXIS_DIM, .extent = 1, .bytes = 1};
+    kvf_allocate_options shared = {.size = sizeof shared, .flags = KVF_ALLOCATE_SHARED};
     void *pointer = written;
     SUBMIT_WITH(dst.ids = past_the_end, "[1] is 4");
     SUBMIT_WITH(src.ids = negative, "[1] is -1");
@@ -100,6 +103,10 @@ static void bad_values(void) {
     SUBMIT_WITH(src.layers = dst.layers = &wrapping, "layer");
     SUBMIT_WITH(stream = KVF_STREAM_LEGACY, "stream");
     SUBMIT_WITH(options.label = "\xff", "UTF-8");
+    REFUSED(kvf_layout_create(&wide, 1, 0, KVF_DTYPE_U8, &out_layout, &error), "4294967302");
+    REFUSED(kvf_buffer_allocate(context, 8, KVF_TIER_SYSTEM, &shared, &out_buffer, &error), "kvf_cache_allocate");
+    shared.alignment = 64;
+    REFUSED(kvf_cache_allocate(context, universal, KVF_TIER_SYSTEM, &shared, &out_cache, &error), "no alignment");
     REFUSED(kvf_context_create(-2, NULL, &out_context, &error), "-2");
     REFUSED(kvf_layout_parse("block lair", KVF_DTYPE_U8, &SHAPE, &out_layout, &error), "lair");
     REFUSED(kvf_layout_parse("universal", KVF_DTYPE_U8, &huge, &out_layout, &error), "");

@@ -45,8 +45,8 @@ static void through_two_tiers(uint32_t first_tier, uint32_t second_tier) {
     finish(start(context, side_of(first, VIA, 3), middle));
     finish(start(context, middle, side_of(destination, TO, 3)));
     check_arrival(LAYERS);
-    OK(kvf_blocks_checksum(context, &start_side, KVF_ORDER_NONE, NULL, before, &error));
-    OK(kvf_blocks_checksum(context, &middle, KVF_ORDER_NONE, NULL, after, &error));
+    OK(kvf_blocks_checksum(context, &start_side, KVF_ORDER_NONE, NULL, NULL, before, &error));
+    OK(kvf_blocks_checksum(context, &middle, KVF_ORDER_NONE, NULL, NULL, after, &error));
     CHECK(!memcmp(before, after, sizeof before) && before[0] != before[1]);
     kvf_cache_free(first);
     kvf_cache_free(second);

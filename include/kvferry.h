@@ -7,16 +7,24 @@
  *            kvf_error_free. Other outputs are written only on success. A refused call writes
  *            no data.
  * Ownership  Each handle that a call stores through a pointer is the caller's, to be freed once
- *            with its kvf_*_free, which accepts NULL. Handles may be freed in any order and at
- *            any time: a cache keeps its buffers alive, and a transfer its caches.
+ *            with its kvf_*_free, which accepts NULL. Handles may be freed in any order, once no
+ *            call is using them: a cache keeps its buffers alive, and a transfer its caches.
  * Arguments  Host arrays, strings and structs are copied before the call returns. An array may be
- *            NULL if its count is 0. Strings are UTF-8.
+ *            NULL if its count is 0. Strings are UTF-8, but a path need not be.
  * Structs    A struct whose first field is `size` can grow. Zero it, set `size` to its sizeof,
- *            and fill in what you need: zero means the default. NULL options are all defaults.
+ *            and fill in what you need: zero means the default, and `reserved` stays zero. NULL
+ *            options are all defaults. An older library refuses a field that it does not know if
+ *            that is set, and leaves it alone in an output. Every other struct is fixed for good.
+ * Transfers  Each call that starts one ends with the same five arguments: a KVF_ORDER_*, its
+ *            stream, the options, the transfer and the error. If `transfer` is NULL, the call
+ *            waits for the end and returns its status.
  * Threads    Every handle may be used from any thread, and from several at once. Callbacks run
  *            on any thread. They may call the library, but must not wait for a transfer.
  * Streams    A stream is a CUstream or cudaStream_t of the GPU's primary context. NULL is refused:
  *            pass KVF_STREAM_LEGACY or KVF_STREAM_PER_THREAD for a default stream.
+ * Releases   A program built with this header runs with every later library. Those may add
+ *            functions, fields and constants, so expect statuses, tiers, routes, dtypes and block
+ *            states that are not named here.
  */
 
 #ifndef KVFERRY_H
@@ -26,53 +34,6 @@
 
 #include <stddef.h>
 #include <stdint.h>
-
-// Refuse to write the memory.
-#define KVF_BORROW_READ_ONLY 1
-
-// Pin ordinary host memory for as long as it is borrowed. Only for kvf_buffer_borrow.
-#define KVF_BORROW_REGISTER 2
-
-// This and the dtypes after it occur only in checkpoints.
-#define KVF_DTYPE_BOOL 64
-
-#define KVF_DTYPE_C64 65
-
-#define KVF_DTYPE_F8_E8M0 66
-
-#define KVF_DTYPE_F8_E4M3FNUZ 67
-
-#define KVF_DTYPE_F8_E5M2FNUZ 68
-
-#define KVF_DTYPE_F6_E2M3 69
-
-#define KVF_DTYPE_F6_E3M2 70
-
-#define KVF_DTYPE_F4 71
-
-// The largest header of a safetensors file, and the largest index.
-#define KVF_MAX_HEADER_BYTES 268435456
-
-// The deepest nesting in a header or an index.
-#define KVF_MAX_NESTING 32
-
-// The most tensors in a checkpoint, and the most entries in an upload.
-#define KVF_MAX_TENSORS 2097152
-
-// The most dimensions of a tensor.
-#define KVF_MAX_RANK 64
-
-// The most files in a checkpoint.
-#define KVF_MAX_SHARDS 65536
-
-// Give a DLManagedTensor, for consumers older than DLPack 1.0.
-#define KVF_DLPACK_LEGACY 1
-
-// Convert F16, BF16 and F32 to `dtype`, and load every other tensor as stored instead of refusing it.
-#define KVF_ENTRY_FLOATS_ONLY 1
-
-// Drop the files from the page cache as they are read.
-#define KVF_UPLOAD_RELEASE_PAGE_CACHE 1
 
 #define KVF_DTYPE_F16 1
 
@@ -103,6 +64,24 @@
 
 #define KVF_DTYPE_I64 14
 
+// This and the dtypes after it occur only in checkpoints.
+#define KVF_DTYPE_BOOL 64
+
+#define KVF_DTYPE_C64 65
+
+#define KVF_DTYPE_F8_E8M0 66
+
+#define KVF_DTYPE_F8_E4M3FNUZ 67
+
+#define KVF_DTYPE_F8_E5M2FNUZ 68
+
+#define KVF_DTYPE_F6_E2M3 69
+
+#define KVF_DTYPE_F6_E3M2 70
+
+#define KVF_DTYPE_F4 71
+
+// The six axes, to which no release will add.
 #define KVF_AXIS_BLOCK 1
 
 #define KVF_AXIS_LAYER 2
@@ -233,6 +212,19 @@
 // The most worker threads of one kind in a context.
 #define KVF_MAX_THREADS 1024
 
+// The most strides in a layout: each axis may appear twice.
+#define KVF_MAX_STRIDES 12
+
+// Make a pool in system or pinned memory that can be exported with no agent. Only for
+// kvf_cache_allocate, and with no alignment or NUMA node.
+#define KVF_ALLOCATE_SHARED 1
+
+// Refuse to write the memory.
+#define KVF_BORROW_READ_ONLY 1
+
+// Pin ordinary host memory for as long as it is borrowed. Only for kvf_buffer_borrow.
+#define KVF_BORROW_REGISTER 2
+
 // Each id is one token's slot, `block * tokens_per_block + token`, instead of a block.
 #define KVF_IDS_SLOTS 1
 
@@ -244,29 +236,11 @@
 // Convert between the two dtypes.
 #define KVF_COPY_CAST 1
 
-// kvf_file_create replaces a file that exists. That one stays whole until the new one is ready.
-#define KVF_FILE_OVERWRITE 1
+// Hold each stage until kvf_stage_ready lets it go.
+#define KVF_TRANSFER_HELD 1
 
-// kvf_file_open only reads. Any number of handles may, beside the one that writes.
-#define KVF_FILE_READ_ONLY 2
-
-// Go through the page cache, not around it.
-#define KVF_FILE_BUFFERED 4
-
-// The longest identity, without its NUL.
-#define KVF_MAX_IDENTITY_BYTES 2048
-
-// Never written, or discarded.
-#define KVF_BLOCK_EMPTY 1
-
-// Every part was written. Only a read proves the payload.
-#define KVF_BLOCK_COMPLETE 2
-
-// Some parts of its latest write are missing.
-#define KVF_BLOCK_INCOMPLETE 3
-
-// Its records are damaged.
-#define KVF_BLOCK_DAMAGED 4
+// Return KVF_ERROR_BUSY where the submit would have to wait for the GPU or for host threads.
+#define KVF_TRANSFER_NONBLOCKING 2
 
 // `value` is the byte.
 #define KVF_PATTERN_CONSTANT 1
@@ -322,6 +296,54 @@
 // One pointer a block, to `layer kv head token dim`.
 #define KVF_FORM_HND_OPERATIONAL 5
 
+// kvf_file_create replaces a file that exists. That one stays whole until the new one is ready.
+#define KVF_FILE_OVERWRITE 1
+
+// kvf_file_open only reads. Any number of handles may, beside the one that writes.
+#define KVF_FILE_READ_ONLY 2
+
+// Go through the page cache, not around it.
+#define KVF_FILE_BUFFERED 4
+
+// The longest identity, without its NUL.
+#define KVF_MAX_IDENTITY_BYTES 2048
+
+// Never written, or discarded.
+#define KVF_BLOCK_EMPTY 1
+
+// Every part was written. Only a read proves the payload.
+#define KVF_BLOCK_COMPLETE 2
+
+// Some parts of its latest write are missing.
+#define KVF_BLOCK_INCOMPLETE 3
+
+// Its records are damaged.
+#define KVF_BLOCK_DAMAGED 4
+
+// The largest header of a safetensors file, and the largest index.
+#define KVF_MAX_HEADER_BYTES 268435456
+
+// The deepest nesting in a header or an index.
+#define KVF_MAX_NESTING 32
+
+// The most tensors in a checkpoint, and the most entries in an upload.
+#define KVF_MAX_TENSORS 2097152
+
+// The most dimensions of a tensor.
+#define KVF_MAX_RANK 64
+
+// The most files in a checkpoint.
+#define KVF_MAX_SHARDS 65536
+
+// Give a DLManagedTensor, for consumers older than DLPack 1.0.
+#define KVF_DLPACK_LEGACY 1
+
+// Convert F16, BF16 and F32 to `dtype`, and load every other tensor as stored instead of refusing it.
+#define KVF_ENTRY_FLOATS_ONLY 1
+
+// Drop the files from the page cache as they are read.
+#define KVF_UPLOAD_RELEASE_PAGE_CACHE 1
+
 // The holder of the descriptor may use the cache as a source.
 #define KVF_ACCESS_READ_ONLY 1
 
@@ -330,12 +352,6 @@
 
 // The most bytes in a notification.
 #define KVF_MAX_MESSAGE_BYTES 1024
-
-// Hold each stage until kvf_stage_ready lets it go.
-#define KVF_TRANSFER_HELD 1
-
-// Return KVF_ERROR_BUSY where the submit would have to wait for the GPU or for host threads.
-#define KVF_TRANSFER_NONBLOCKING 2
 
 // A NIXL endpoint that serves this process's exports and reaches other agents'.
 typedef struct kvf_agent kvf_agent;
@@ -378,16 +394,98 @@ typedef struct kvf_upload kvf_upload;
 // The result of a fallible call. Later releases may add values.
 typedef int32_t kvf_status;
 
+typedef struct kvf_driver_info {
+    size_t size;
+    // The newest CUDA that the driver supports, as 1000 * major + 10 * minor.
+    uint32_t version;
+    // How many GPUs it shows.
+    uint32_t devices;
+    // 1 if it has cuMemcpyBatchAsync, and otherwise 0.
+    uint32_t batch_copy;
+    uint32_t reserved;
+} kvf_driver_info;
+
+typedef struct kvf_device_info {
+    size_t size;
+    char name[256];
+    uint64_t memory_bytes;
+    uint32_t multiprocessors;
+    // 10 * major + minor.
+    uint32_t compute_capability;
+} kvf_device_info;
+
+// Takes a KVF_LOG_* level and one line, which lives until it returns.
+typedef void (*kvf_log_callback)(void *user_data, uint32_t level, const char *line);
+
+// Runs once, after the last use of what the caller lent, and never inside a CUDA host function.
+typedef void (*kvf_release_callback)(void *user_data);
+
+typedef struct kvf_context_options {
+    size_t size;
+    // The most host staging, at least 1 MiB. The default is 512 MiB, allocated only as it is needed.
+    uint64_t staging_bytes;
+    // Host threads for each route. The default is what the affinity mask and cgroup allow, up to 16.
+    uint32_t threads;
+    // The most thread blocks in any kernel, which caps how much of the GPU a transfer takes.
+    uint32_t max_thread_blocks;
+    // It may be called until the context is freed and its last transfer has ended.
+    kvf_log_callback log;
+    void *log_user_data;
+    // Runs once with `log_user_data`, after the last line. It does not run if the call fails.
+    kvf_release_callback log_release;
+    // The least important KVF_LOG_* level to log. The default is KVF_LOG_WARNING.
+    uint32_t log_level;
+    uint32_t reserved;
+} kvf_context_options;
+
+// The extent of every axis. An axis that a cache lacks has extent 1.
+typedef struct kvf_geometry {
+    uint64_t blocks;
+    uint64_t layers;
+    // 2 for keys and values, 1 for one of them or for MLA.
+    uint64_t kv;
+    // Tokens in a block.
+    uint64_t tokens;
+    uint64_t heads;
+    // Elements in a head's row.
+    uint64_t dim;
+} kvf_geometry;
+
+// One axis of a layout, or one part of a split axis.
+typedef struct kvf_stride {
+    // A KVF_AXIS_*.
+    uint64_t axis;
+    uint64_t extent;
+    // From one coordinate to the next; 0 for an axis that chooses a buffer.
+    uint64_t bytes;
+} kvf_stride;
+
+typedef struct kvf_layout_info {
+    size_t size;
+    struct kvf_geometry geometry;
+    // How many buffers a cache of this layout has, and the least size of each.
+    uint64_t buffer_count;
+    uint64_t buffer_bytes;
+    // The payload of one block, without padding.
+    uint64_t block_bytes;
+    // The axes, outermost first. The first `buffer_axes` of the `stride_count` choose a buffer.
+    struct kvf_stride strides[KVF_MAX_STRIDES];
+    size_t stride_count;
+    uint32_t buffer_axes;
+    // A KVF_DTYPE_*.
+    uint32_t dtype;
+} kvf_layout_info;
+
 typedef struct kvf_allocate_options {
     size_t size;
     // A power of two up to 1 GiB. The default is a page on the host, and 256 bytes on the GPU.
     uint64_t alignment;
     // The NUMA node that host memory must come from, or NULL for the system's choice.
     const uint32_t *numa_node;
+    // KVF_ALLOCATE_* flags.
+    uint32_t flags;
+    uint32_t reserved;
 } kvf_allocate_options;
-
-// Runs once, after the last use of borrowed memory, and never inside a CUDA host function.
-typedef void (*kvf_release_callback)(void *user_data);
 
 typedef struct kvf_borrow_options {
     size_t size;
@@ -407,19 +505,176 @@ typedef struct kvf_buffer_info {
     // A host address, or a device address for device memory.
     void *pointer;
     uint64_t bytes;
+    // A KVF_TIER_*.
     uint32_t tier;
     // The GPU that holds device memory, or KVF_NO_DEVICE.
     int32_t device;
-    uint64_t read_only;
+    // 1 if writes are refused, and otherwise 0.
+    uint32_t read_only;
+    uint32_t reserved;
 } kvf_buffer_info;
 
 typedef struct kvf_cache_info {
     size_t size;
+    // A KVF_TIER_*.
     uint32_t tier;
     // The GPU that holds device memory, or KVF_NO_DEVICE.
     int32_t device;
-    uint64_t read_only;
+    // 1 if writes are refused, and otherwise 0.
+    uint32_t read_only;
+    uint32_t reserved;
 } kvf_cache_info;
+
+// `count` coordinates from `start`.
+typedef struct kvf_range {
+    uint64_t start;
+    uint64_t count;
+} kvf_range;
+
+// A cache, ids into it, and the ranges that take part.
+typedef struct kvf_side {
+    size_t size;
+    const struct kvf_cache *cache;
+    const void *ids;
+    size_t id_count;
+    // KVF_DTYPE_I32 or KVF_DTYPE_I64.
+    uint32_t id_dtype;
+    // KVF_IDS_* flags.
+    uint32_t id_flags;
+    // Each range is NULL for the whole axis.
+    const struct kvf_range *layers;
+    const struct kvf_range *kv;
+    const struct kvf_range *heads;
+    // It counts along the whole sequence of tokens that the ids spell.
+    const struct kvf_range *tokens;
+    // For a block file, one tag for each id: what a write stores, or what a read expects. Or NULL.
+    const uint64_t *tags;
+} kvf_side;
+
+// Copies the tokens of `src` to those of `dst`, in order.
+typedef struct kvf_copy {
+    size_t size;
+    const struct kvf_side *src;
+    const struct kvf_side *dst;
+    // For a cast with FP8 on one side: one scale, or one for each (layer, kv) of that whole cache.
+    // The real value is the stored value times its scale. The default is 1.
+    const float *scales;
+    size_t scale_count;
+    // KVF_COPY_* flags.
+    uint32_t flags;
+    // A stage can be let go or awaited alone. Lower stages go first.
+    uint32_t stage;
+    // A KVF_ROUTE_* to demand, or 0 to let the planner choose.
+    uint32_t route;
+    uint32_t reserved;
+} kvf_copy;
+
+typedef struct kvf_route_info {
+    size_t size;
+    // A KVF_ROUTE_*.
+    uint32_t route;
+    uint32_t reserved;
+    // The longest run that is contiguous on both sides.
+    uint64_t run_bytes;
+    // Why, in words for people.
+    char reason[128];
+} kvf_route_info;
+
+typedef struct kvf_transfer_options {
+    size_t size;
+    // On the context's streams, a higher priority overtakes a lower. Above 0 is urgent.
+    int32_t priority;
+    // KVF_TRANSFER_* flags.
+    uint32_t flags;
+    // Names the transfer in errors, logs and NVTX ranges.
+    const char *label;
+} kvf_transfer_options;
+
+// Runs on the calling thread, about every 50 ms. Returning other than 0 makes the call stop soon
+// with KVF_ERROR_CANCELLED.
+typedef int (*kvf_interrupt_callback)(void *user_data);
+
+// Options of a verify or a checksum.
+typedef struct kvf_scan_options {
+    size_t size;
+    kvf_interrupt_callback interrupt;
+    void *interrupt_user_data;
+} kvf_scan_options;
+
+// Many copies, each from `src[i]` to `dst[i]`.
+typedef struct kvf_batch {
+    size_t size;
+    const void *const *src;
+    void *const *dst;
+    // The size of each pair, or NULL where all have `pair_size`.
+    const uint64_t *sizes;
+    // The size of every pair, or 0 where `sizes` is given.
+    uint64_t pair_size;
+    // The entries in each array, KVF_MAX_IDS at most.
+    size_t count;
+    // A KVF_BATCH_MODE_*.
+    uint32_t mode;
+    // A KVF_KIND_* for all pairs. Host arrays are checked against it. With tables, it holds a kernel
+    // that crosses PCIe to a few thread blocks.
+    uint32_t kind;
+    // KVF_BATCH_ON_DEVICE or 0.
+    uint32_t flags;
+    uint32_t reserved;
+} kvf_batch;
+
+// The two sides of a permute. The tables and the blocks are in device or pinned memory.
+typedef struct kvf_permute {
+    size_t size;
+    const void *const *src;
+    void *const *dst;
+    // How many blocks there are, and the five dimensions of one.
+    struct kvf_geometry geometry;
+    // Each is a KVF_FORM_*.
+    uint32_t src_form;
+    uint32_t dst_form;
+    // A KVF_DTYPE_*.
+    uint32_t dtype;
+    uint32_t reserved;
+} kvf_permute;
+
+typedef struct kvf_file_create_options {
+    size_t size;
+    // What the blocks are good for, such as a model and its revision. NULL is the empty string.
+    const char *identity;
+    // Layers in a part, which is the least that can be written. The default is all.
+    uint64_t part_layers;
+    // Heads in a part. The default is all.
+    uint64_t part_heads;
+    // KVF_FILE_OVERWRITE and KVF_FILE_BUFFERED.
+    uint32_t flags;
+    uint32_t reserved;
+} kvf_file_create_options;
+
+typedef struct kvf_file_open_options {
+    size_t size;
+    // Refuse a file that was created under another identity. NULL accepts any.
+    const char *identity;
+    // KVF_FILE_READ_ONLY and KVF_FILE_BUFFERED.
+    uint32_t flags;
+    uint32_t reserved;
+} kvf_file_open_options;
+
+typedef struct kvf_file_info {
+    size_t size;
+    // It lives as long as the cache's handle.
+    const char *identity;
+    uint64_t part_layers;
+    uint64_t part_heads;
+} kvf_file_info;
+
+// What a file's table says of one block.
+typedef struct kvf_block_entry {
+    // A KVF_BLOCK_*.
+    uint32_t state;
+    // 1 if the block has a tag, and otherwise 0.
+    uint32_t has_tag;
+    uint64_t tag;
+} kvf_block_entry;
 
 // A string that the library lends. It ends with a NUL, which `length` leaves out, and may hold others.
 typedef struct kvf_text {
@@ -448,12 +703,6 @@ typedef struct kvf_tensor_info {
     // The GPU that holds it, or KVF_NO_DEVICE.
     int32_t device;
 } kvf_tensor_info;
-
-// `count` coordinates from `start`.
-typedef struct kvf_range {
-    uint64_t start;
-    uint64_t count;
-} kvf_range;
 
 // One tensor to load, or one slice of it.
 typedef struct kvf_upload_entry {
@@ -495,197 +744,6 @@ typedef struct kvf_upload_options {
     void *progress_user_data;
 } kvf_upload_options;
 
-// Takes a KVF_LOG_* level and one line, which lives until it returns.
-typedef void (*kvf_log_callback)(void *user_data, uint32_t level, const char *line);
-
-typedef struct kvf_context_options {
-    size_t size;
-    // The most host staging, at least 1 MiB. The default is 512 MiB, allocated only as it is needed.
-    uint64_t staging_bytes;
-    // Host threads for each route. The default is what the affinity mask and cgroup allow, up to 16.
-    uint32_t threads;
-    // The most thread blocks in any kernel, which caps how much of the GPU a transfer takes.
-    uint32_t max_thread_blocks;
-    // It may be called until the context is freed and its last transfer has ended.
-    kvf_log_callback log;
-    void *log_user_data;
-    // The least important KVF_LOG_* level to log. The default is KVF_LOG_WARNING.
-    uint64_t log_level;
-    // Runs once with `log_user_data`, after the last line. It does not run if the call fails.
-    kvf_release_callback log_release;
-} kvf_context_options;
-
-// A cache, ids into it, and the ranges that take part.
-typedef struct kvf_side {
-    size_t size;
-    const struct kvf_cache *cache;
-    const void *ids;
-    size_t id_count;
-    // KVF_DTYPE_I32 or KVF_DTYPE_I64.
-    uint32_t id_dtype;
-    // KVF_IDS_* flags.
-    uint32_t id_flags;
-    // Each range is NULL for the whole axis.
-    const struct kvf_range *layers;
-    const struct kvf_range *kv;
-    const struct kvf_range *heads;
-    // It counts along the whole sequence of tokens that the ids spell.
-    const struct kvf_range *tokens;
-    // For a block file, one tag for each id: what a write stores, or what a read expects. Or NULL.
-    const uint64_t *tags;
-} kvf_side;
-
-// Copies the tokens of `src` to those of `dst`, in order.
-typedef struct kvf_copy {
-    size_t size;
-    const struct kvf_side *src;
-    const struct kvf_side *dst;
-    // For a cast with FP8 on one side: one scale, or one for each (layer, kv) of that whole cache.
-    // The real value is the stored value times its scale. The default is 1.
-    const float *scales;
-    uint32_t scale_count;
-    // KVF_COPY_* flags.
-    uint32_t flags;
-    // A stage can be let go or awaited alone. Lower stages go first.
-    uint32_t stage;
-    // A KVF_ROUTE_* to demand, or 0 to let the planner choose.
-    uint32_t route;
-} kvf_copy;
-
-typedef struct kvf_route_info {
-    size_t size;
-    // A KVF_ROUTE_*.
-    uint64_t route;
-    // The longest run that is contiguous on both sides.
-    uint64_t run_bytes;
-    // Why, in words for people.
-    char reason[128];
-} kvf_route_info;
-
-typedef struct kvf_file_create_options {
-    size_t size;
-    // What the blocks are good for, such as a model and its revision. NULL is the empty string.
-    const char *identity;
-    // Layers in a part, which is the least that can be written. The default is all.
-    uint64_t part_layers;
-    // Heads in a part. The default is all.
-    uint64_t part_heads;
-    // KVF_FILE_OVERWRITE and KVF_FILE_BUFFERED.
-    uint32_t flags;
-    uint32_t reserved;
-} kvf_file_create_options;
-
-typedef struct kvf_file_open_options {
-    size_t size;
-    // Refuse a file that was created under another identity. NULL accepts any.
-    const char *identity;
-    // KVF_FILE_READ_ONLY and KVF_FILE_BUFFERED.
-    uint32_t flags;
-    uint32_t reserved;
-} kvf_file_open_options;
-
-typedef struct kvf_file_info {
-    size_t size;
-    // It lives as long as the cache's handle.
-    const char *identity;
-    uint64_t part_layers;
-    uint64_t part_heads;
-} kvf_file_info;
-
-// What a file's table says of one block.
-typedef struct kvf_block_entry {
-    // A KVF_BLOCK_*.
-    uint32_t state;
-    // 1 if the block has a tag, and otherwise 0.
-    uint32_t has_tag;
-    uint64_t tag;
-} kvf_block_entry;
-
-// The extent of every axis. An axis that a cache lacks has extent 1.
-typedef struct kvf_geometry {
-    uint64_t blocks;
-    uint64_t layers;
-    // 2 for keys and values, 1 for one of them or for MLA.
-    uint64_t kv;
-    // Tokens in a block.
-    uint64_t tokens;
-    uint64_t heads;
-    // Elements in a head's row.
-    uint64_t dim;
-} kvf_geometry;
-
-// One axis of a layout, or one part of a split axis.
-typedef struct kvf_stride {
-    // A KVF_AXIS_*.
-    uint32_t axis;
-    uint64_t extent;
-    // From one coordinate to the next; 0 for an axis that chooses a buffer.
-    uint64_t bytes;
-} kvf_stride;
-
-typedef struct kvf_layout_info {
-    size_t size;
-    struct kvf_geometry geometry;
-    // How many buffers a cache of this layout has, and the least size of each.
-    uint64_t buffer_count;
-    uint64_t buffer_bytes;
-    // The payload of one block, without padding.
-    uint64_t block_bytes;
-    // The axes, outermost first. The first `buffer_axes` of the `stride_count` choose a buffer.
-    struct kvf_stride strides[12];
-    uint64_t stride_count;
-    uint32_t buffer_axes;
-    uint32_t dtype;
-} kvf_layout_info;
-
-typedef struct kvf_transfer_options {
-    size_t size;
-    // On the context's streams, a higher priority overtakes a lower. Above 0 is urgent.
-    int32_t priority;
-    // KVF_TRANSFER_* flags.
-    uint32_t flags;
-    // Names the transfer in errors, logs and NVTX ranges.
-    const char *label;
-} kvf_transfer_options;
-
-// Many copies, each from `src[i]` to `dst[i]`.
-typedef struct kvf_batch {
-    size_t size;
-    const void *const *src;
-    void *const *dst;
-    // The size of each pair, or NULL where all have `pair_size`.
-    const uint64_t *sizes;
-    // The size of every pair, or 0 where `sizes` is given.
-    uint64_t pair_size;
-    // The entries in each array, KVF_MAX_IDS at most.
-    uint64_t count;
-    // A KVF_BATCH_MODE_*.
-    uint32_t mode;
-    // A KVF_KIND_* for all pairs. Host arrays are checked against it. With tables, it holds a kernel
-    // that crosses PCIe to a few thread blocks.
-    uint32_t kind;
-    // KVF_BATCH_ON_DEVICE or 0.
-    uint32_t flags;
-    // Must be 0.
-    uint32_t reserved;
-} kvf_batch;
-
-// The two sides of a permute. The tables and the blocks are in device or pinned memory.
-typedef struct kvf_permute {
-    size_t size;
-    const void *const *src;
-    void *const *dst;
-    // How many blocks there are, and the five dimensions of one.
-    struct kvf_geometry geometry;
-    // Each is a KVF_FORM_*.
-    uint32_t src_form;
-    uint32_t dst_form;
-    // A KVF_DTYPE_*.
-    uint32_t dtype;
-    // Must be 0.
-    uint32_t reserved;
-} kvf_permute;
-
 typedef struct kvf_agent_options {
     size_t size;
     // How long a peer may leave an import, or one piece of a transfer, unanswered. The default is 30 s.
@@ -696,29 +754,11 @@ typedef struct kvf_notification {
     size_t size;
     // 1 if every position of the sender's transfer arrived, and otherwise 0.
     uint32_t arrived;
-    // How many bytes of `message` were sent.
-    uint32_t count;
+    uint32_t reserved;
     uint8_t message[KVF_MAX_MESSAGE_BYTES];
+    // How many bytes of `message` were sent.
+    size_t count;
 } kvf_notification;
-
-typedef struct kvf_driver_info {
-    size_t size;
-    // The newest CUDA that the driver supports, as 1000 * major + 10 * minor.
-    uint32_t version;
-    // How many GPUs it shows.
-    uint32_t devices;
-    // 1 if it has cuMemcpyBatchAsync.
-    uint64_t batch_copy;
-} kvf_driver_info;
-
-typedef struct kvf_device_info {
-    size_t size;
-    char name[256];
-    uint64_t memory_bytes;
-    uint32_t multiprocessors;
-    // 10 * major + minor.
-    uint32_t compute_capability;
-} kvf_device_info;
 
 #define KVF_OK 0
 
@@ -764,10 +804,93 @@ typedef struct kvf_device_info {
 extern "C" {
 #endif // __cplusplus
 
+// The status that came with the error, or KVF_OK for NULL.
+kvf_status kvf_error_status(const struct kvf_error *error);
+
+// The message, which lives as long as the error. It is empty for NULL.
+const char *kvf_error_message(const struct kvf_error *error);
+
+void kvf_error_free(struct kvf_error *error);
+
+// The library's version, such as "1.2.3".
+const char *kvf_library_version(void);
+
+// Bytes in one element of a KVF_DTYPE_* that a cache can have, or 0 for any other value.
+uint64_t kvf_dtype_size(uint32_t dtype);
+
+// Loads the CUDA driver and describes it. KVF_ERROR_NO_GPU says what is missing.
+kvf_status kvf_driver_describe(struct kvf_driver_info *info, struct kvf_error **error);
+
+// Describes one GPU, without making a context on it.
+kvf_status kvf_device_describe(int32_t device,
+                               struct kvf_device_info *info,
+                               struct kvf_error **error);
+
+// Makes a context on GPU `device`, or with KVF_NO_DEVICE one that needs no driver.
+kvf_status kvf_context_create(int32_t device,
+                              const struct kvf_context_options *options,
+                              struct kvf_context **context,
+                              struct kvf_error **error);
+
+// Waits until no transfer of the context is in flight. This is the way to shut down.
+kvf_status kvf_context_drain(const struct kvf_context *context,
+                             uint64_t timeout_ns,
+                             struct kvf_error **error);
+
+// Reads a KVF_COUNTER_* for one KVF_ROUTE_*, or with route 0 over all.
+kvf_status kvf_context_counter(const struct kvf_context *context,
+                               uint32_t counter,
+                               uint32_t route,
+                               uint64_t *value,
+                               struct kvf_error **error);
+
+// Never waits for a transfer: those in flight run to their end.
+void kvf_context_free(struct kvf_context *context);
+
+// Makes a layout from an axis string, such as "layer / kv block token head dim", or a preset: "nhd",
+// "hnd", "operational", "fully_contiguous", "universal" or "layer_separate".
+//
+// Axes run from outermost to innermost, and those before a "/" choose a buffer. "axis:N" gives the
+// extent of one part of a split axis, and "axis@N" a stride in bytes where there is padding.
+kvf_status kvf_layout_parse(const char *axes,
+                            uint32_t dtype,
+                            const struct kvf_geometry *geometry,
+                            struct kvf_layout **layout,
+                            struct kvf_error **error);
+
+// Makes a layout from its axes, outermost first. The first `buffer_axes` choose among separate
+// buffers, in row-major order. An axis that appears twice is split, its first part the more
+// significant. One that is left out has extent 1.
+kvf_status kvf_layout_create(const struct kvf_stride *strides,
+                             size_t count,
+                             uint32_t buffer_axes,
+                             uint32_t dtype,
+                             struct kvf_layout **layout,
+                             struct kvf_error **error);
+
+kvf_status kvf_layout_describe(const struct kvf_layout *layout,
+                               struct kvf_layout_info *info,
+                               struct kvf_error **error);
+
+// Gives the buffer and the byte offset at which a (block, layer, kv) region starts. Inside it, token,
+// head and dim step as kvf_layout_info.strides says.
+kvf_status kvf_layout_locate(const struct kvf_layout *layout,
+                             uint64_t block,
+                             uint64_t layer,
+                             uint64_t kv,
+                             uint64_t *buffer,
+                             uint64_t *offset,
+                             struct kvf_error **error);
+
+// Writes the axis string with its extents, like snprintf, and returns its whole length.
+size_t kvf_layout_format(const struct kvf_layout *layout, char *text, size_t capacity);
+
+void kvf_layout_free(struct kvf_layout *layout);
+
 // Allocates system, pinned or device memory. Host memory comes zeroed.
 kvf_status kvf_buffer_allocate(const struct kvf_context *context,
-                               uint32_t tier,
                                uint64_t bytes,
+                               uint32_t tier,
                                const struct kvf_allocate_options *options,
                                struct kvf_buffer **buffer,
                                struct kvf_error **error);
@@ -787,7 +910,7 @@ kvf_status kvf_buffer_describe(const struct kvf_buffer *buffer,
 
 void kvf_buffer_free(struct kvf_buffer *buffer);
 
-// Allocates every buffer of a layout, in one allocation.
+// Allocates every buffer of a layout, in one allocation. Host memory comes zeroed.
 kvf_status kvf_cache_allocate(const struct kvf_context *context,
                               const struct kvf_layout *layout,
                               uint32_t tier,
@@ -834,20 +957,261 @@ kvf_status kvf_cache_locate(const struct kvf_cache *cache,
 
 void kvf_cache_free(struct kvf_cache *cache);
 
+// Says which route a copy would take, and why. Nothing is moved.
+kvf_status kvf_copy_explain(const struct kvf_context *context,
+                            const struct kvf_copy *copy,
+                            uint32_t order,
+                            void *stream,
+                            struct kvf_route_info *info,
+                            struct kvf_error **error);
+
+// Checks the copies and starts them as one transfer.
+kvf_status kvf_transfer_submit(const struct kvf_context *context,
+                               const struct kvf_copy *copies,
+                               size_t count,
+                               uint32_t order,
+                               void *stream,
+                               const struct kvf_transfer_options *options,
+                               struct kvf_transfer **transfer,
+                               struct kvf_error **error);
+
+// Stores 0 while the transfer is in flight, and 1 once everything has arrived. If it has ended
+// otherwise, returns its error.
+kvf_status kvf_transfer_poll(const struct kvf_transfer *transfer,
+                             int *done,
+                             struct kvf_error **error);
+
+// Waits for the end, and fails if any position did not arrive. KVF_ERROR_TIMEOUT is not an end: the
+// memory is still in use.
+kvf_status kvf_transfer_wait(const struct kvf_transfer *transfer,
+                             uint64_t timeout_ns,
+                             struct kvf_error **error);
+
+// Holds later work on `stream` until everything has arrived, and returns the failures known by then.
+// The host waits, for `timeout_ns` at most, until the last GPU step is queued.
+kvf_status kvf_transfer_wait_stream(const struct kvf_transfer *transfer,
+                                    void *stream,
+                                    uint64_t timeout_ns,
+                                    struct kvf_error **error);
+
+// Gives a new non-blocking eventfd that becomes readable when the transfer ends. The caller closes it.
+kvf_status kvf_transfer_event_fd(const struct kvf_transfer *transfer,
+                                 int *fd,
+                                 struct kvf_error **error);
+
+// Drops the pieces that have not started. The rest run on, so wait before reusing the memory.
+kvf_status kvf_transfer_cancel(const struct kvf_transfer *transfer, struct kvf_error **error);
+
+// After the end, gives a status for each of the `count` destination ids of copy number `copy`: KVF_OK
+// if it arrived or was padding.
+kvf_status kvf_transfer_statuses(const struct kvf_transfer *transfer,
+                                 size_t copy,
+                                 kvf_status *statuses,
+                                 size_t count,
+                                 struct kvf_error **error);
+
+// After the end, gives the reason why one position did not arrive, or NULL if it did.
+kvf_status kvf_transfer_reason(const struct kvf_transfer *transfer,
+                               size_t copy,
+                               size_t position,
+                               struct kvf_error **reason,
+                               struct kvf_error **error);
+
+// Neither waits nor cancels, except that stages which are still held are cancelled.
+void kvf_transfer_free(struct kvf_transfer *transfer);
+
+// Lets a held stage go: at once with KVF_ORDER_NONE, or with KVF_ORDER_AFTER_STREAM after the work
+// now queued on `stream`.
+kvf_status kvf_stage_ready(const struct kvf_transfer *transfer,
+                           uint32_t stage,
+                           uint32_t order,
+                           void *stream,
+                           struct kvf_error **error);
+
+// As kvf_transfer_wait, for one stage.
+kvf_status kvf_stage_wait(const struct kvf_transfer *transfer,
+                          uint32_t stage,
+                          uint64_t timeout_ns,
+                          struct kvf_error **error);
+
+// As kvf_transfer_wait_stream, for one stage.
+kvf_status kvf_stage_wait_stream(const struct kvf_transfer *transfer,
+                                 uint32_t stage,
+                                 void *stream,
+                                 uint64_t timeout_ns,
+                                 struct kvf_error **error);
+
+// Starts a transfer that fills blocks, or ranges of them, with a KVF_PATTERN_*.
+kvf_status kvf_blocks_fill(const struct kvf_context *context,
+                           const struct kvf_side *blocks,
+                           uint32_t pattern,
+                           uint64_t value,
+                           uint32_t order,
+                           void *stream,
+                           const struct kvf_transfer_options *options,
+                           struct kvf_transfer **transfer,
+                           struct kvf_error **error);
+
+// Checks blocks against a pattern, and waits for the result. KVF_ERROR_CORRUPT names the first wrong
+// coordinate.
+kvf_status kvf_blocks_verify(const struct kvf_context *context,
+                             const struct kvf_side *blocks,
+                             uint32_t pattern,
+                             uint64_t value,
+                             uint32_t order,
+                             void *stream,
+                             const struct kvf_scan_options *options,
+                             struct kvf_error **error);
+
+// Gives one checksum for each id, of its whole block or its ranges, and waits for the result. The
+// value is the same in every layout, tier and block id.
+kvf_status kvf_blocks_checksum(const struct kvf_context *context,
+                               const struct kvf_side *blocks,
+                               uint32_t order,
+                               void *stream,
+                               const struct kvf_scan_options *options,
+                               uint64_t *checksums,
+                               struct kvf_error **error);
+
+// Copies between raw pointers. `kind` is a KVF_KIND_*. NULLs, overlap, a wrong direction and a range
+// that leaves its allocation are refused. The memory must stay valid until the transfer ends.
+//
+// In this call and the five after it, zero bytes succeeds without touching the driver, even with
+// NULL memory or a NULL stream.
+kvf_status kvf_bytes_copy(const struct kvf_context *context,
+                          const void *src,
+                          void *dst,
+                          uint64_t bytes,
+                          uint32_t kind,
+                          uint32_t order,
+                          void *stream,
+                          const struct kvf_transfer_options *options,
+                          struct kvf_transfer **transfer,
+                          struct kvf_error **error);
+
+// Sets bytes of system, pinned or device memory to `value`.
+kvf_status kvf_bytes_memset(const struct kvf_context *context,
+                            void *dst,
+                            uint8_t value,
+                            uint64_t bytes,
+                            uint32_t order,
+                            void *stream,
+                            const struct kvf_transfer_options *options,
+                            struct kvf_transfer **transfer,
+                            struct kvf_error **error);
+
+// Copies between buffers of any tiers, which the transfer keeps alive.
+kvf_status kvf_buffer_copy(const struct kvf_context *context,
+                           const struct kvf_buffer *src,
+                           uint64_t src_offset,
+                           const struct kvf_buffer *dst,
+                           uint64_t dst_offset,
+                           uint64_t bytes,
+                           uint32_t order,
+                           void *stream,
+                           const struct kvf_transfer_options *options,
+                           struct kvf_transfer **transfer,
+                           struct kvf_error **error);
+
+// Sets bytes of a buffer of any tier to `value`.
+kvf_status kvf_buffer_memset(const struct kvf_context *context,
+                             const struct kvf_buffer *dst,
+                             uint64_t dst_offset,
+                             uint8_t value,
+                             uint64_t bytes,
+                             uint32_t order,
+                             void *stream,
+                             const struct kvf_transfer_options *options,
+                             struct kvf_transfer **transfer,
+                             struct kvf_error **error);
+
+// Queues a batch, with KVF_ORDER_ON_STREAM only. Its copies run in any order. Each pair from host
+// arrays is checked as kvf_bytes_copy checks it, and no destination may overlap another pair.
+kvf_status kvf_batch_copy(const struct kvf_context *context,
+                          const struct kvf_batch *batch,
+                          uint32_t order,
+                          void *stream,
+                          const struct kvf_transfer_options *options,
+                          struct kvf_transfer **transfer,
+                          struct kvf_error **error);
+
+// Converts blocks from one form to another with one kernel, with KVF_ORDER_ON_STREAM only, and
+// allocates no GPU or pinned memory. The kernel reads the tables in stream order, so they must stay
+// valid until the transfer ends, and their entries are not checked. No destination may overlap
+// another, or a source.
+kvf_status kvf_blocks_permute(const struct kvf_context *context,
+                              const struct kvf_permute *permute,
+                              uint32_t order,
+                              void *stream,
+                              const struct kvf_transfer_options *options,
+                              struct kvf_transfer **transfer,
+                              struct kvf_error **error);
+
+// Rounds `bytes` up to a multiple of 16, the kernels' widest access, or reports overflow.
+kvf_status kvf_bytes_round_up(uint64_t bytes, uint64_t *rounded, struct kvf_error **error);
+
+// Creates a block file for blocks of the dtype and geometry of `layout`, and reserves all its space.
+// Free the result with kvf_cache_free, which does not flush.
+kvf_status kvf_file_create(const char *path,
+                           const struct kvf_layout *layout,
+                           const struct kvf_file_create_options *options,
+                           struct kvf_cache **file,
+                           struct kvf_error **error);
+
+// Opens a block file. A second handle for writing gets KVF_ERROR_BUSY.
+kvf_status kvf_file_open(const char *path,
+                         const struct kvf_file_open_options *options,
+                         struct kvf_cache **file,
+                         struct kvf_error **error);
+
+// Makes a cache in the caller's own file: plain bytes where `layout` puts them, counted from `offset`,
+// with no header, tags or verification. `fd` is duplicated.
+kvf_status kvf_file_from_descriptor(int fd,
+                                    uint64_t offset,
+                                    const struct kvf_layout *layout,
+                                    struct kvf_cache **file,
+                                    struct kvf_error **error);
+
+kvf_status kvf_file_describe(const struct kvf_cache *file,
+                             struct kvf_file_info *info,
+                             struct kvf_error **error);
+
+// Says what `count` blocks hold, from `first_block` on, without reading payloads.
+kvf_status kvf_file_list(const struct kvf_cache *file,
+                         uint64_t first_block,
+                         struct kvf_block_entry *entries,
+                         size_t count,
+                         struct kvf_error **error);
+
+// Makes blocks empty. Their bytes stay on the disk until they are overwritten.
+kvf_status kvf_file_discard(const struct kvf_cache *file,
+                            const int64_t *blocks,
+                            size_t count,
+                            struct kvf_error **error);
+
+// Makes every write and discard that has ended last through a power cut. After one failure, every
+// flush of the handle fails.
+kvf_status kvf_file_flush(const struct kvf_cache *file, struct kvf_error **error);
+
+// Refuses new transfers, waits for those in flight, flushes, and lets another handle write. After
+// KVF_ERROR_TIMEOUT, call it again. The handle must still be freed.
+kvf_status kvf_file_close(const struct kvf_cache *file,
+                          uint64_t timeout_ns,
+                          struct kvf_error **error);
+
 // Reads the headers of a .safetensors file, of the shards that an index names, or of a model's folder.
-// `path` need not be UTF-8.
 kvf_status kvf_checkpoint_open(const char *path,
                                struct kvf_checkpoint **checkpoint,
                                struct kvf_error **error);
 
-// 0 for NULL.
-size_t kvf_checkpoint_tensor_count(const struct kvf_checkpoint *checkpoint);
+// How many tensors it has, or 0 for NULL.
+size_t kvf_checkpoint_count(const struct kvf_checkpoint *checkpoint);
 
 // Describes a tensor. They are numbered in the order of the files and of the bytes in them.
-kvf_status kvf_checkpoint_tensor(const struct kvf_checkpoint *checkpoint,
-                                 size_t index,
-                                 struct kvf_tensor_info *info,
-                                 struct kvf_error **error);
+kvf_status kvf_checkpoint_describe(const struct kvf_checkpoint *checkpoint,
+                                   size_t index,
+                                   struct kvf_tensor_info *info,
+                                   struct kvf_error **error);
 
 // Gives a tensor's number, or KVF_ERROR_NOT_FOUND. With a `name_length` of 0, `name` ends with a NUL.
 kvf_status kvf_checkpoint_find(const struct kvf_checkpoint *checkpoint,
@@ -856,7 +1220,7 @@ kvf_status kvf_checkpoint_find(const struct kvf_checkpoint *checkpoint,
                                size_t *index,
                                struct kvf_error **error);
 
-// 0 for NULL.
+// How many pairs of metadata it has, or 0 for NULL.
 size_t kvf_checkpoint_metadata_count(const struct kvf_checkpoint *checkpoint);
 
 // Lends one pair of the files' "__metadata__", in order of key, for as long as the checkpoint lives.
@@ -868,7 +1232,7 @@ kvf_status kvf_checkpoint_metadata(const struct kvf_checkpoint *checkpoint,
 
 void kvf_checkpoint_free(struct kvf_checkpoint *checkpoint);
 
-// 0 for NULL.
+// How many tensors there are, or 0 for NULL.
 size_t kvf_tensors_count(const struct kvf_tensors *tensors);
 
 kvf_status kvf_tensors_describe(const struct kvf_tensors *tensors,
@@ -934,245 +1298,7 @@ kvf_status kvf_upload_finish(const struct kvf_upload *upload,
 // From any thread: makes kvf_upload_finish, now or later, stop soon with KVF_ERROR_CANCELLED.
 kvf_status kvf_upload_cancel(const struct kvf_upload *upload, struct kvf_error **error);
 
-// Not while kvf_upload_finish is running.
 void kvf_upload_free(struct kvf_upload *upload);
-
-// Makes a context on GPU `device`, or with KVF_NO_DEVICE one that needs no driver.
-kvf_status kvf_context_create(int32_t device,
-                              const struct kvf_context_options *options,
-                              struct kvf_context **context,
-                              struct kvf_error **error);
-
-// Waits until no transfer of the context is in flight. This is the way to shut down.
-kvf_status kvf_context_drain(const struct kvf_context *context,
-                             uint64_t timeout_ns,
-                             struct kvf_error **error);
-
-// Reads a KVF_COUNTER_* for one KVF_ROUTE_*, or with route 0 over all.
-kvf_status kvf_context_counter(const struct kvf_context *context,
-                               uint32_t counter,
-                               uint32_t route,
-                               uint64_t *value,
-                               struct kvf_error **error);
-
-// Never waits for a transfer: those in flight run to their end.
-void kvf_context_free(struct kvf_context *context);
-
-// Says which route a copy would take, and why. Nothing is moved.
-kvf_status kvf_copy_explain(const struct kvf_context *context,
-                            const struct kvf_copy *copy,
-                            uint32_t order,
-                            void *stream,
-                            struct kvf_route_info *info,
-                            struct kvf_error **error);
-
-// The status that came with the error, or KVF_OK for NULL.
-kvf_status kvf_error_status(const struct kvf_error *error);
-
-// The message, which lives as long as the error. It is empty for NULL.
-const char *kvf_error_message(const struct kvf_error *error);
-
-void kvf_error_free(struct kvf_error *error);
-
-// Creates a block file for blocks of the dtype and geometry of `layout`, and reserves all its space.
-// `path` need not be UTF-8. Free the result with kvf_cache_free, which does not flush.
-kvf_status kvf_file_create(const char *path,
-                           const struct kvf_layout *layout,
-                           const struct kvf_file_create_options *options,
-                           struct kvf_cache **file,
-                           struct kvf_error **error);
-
-// Opens a block file. A second handle for writing gets KVF_ERROR_BUSY.
-kvf_status kvf_file_open(const char *path,
-                         const struct kvf_file_open_options *options,
-                         struct kvf_cache **file,
-                         struct kvf_error **error);
-
-// Makes a cache in the caller's own file: plain bytes where `layout` puts them, counted from `offset`,
-// with no header, tags or verification. The descriptor is duplicated.
-kvf_status kvf_file_from_descriptor(int32_t descriptor,
-                                    uint64_t offset,
-                                    const struct kvf_layout *layout,
-                                    struct kvf_cache **file,
-                                    struct kvf_error **error);
-
-kvf_status kvf_file_describe(const struct kvf_cache *file,
-                             struct kvf_file_info *info,
-                             struct kvf_error **error);
-
-// Says what `count` blocks hold, from `first_block` on, without reading payloads.
-kvf_status kvf_file_list(const struct kvf_cache *file,
-                         uint64_t first_block,
-                         struct kvf_block_entry *entries,
-                         size_t count,
-                         struct kvf_error **error);
-
-// Makes blocks empty. Their bytes stay on the disk until they are overwritten.
-kvf_status kvf_file_discard(const struct kvf_cache *file,
-                            const int64_t *blocks,
-                            size_t count,
-                            struct kvf_error **error);
-
-// Makes every write and discard that has ended last through a power cut. After one failure, every
-// flush of the handle fails.
-kvf_status kvf_file_flush(const struct kvf_cache *file, struct kvf_error **error);
-
-// Refuses new transfers, waits for those in flight, flushes, and lets another handle write. After
-// KVF_ERROR_TIMEOUT, call it again. The handle must still be freed.
-kvf_status kvf_file_close(const struct kvf_cache *file,
-                          uint64_t timeout_ns,
-                          struct kvf_error **error);
-
-// Makes a layout from an axis string, such as "layer / kv block token head dim", or a preset: "nhd",
-// "hnd", "operational", "fully_contiguous", "universal" or "layer_separate".
-//
-// Axes run from outermost to innermost, and those before a "/" choose a buffer. "axis:N" gives the
-// extent of one part of a split axis, and "axis@N" a stride in bytes where there is padding.
-kvf_status kvf_layout_parse(const char *axes,
-                            uint32_t dtype,
-                            const struct kvf_geometry *geometry,
-                            struct kvf_layout **layout,
-                            struct kvf_error **error);
-
-// Makes a layout from its axes, outermost first. The first `buffer_axes` choose among separate
-// buffers, in row-major order. An axis that appears twice is split, its first part the more
-// significant. One that is left out has extent 1.
-kvf_status kvf_layout_create(const struct kvf_stride *strides,
-                             size_t count,
-                             size_t buffer_axes,
-                             uint32_t dtype,
-                             struct kvf_layout **layout,
-                             struct kvf_error **error);
-
-kvf_status kvf_layout_describe(const struct kvf_layout *layout,
-                               struct kvf_layout_info *info,
-                               struct kvf_error **error);
-
-// Gives the buffer and the byte offset at which a (block, layer, kv) region starts. Inside it, token,
-// head and dim step as kvf_layout_info.strides says.
-kvf_status kvf_layout_locate(const struct kvf_layout *layout,
-                             uint64_t block,
-                             uint64_t layer,
-                             uint64_t kv,
-                             uint64_t *buffer,
-                             uint64_t *offset,
-                             struct kvf_error **error);
-
-// Writes the axis string with its extents, like snprintf, and returns its whole length.
-size_t kvf_layout_format(const struct kvf_layout *layout, char *text, size_t capacity);
-
-void kvf_layout_free(struct kvf_layout *layout);
-
-// Starts a transfer that fills blocks, or ranges of them, with a KVF_PATTERN_*.
-kvf_status kvf_blocks_fill(const struct kvf_context *context,
-                           const struct kvf_side *blocks,
-                           uint32_t pattern,
-                           uint64_t value,
-                           uint32_t order,
-                           void *stream,
-                           const struct kvf_transfer_options *options,
-                           struct kvf_transfer **transfer,
-                           struct kvf_error **error);
-
-// Checks blocks against a pattern, and waits for the result. KVF_ERROR_CORRUPT names the first wrong
-// coordinate.
-kvf_status kvf_blocks_verify(const struct kvf_context *context,
-                             const struct kvf_side *blocks,
-                             uint32_t pattern,
-                             uint64_t value,
-                             uint32_t order,
-                             void *stream,
-                             struct kvf_error **error);
-
-// Gives one checksum for each id, of its whole block or its ranges, and waits for the result. The
-// value is the same in every layout, tier and block id.
-kvf_status kvf_blocks_checksum(const struct kvf_context *context,
-                               const struct kvf_side *blocks,
-                               uint32_t order,
-                               void *stream,
-                               uint64_t *checksums,
-                               struct kvf_error **error);
-
-// Copies between raw pointers. `kind` is a KVF_KIND_*. NULLs, overlap, a wrong direction and a range
-// that leaves its allocation are refused. The memory must stay valid until the transfer ends.
-//
-// In this call and the five after it, a NULL `transfer` makes the call wait for the end, and zero
-// bytes succeeds without touching the driver, even with NULL memory or a NULL stream.
-kvf_status kvf_bytes_copy(const struct kvf_context *context,
-                          const void *src,
-                          void *dst,
-                          uint64_t size,
-                          uint32_t kind,
-                          uint32_t order,
-                          void *stream,
-                          const struct kvf_transfer_options *options,
-                          struct kvf_transfer **transfer,
-                          struct kvf_error **error);
-
-// Sets `size` bytes of system, pinned or device memory to `value`.
-kvf_status kvf_bytes_memset(const struct kvf_context *context,
-                            void *dst,
-                            uint8_t value,
-                            uint64_t size,
-                            uint32_t order,
-                            void *stream,
-                            const struct kvf_transfer_options *options,
-                            struct kvf_transfer **transfer,
-                            struct kvf_error **error);
-
-// Copies between buffers of any tiers, which the transfer keeps alive.
-kvf_status kvf_buffer_copy(const struct kvf_context *context,
-                           const struct kvf_buffer *src,
-                           uint64_t src_offset,
-                           const struct kvf_buffer *dst,
-                           uint64_t dst_offset,
-                           uint64_t size,
-                           uint32_t order,
-                           void *stream,
-                           const struct kvf_transfer_options *options,
-                           struct kvf_transfer **transfer,
-                           struct kvf_error **error);
-
-// Sets `size` bytes of a buffer of any tier to `value`.
-kvf_status kvf_buffer_memset(const struct kvf_context *context,
-                             const struct kvf_buffer *dst,
-                             uint64_t dst_offset,
-                             uint8_t value,
-                             uint64_t size,
-                             uint32_t order,
-                             void *stream,
-                             const struct kvf_transfer_options *options,
-                             struct kvf_transfer **transfer,
-                             struct kvf_error **error);
-
-// Queues a batch on `stream`. Its copies run in any order. Each pair from host arrays is checked as
-// kvf_bytes_copy checks it, and no destination may overlap another pair.
-kvf_status kvf_batch_copy(const struct kvf_context *context,
-                          const struct kvf_batch *batch,
-                          void *stream,
-                          const struct kvf_transfer_options *options,
-                          struct kvf_transfer **transfer,
-                          struct kvf_error **error);
-
-// Converts blocks from one form to another with one kernel on `stream`, and allocates no GPU or pinned
-// memory. The kernel reads the tables in stream order, so they must stay valid until the transfer
-// ends, and their entries are not checked. No destination may overlap another, or a source.
-kvf_status kvf_blocks_permute(const struct kvf_context *context,
-                              const struct kvf_permute *permute,
-                              void *stream,
-                              const struct kvf_transfer_options *options,
-                              struct kvf_transfer **transfer,
-                              struct kvf_error **error);
-
-// Rounds `size` up to a multiple of 16 bytes, the kernels' widest access, or reports overflow.
-kvf_status kvf_bytes_round_up(uint64_t size, uint64_t *rounded, struct kvf_error **error);
-
-// Allocates a zeroed cache in system or pinned memory that can be exported with no agent.
-kvf_status kvf_cache_allocate_shared(const struct kvf_context *context,
-                                     const struct kvf_layout *layout,
-                                     uint32_t tier,
-                                     struct kvf_cache **cache,
-                                     struct kvf_error **error);
 
 // Describes a cache for another process. `access` is a KVF_ACCESS_*. With a NULL `agent`, that
 // process is on this machine, and the cache lies in device memory or a shared pool. With an agent it
@@ -1251,96 +1377,6 @@ kvf_status kvf_event_wait_stream(const struct kvf_event *event,
                                  struct kvf_error **error);
 
 void kvf_event_free(struct kvf_event *event);
-
-// The library's version, such as "1.2.3".
-const char *kvf_library_version(void);
-
-// Bytes in one element of a KVF_DTYPE_*, or 0 for any other value.
-uint64_t kvf_dtype_size(uint32_t dtype);
-
-// Loads the CUDA driver and describes it. KVF_ERROR_NO_GPU says what is missing.
-kvf_status kvf_driver_describe(struct kvf_driver_info *info, struct kvf_error **error);
-
-// Describes one GPU, without making a context on it.
-kvf_status kvf_device_describe(int32_t device,
-                               struct kvf_device_info *info,
-                               struct kvf_error **error);
-
-// Checks the copies and starts them as one transfer. `order` is a KVF_ORDER_*.
-kvf_status kvf_transfer_submit(const struct kvf_context *context,
-                               const struct kvf_copy *copies,
-                               size_t count,
-                               uint32_t order,
-                               void *stream,
-                               const struct kvf_transfer_options *options,
-                               struct kvf_transfer **transfer,
-                               struct kvf_error **error);
-
-// Stores 0 while the transfer is in flight, and 1 once everything has arrived. If it has ended
-// otherwise, returns its error.
-kvf_status kvf_transfer_poll(const struct kvf_transfer *transfer,
-                             int *done,
-                             struct kvf_error **error);
-
-// Waits for the end, and fails if any position did not arrive. KVF_ERROR_TIMEOUT is not an end: the
-// memory is still in use.
-kvf_status kvf_transfer_wait(const struct kvf_transfer *transfer,
-                             uint64_t timeout_ns,
-                             struct kvf_error **error);
-
-// Holds later work on `stream` until everything has arrived, and returns the failures known by then.
-// The host waits, for `timeout_ns` at most, until the last GPU step is queued.
-kvf_status kvf_transfer_wait_stream(const struct kvf_transfer *transfer,
-                                    void *stream,
-                                    uint64_t timeout_ns,
-                                    struct kvf_error **error);
-
-// Gives a new non-blocking eventfd that becomes readable when the transfer ends. The caller closes it.
-kvf_status kvf_transfer_event_fd(const struct kvf_transfer *transfer,
-                                 int *fd,
-                                 struct kvf_error **error);
-
-// Drops the pieces that have not started. The rest run on, so wait before reusing the memory.
-kvf_status kvf_transfer_cancel(const struct kvf_transfer *transfer, struct kvf_error **error);
-
-// After the end, gives a status for each of the `count` destination ids of copy number `copy`: KVF_OK
-// if it arrived or was padding.
-kvf_status kvf_transfer_statuses(const struct kvf_transfer *transfer,
-                                 size_t copy,
-                                 kvf_status *statuses,
-                                 size_t count,
-                                 struct kvf_error **error);
-
-// After the end, gives the reason why one position did not arrive, or NULL if it did.
-kvf_status kvf_transfer_reason(const struct kvf_transfer *transfer,
-                               size_t copy,
-                               size_t position,
-                               struct kvf_error **reason,
-                               struct kvf_error **error);
-
-// Neither waits nor cancels, except that stages which are still held are cancelled.
-void kvf_transfer_free(struct kvf_transfer *transfer);
-
-// Lets a held stage go: at once with KVF_ORDER_NONE, or with KVF_ORDER_AFTER_STREAM after the work
-// now queued on `stream`.
-kvf_status kvf_stage_ready(const struct kvf_transfer *transfer,
-                           uint32_t stage,
-                           uint32_t order,
-                           void *stream,
-                           struct kvf_error **error);
-
-// As kvf_transfer_wait, for one stage.
-kvf_status kvf_stage_wait(const struct kvf_transfer *transfer,
-                          uint32_t stage,
-                          uint64_t timeout_ns,
-                          struct kvf_error **error);
-
-// As kvf_transfer_wait_stream, for one stage.
-kvf_status kvf_stage_wait_stream(const struct kvf_transfer *transfer,
-                                 uint32_t stage,
-                                 void *stream,
-                                 uint64_t timeout_ns,
-                                 struct kvf_error **error);
 
 #ifdef __cplusplus
 }  // extern "C"

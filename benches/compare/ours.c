@@ -14,7 +14,7 @@ const char *start(int32_t device, uint64_t pinned_bytes, void **pinned_memory) {
     kvf_buffer_info info = {.size = sizeof info};
     TRY(kvf_context_create(device, NULL, &context, &error));
     if (!pinned_bytes) return NULL;
-    TRY(kvf_buffer_allocate(context, KVF_TIER_PINNED, pinned_bytes, NULL, &pinned, &error));
+    TRY(kvf_buffer_allocate(context, pinned_bytes, KVF_TIER_PINNED, NULL, &pinned, &error));
     TRY(kvf_buffer_describe(pinned, &info, &error));
     *pinned_memory = info.pointer;
     return NULL;

@@ -97,6 +97,16 @@ TEST(a_copy_transposes) {
     FAILS(invalid_argument, "4", context.copy(src.cache.blocks({0}), dst.cache.blocks({4})));
 }
 
+TEST(a_scan_can_be_interrupted) {
+    const auto context = host_context();
+    const auto layout = OK(kf::Layout::parse("universal", kf::Dtype::u8, {1, 1, 1, 64, 1, 1 << 20}));
+    const auto cache = OK(context.allocate(layout, kf::Tier::system));
+    const auto tebibyte = cache.blocks(std::vector<int64_t>(16384));
+    const kf::ScanOptions stop{[] { return true; }};
+    FAILS(cancelled, "interrupted", context.checksum(tebibyte, {}, stop));
+    FAILS(cancelled, "interrupted", context.verify(tebibyte, kf::Pattern::constant(0), {}, stop));
+}
+
 TEST(ids_come_from_any_range) {
     const auto context = host_context();
     const int32_t narrow[] = {1, 2};

@@ -19,6 +19,8 @@ import (
 
 // AllocateOptions places new memory.
 type AllocateOptions struct {
+	_ growable
+
 	Alignment uint64  // A power of two. The default is a page on the host, and 256 bytes on the GPU.
 	NUMANode  *uint32 // The node that host memory must come from.
 }
@@ -35,6 +37,8 @@ func (o *AllocateOptions) raw(s *scope) *C.kvf_allocate_options {
 
 // BorrowOptions describes borrowed memory.
 type BorrowOptions struct {
+	_ growable
+
 	Tier     Tier // What the memory is claimed to be. The default takes it for what it is.
 	ReadOnly bool
 	// Register page-locks ordinary host memory while it is borrowed. It is only for a buffer.
@@ -75,6 +79,8 @@ func (o *BorrowOptions) borrow(unpin func(), call func(*C.kvf_borrow_options)) {
 
 // BufferInfo describes a buffer.
 type BufferInfo struct {
+	_ growable
+
 	Address  Address
 	Bytes    uint64
 	Tier     Tier
@@ -93,7 +99,7 @@ func newBuffer(made *C.kvf_buffer) *Buffer {
 func (c *Context) AllocateBuffer(bytes uint64, tier Tier, options *AllocateOptions) (*Buffer, error) {
 	return get(func(s *scope) *Buffer {
 		var made *C.kvf_buffer
-		s.check(C.kvf_buffer_allocate(c.raw(s), C.uint32_t(tier), C.uint64_t(bytes), options.raw(s), &made, &s.err))
+		s.check(C.kvf_buffer_allocate(c.raw(s), C.uint64_t(bytes), C.uint32_t(tier), options.raw(s), &made, &s.err))
 		return newBuffer(made)
 	})
 }
@@ -136,7 +142,10 @@ func (b *Buffer) describe(s *scope) *C.kvf_buffer_info {
 }
 
 func bufferInfoOf(raw *C.kvf_buffer_info) BufferInfo {
-	return BufferInfo{Address(raw.pointer), uint64(raw.bytes), Tier(raw.tier), int32(raw.device), raw.read_only != 0}
+	return BufferInfo{
+		Address: Address(raw.pointer), Bytes: uint64(raw.bytes), Tier: Tier(raw.tier),
+		Device: int32(raw.device), ReadOnly: raw.read_only != 0,
+	}
 }
 
 // Info describes the buffer.

@@ -7,6 +7,8 @@ import "unsafe"
 
 // CacheInfo describes a cache.
 type CacheInfo struct {
+	_ growable
+
 	Tier     Tier
 	Device   int32 // The GPU that holds device memory, or NoDevice.
 	ReadOnly bool
@@ -67,7 +69,10 @@ func (c *Cache) Info() (CacheInfo, error) {
 	return get(func(s *scope) CacheInfo {
 		raw := C.kvf_cache_info{size: C.sizeof_kvf_cache_info}
 		s.check(C.kvf_cache_describe(c.raw(s), &raw, &s.err))
-		return CacheInfo{Tier(raw.tier), int32(raw.device), raw.read_only != 0}
+		return CacheInfo{
+			Tier: Tier(raw.tier), Device: int32(raw.device),
+			ReadOnly: raw.read_only != 0,
+		}
 	})
 }
 

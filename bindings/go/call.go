@@ -98,7 +98,7 @@ func (s *scope) check(status C.kvf_status) {
 // require refuses what C cannot be told, and so could not refuse.
 func (s *scope) require(holds bool, format string, values ...any) {
 	if !holds {
-		panic(failure{&Error{ErrInvalidArgument, fmt.Sprintf(format, values...)}})
+		panic(failure{&Error{Status: ErrInvalidArgument, Message: fmt.Sprintf(format, values...)}})
 	}
 }
 

@@ -5,11 +5,12 @@ package kvferry
 import "C"
 
 import (
+	"context"
 	"runtime/cgo"
 	"unsafe"
 )
 
-// newUserData wraps a Go function for C to hold. It is a cell of C memory with a cgo.Handle in it.
+// newUserData wraps a Go function, or a context, for C to hold. It is a cell of C memory with a cgo.Handle in it.
 func newUserData(function any) unsafe.Pointer {
 	cell := C.malloc(C.sizeof_uintptr_t)
 	*(*cgo.Handle)(cell) = cgo.NewHandle(function)
@@ -43,6 +44,12 @@ func kvferryProgress(userData unsafe.Pointer, done, total C.uint64_t) (cancel C.
 		}
 	})
 	return cancel
+}
+
+//export kvferryInterrupt
+func kvferryInterrupt(userData unsafe.Pointer) (stop C.int) {
+	fatal(func() { stop = C.int(flag(functionOf[context.Context](userData).Err() != nil, 1)) })
+	return stop
 }
 
 // fatal runs a caller's callback so that its panic ends the program. Recovered further up, it would

@@ -19,6 +19,8 @@ const (
 
 // TensorInfo describes a stored or a loaded tensor.
 type TensorInfo struct {
+	_ growable
+
 	Name      string
 	Dtype     Dtype
 	DtypeName string // As safetensors spells it, such as "BF16".
@@ -76,7 +78,7 @@ func (c *Checkpoint) Close() error { return (*handle)(c).close() }
 
 // Len gives the number of tensors, or 0 once the checkpoint is closed.
 func (c *Checkpoint) Len() int {
-	count, _ := get(func(s *scope) int { return int(C.kvf_checkpoint_tensor_count(c.raw(s))) })
+	count, _ := get(func(s *scope) int { return int(C.kvf_checkpoint_count(c.raw(s))) })
 	return count
 }
 
@@ -84,7 +86,7 @@ func (c *Checkpoint) Len() int {
 func (c *Checkpoint) Tensor(index int) (TensorInfo, error) {
 	return get(func(s *scope) TensorInfo {
 		return describeTensor(s, func(info *C.kvf_tensor_info) C.kvf_status {
-			return C.kvf_checkpoint_tensor(c.raw(s), C.size_t(index), info, &s.err)
+			return C.kvf_checkpoint_describe(c.raw(s), C.size_t(index), info, &s.err)
 		})
 	})
 }

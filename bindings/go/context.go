@@ -41,6 +41,8 @@ const (
 
 // ContextOptions tunes a context. Zero means the default.
 type ContextOptions struct {
+	_ growable
+
 	StagingBytes    uint64 // The most host staging.
 	Threads         uint32 // Host threads for each route.
 	MaxThreadBlocks uint32 // Caps how much of the GPU a transfer takes.
@@ -62,7 +64,7 @@ func NewContext(device int32, options *ContextOptions) (*Context, error) {
 			staging_bytes:     C.uint64_t(options.StagingBytes),
 			threads:           C.uint32_t(options.Threads),
 			max_thread_blocks: C.uint32_t(options.MaxThreadBlocks),
-			log_level:         C.uint64_t(options.LogLevel),
+			log_level:         C.uint32_t(options.LogLevel),
 		}
 		if options.Log != nil {
 			raw.log, raw.log_release = C.kvf_log_callback(C.kvferryLog), C.kvf_release_callback(C.kvferryForget)
@@ -85,7 +87,9 @@ func (c *Context) Close() error { return (*handle)(c).close() }
 
 // Drain waits until no transfer of the context is in flight.
 func (c *Context) Drain(ctx context.Context) error {
-	return retry(ctx, func(s *scope) { s.check(C.kvf_context_drain(c.raw(s), 0, &s.err)) })
+	return await(ctx, func(s *scope, timeout C.uint64_t) {
+		s.check(C.kvf_context_drain(c.raw(s), timeout, &s.err))
+	})
 }
 
 // Counter reads a counter for one route, or with [RouteAny] over all.

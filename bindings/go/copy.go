@@ -20,6 +20,8 @@ import "slices"
 
 // Copy copies the tokens of Src to those of Dst, in order.
 type Copy struct {
+	_ growable
+
 	Src, Dst Side
 	Cast     bool      // Converts between the two dtypes.
 	Scales   []float32 // For a cast with FP8 on one side: one scale, or one for each (layer, kv) of that cache.
@@ -33,7 +35,7 @@ func (c Copy) raw(s *scope) C.kvf_copy {
 		src:         c.Src.raw(s),
 		dst:         c.Dst.raw(s),
 		scales:      (*C.float)(pinSlice(s, slices.Clone(c.Scales))),
-		scale_count: C.uint32_t(len(c.Scales)),
+		scale_count: C.size_t(len(c.Scales)),
 		flags:       flag(c.Cast, C.KVF_COPY_CAST),
 		stage:       C.uint32_t(c.Stage),
 		route:       C.uint32_t(c.Route),
@@ -55,6 +57,8 @@ func (c *Context) Copy(src, dst Side) (*Transfer, error) {
 
 // RouteInfo says which route a copy would take.
 type RouteInfo struct {
+	_ growable
+
 	Route    Route
 	RunBytes uint64 // The longest run that is contiguous on both sides.
 	Reason   string
@@ -65,6 +69,9 @@ func (c *Context) Explain(planned Copy, order Order) (RouteInfo, error) {
 	return get(func(s *scope) RouteInfo {
 		raw, info := planned.raw(s), C.kvf_route_info{size: C.sizeof_kvf_route_info}
 		s.check(C.go_copy_explain(c.raw(s), &raw, order.kind(), order.stream, &info, &s.err))
-		return RouteInfo{Route(info.route), uint64(info.run_bytes), C.GoString(&info.reason[0])}
+		return RouteInfo{
+			Route: Route(info.route), RunBytes: uint64(info.run_bytes),
+			Reason: C.GoString(&info.reason[0]),
+		}
 	})
 }

@@ -16,7 +16,10 @@ func TestLayouts(t *testing.T) {
 	shape := Geometry{7, 3, 2, 4, 5, 8}
 	layout := must(ParseLayout("layer / kv block token head dim", BF16, shape))
 	strides := []Stride{{AxisLayer, 3, 0}, {AxisKV, 2, 2240}, {AxisBlock, 7, 320}, {AxisToken, 4, 80}, {AxisHead, 5, 16}, {AxisDim, 8, 2}}
-	equal(t, must(layout.Info()), LayoutInfo{BF16, shape, 3, 4480, 1920, strides, 1})
+	equal(t, must(layout.Info()), LayoutInfo{
+		Dtype: BF16, Geometry: shape, BufferCount: 3, BufferBytes: 4480,
+		BlockBytes: 1920, Strides: strides, BufferAxes: 1,
+	})
 	buffer, offset, err := layout.Locate(3, 2, 1)
 	equal(t, []any{buffer, offset, err}, []any{uint64(2), uint64(3200), nil})
 	equal(t, must(NewLayout(strides, 1, BF16)).String(), layout.String())
@@ -40,16 +43,19 @@ func TestBadHandlesAndAddressesAreRefused(t *testing.T) {
 	fails(t, (*Transfer)(nil).Wait(ctx), ErrInvalidArgument, "transfer")
 	fails(t, errorOf(new(Context).Counter(CounterBytes, RouteAny)), ErrClosed, "")
 	fails(t, errorOf(ferry.BorrowBytes(nil, nil)), ErrInvalidArgument, "")
-	fails(t, errorOf(ferry.Checksum(host.BlocksIn(DeviceTable[int32](8, -1)), now)), ErrInvalidArgument, "-1")
+	fails(t, errorOf(ferry.Checksum(ctx, host.BlocksIn(DeviceTable[int32](8, -1)), now)), ErrInvalidArgument, "-1")
 	check(errors.Join(host.Close(), host.Close(), (*Cache)(nil).Close()))
-	fails(t, errorOf(ferry.Checksum(host.Blocks(0), now)), ErrClosed, "")
+	fails(t, errorOf(ferry.Checksum(ctx, host.Blocks(0), now)), ErrClosed, "")
 }
 
 func TestBuffersAndCaches(t *testing.T) {
 	ferry := hostContext(t)
 	buffer := closeLater(t, must(ferry.AllocateBuffer(4*blockBytes+64, TierSystem, &AllocateOptions{Alignment: 1 << 20})))
 	info := must(buffer.Info())
-	equal(t, info, BufferInfo{info.Address >> 20 << 20, 4*blockBytes + 64, TierSystem, NoDevice, false})
+	equal(t, info, BufferInfo{
+		Address: info.Address >> 20 << 20, Bytes: 4*blockBytes + 64, Tier: TierSystem,
+		Device: NoDevice, ReadOnly: false,
+	})
 	absent := uint32(1000)
 	equal(t, errorOf(ferry.AllocateBuffer(16, TierSystem, &AllocateOptions{NUMANode: &absent})) != nil, true)
 
@@ -62,9 +68,9 @@ func TestBuffersAndCaches(t *testing.T) {
 	equal(t, must(buffer.Bytes())[63:65], []byte{0, 9})
 
 	borrowed := closeLater(t, must(ferry.Borrow(layout, []Address{info.Address + 64}, 4*blockBytes, &BorrowOptions{ReadOnly: true})))
-	equal(t, must(borrowed.Info()), CacheInfo{TierSystem, NoDevice, true})
-	check(ferry.Verify(borrowed.Blocks(0), Constant(9), now))
-	fails(t, ferry.Verify(borrowed.Blocks(0), Sequence(), now), ErrCorrupt, "")
+	equal(t, must(borrowed.Info()), CacheInfo{Tier: TierSystem, Device: NoDevice, ReadOnly: true})
+	check(ferry.Verify(ctx, borrowed.Blocks(0), Constant(9), now))
+	fails(t, ferry.Verify(ctx, borrowed.Blocks(0), Sequence(), now), ErrCorrupt, "")
 }
 
 func TestACopyTransposes(t *testing.T) {
@@ -79,7 +85,7 @@ func TestACopyTransposes(t *testing.T) {
 		equal(t, element(dst.block(1), at), 1+3*256+region*64+token*16+head*8+dim)
 	}
 	equal(t, must(ferry.Counter(CounterBytes, RouteCPU)), blockBytes)
-	equal(t, must(ferry.Checksum(copied.Src, now)), must(ferry.Checksum(copied.Dst, now)))
+	equal(t, must(ferry.Checksum(ctx, copied.Src, now)), must(ferry.Checksum(ctx, copied.Dst, now)))
 	run(ferry.Copy(src.Blocks(), dst.Blocks()))
 }
 

@@ -49,6 +49,8 @@ func (s Status) Error() string { return nameOf(statusNames, s) }
 
 // Error is a failure. Its message names the argument, its value and the remedy.
 type Error struct {
+	_ growable
+
 	Status  Status
 	Message string
 }
@@ -61,7 +63,10 @@ func (e *Error) Unwrap() error { return e.Status }
 // adoptError copies a C error, and frees it.
 func adoptError(raw *C.kvf_error) *Error {
 	defer C.kvf_error_free(raw)
-	return &Error{Status(C.kvf_error_status(raw)), C.GoString(C.kvf_error_message(raw))}
+	return &Error{
+		Status:  Status(C.kvf_error_status(raw)),
+		Message: C.GoString(C.kvf_error_message(raw)),
+	}
 }
 
 func nameOf[T ~int32 | ~uint32](names map[T]string, value T) string {

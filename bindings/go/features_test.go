@@ -32,8 +32,8 @@ func TestABlockFileSurvivesReopening(t *testing.T) {
 
 	equal(t, errorOf(OpenFile(path, &OpenOptions{Identity: "another"})) != nil, true)
 	file = closeLater(t, must(OpenFile(path, &OpenOptions{Identity: "model", ReadOnly: true})))
-	equal(t, must(file.FileInfo()), FileInfo{"model", 1, 2})
-	equal(t, must(file.Info()), CacheInfo{TierFile, NoDevice, true})
+	equal(t, must(file.FileInfo()), FileInfo{Identity: "model", PartLayers: 1, PartHeads: 2})
+	equal(t, must(file.Info()), CacheInfo{Tier: TierFile, Device: NoDevice, ReadOnly: true})
 	equal(t, must(file.List(1, 3)), []BlockEntry{{BlockComplete, false, 0}, {BlockComplete, true, 7}, {BlockEmpty, false, 0}})
 	run(ferry.Copy(file.Blocks(2).Tags(7), dst.Blocks(1)))
 	equal(t, dst.block(1), src.block(0))
@@ -68,14 +68,17 @@ func smallCheckpoint(t *testing.T) *Checkpoint {
 func TestACheckpointIsDescribedAndLoaded(t *testing.T) {
 	ferry, checkpoint := hostContext(t), smallCheckpoint(t)
 	equal(t, checkpoint.Len(), 2)
-	equal(t, must(checkpoint.Tensor(0)), TensorInfo{"w", F32, "F32", []uint64{2, 3}, 24, 0, nil, TierFile, NoDevice})
+	equal(t, must(checkpoint.Tensor(0)), TensorInfo{
+		Name: "w", Dtype: F32, DtypeName: "F32", Shape: []uint64{2, 3}, Bytes: 24,
+		Address: 0, Strides: nil, Tier: TierFile, Device: NoDevice,
+	})
 	equal(t, must(checkpoint.Tensor(must(checkpoint.Find("n\x00")))).Name, "n\x00")
 	equal(t, must(checkpoint.Metadata()), map[string]string{"k": "v"})
 	fails(t, errorOf(checkpoint.Find("")), ErrNotFound, "")
 
 	upload, column := closeLater(t, must(ferry.NewUpload(checkpoint))), make([]byte, 20)
 	mine := closeLater(t, must(ferry.BorrowBytes(column, nil)))
-	check(upload.EnqueueAll(Cast{BF16, true}))
+	check(upload.EnqueueAll(Cast{Dtype: BF16, FloatsOnly: true}))
 	check(upload.Enqueue(Entry{Name: "w", ResultName: "column", Ranges: []Range{{0, 2}, {1, 1}}, Into: mine.At(4), Strides: []uint64{8, 4}}))
 	finished := false
 	tensors := must(upload.Finish(ctx, now, &UploadOptions{Progress: func(done, total uint64) { finished = done == total }}))
@@ -84,7 +87,10 @@ func TestACheckpointIsDescribedAndLoaded(t *testing.T) {
 
 	loaded, place := must(tensors.Tensor(0)), must(tensors.Place(0))
 	defer place.Buffer.Close()
-	equal(t, loaded, TensorInfo{"w", BF16, "BF16", []uint64{2, 3}, 12, loaded.Address, []uint64{6, 2}, TierSystem, NoDevice})
+	equal(t, loaded, TensorInfo{
+		Name: "w", Dtype: BF16, DtypeName: "BF16", Shape: []uint64{2, 3}, Bytes: 12,
+		Address: loaded.Address, Strides: []uint64{6, 2}, Tier: TierSystem, Device: NoDevice,
+	})
 	// A DLManagedTensor starts with its address. A test has no cgo to run the deleter with.
 	equal(t, *(*Address)(must(tensors.ExportDLPack(0, true))), loaded.Address)
 	check(tensors.Close())
@@ -139,7 +145,7 @@ func TestAgentsCopyAndNotify(t *testing.T) {
 
 	transfer := must(ferry.Copy(src.Blocks(1), remote.Blocks(2)))
 	check(remote.Notify([]byte("do\x00ne"), transfer))
-	equal(t, must(owner.Receive(ctx)), Notification{[]byte("do\x00ne"), true})
+	equal(t, must(owner.Receive(ctx)), Notification{Message: []byte("do\x00ne"), Arrived: true})
 	equal(t, dst.block(2), src.block(1))
 	run(transfer, nil)
 	fails(t, remote.Notify(nil, transfer), ErrClosed, "")

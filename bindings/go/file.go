@@ -19,6 +19,8 @@ type File struct{ *Cache }
 
 // CreateOptions describes a new block file.
 type CreateOptions struct {
+	_ growable
+
 	Identity string // What the blocks are good for, such as a model and its revision.
 	// A part is the least that can be written. By default it has all layers and all heads.
 	PartLayers, PartHeads uint64
@@ -45,6 +47,8 @@ func CreateFile(path string, layout *Layout, options *CreateOptions) (*File, err
 
 // OpenOptions says how to open a block file.
 type OpenOptions struct {
+	_ growable
+
 	Identity string // Refuses a file that was created under another identity. Empty accepts any.
 	ReadOnly bool
 	Buffered bool
@@ -71,13 +75,15 @@ func WrapFile(file *os.File, offset uint64, layout *Layout) (*File, error) {
 	defer runtime.KeepAlive(file)
 	return get(func(s *scope) *File {
 		var made *C.kvf_cache
-		s.check(C.kvf_file_from_descriptor(C.int32_t(file.Fd()), C.uint64_t(offset), layout.raw(s), &made, &s.err))
+		s.check(C.kvf_file_from_descriptor(C.int(file.Fd()), C.uint64_t(offset), layout.raw(s), &made, &s.err))
 		return &File{newCache(made)}
 	})
 }
 
 // FileInfo describes a block file.
 type FileInfo struct {
+	_ growable
+
 	Identity              string
 	PartLayers, PartHeads uint64
 }
@@ -87,7 +93,10 @@ func (f *File) FileInfo() (FileInfo, error) {
 	return get(func(s *scope) FileInfo {
 		raw := C.kvf_file_info{size: C.sizeof_kvf_file_info}
 		s.check(C.kvf_file_describe(f.raw(s), &raw, &s.err))
-		return FileInfo{C.GoString(raw.identity), uint64(raw.part_layers), uint64(raw.part_heads)}
+		return FileInfo{
+			Identity: C.GoString(raw.identity), PartLayers: uint64(raw.part_layers),
+			PartHeads: uint64(raw.part_heads),
+		}
 	})
 }
 
@@ -134,7 +143,7 @@ func (f *File) Flush() error {
 // Shutdown refuses new transfers, waits for those in flight, flushes, and lets another handle write. If
 // ctx ends first, the handle stays open: call Shutdown again, or f.Cache.Close to give up the flush.
 func (f *File) Shutdown(ctx context.Context) error {
-	err := retrySlow(ctx, func() error {
+	err := retry(ctx, func() error {
 		return do(func(s *scope) { s.check(C.kvf_file_close(f.raw(s), 0, &s.err)) })
 	})
 	if errors.Is(err, ErrClosed) {

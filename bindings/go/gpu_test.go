@@ -73,7 +73,10 @@ func TestBatchesAndPermutes(t *testing.T) {
 
 	one := geometry
 	one.Blocks = 1
-	run(ferry.Permute(Permute{table + 16, table + 24, FormNHDOperational, FormUniversal, U16, one}, LegacyStream, nil))
+	run(ferry.Permute(Permute{
+		Src: table + 16, Dst: table + 24, SrcForm: FormNHDOperational,
+		DstForm: FormUniversal, Dtype: U16, Geometry: one,
+	}, LegacyStream, nil))
 	for at := range blockBytes / 2 {
 		equal(t, element(values, at), 1+at/8%16*16+at/128*8+at%8)
 	}

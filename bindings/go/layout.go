@@ -43,13 +43,15 @@ type Stride struct {
 
 // LayoutInfo describes a layout.
 type LayoutInfo struct {
+	_ growable
+
 	Dtype       Dtype
 	Geometry    Geometry
 	BufferCount uint64   // How many buffers a cache of this layout has.
 	BufferBytes uint64   // The least size of each.
 	BlockBytes  uint64   // The payload of one block, without padding.
 	Strides     []Stride // Outermost first.
-	BufferAxes  int      // How many of the first strides choose a buffer.
+	BufferAxes  uint32   // How many of the first strides choose a buffer.
 }
 
 // Layout is a dtype and a list of axes with extents and strides. It holds no memory, so it may be left
@@ -74,13 +76,13 @@ func ParseLayout(axes string, dtype Dtype, geometry Geometry) (*Layout, error) {
 
 // NewLayout makes a layout from its axes, outermost first. The first bufferAxes choose among separate
 // buffers.
-func NewLayout(strides []Stride, bufferAxes int, dtype Dtype) (*Layout, error) {
+func NewLayout(strides []Stride, bufferAxes uint32, dtype Dtype) (*Layout, error) {
 	return get(func(s *scope) *Layout {
 		raw := convertEach(strides, func(stride Stride) C.kvf_stride {
-			return C.kvf_stride{axis: C.uint32_t(stride.Axis), extent: C.uint64_t(stride.Extent), bytes: C.uint64_t(stride.Bytes)}
+			return C.kvf_stride{axis: C.uint64_t(stride.Axis), extent: C.uint64_t(stride.Extent), bytes: C.uint64_t(stride.Bytes)}
 		})
 		var made *C.kvf_layout
-		s.check(C.kvf_layout_create(pinSlice(s, raw), C.size_t(len(raw)), C.size_t(bufferAxes), C.uint32_t(dtype), &made, &s.err))
+		s.check(C.kvf_layout_create(pinSlice(s, raw), C.size_t(len(raw)), C.uint32_t(bufferAxes), C.uint32_t(dtype), &made, &s.err))
 		return newLayout(made)
 	})
 }
@@ -104,7 +106,7 @@ func (l *Layout) Info() (LayoutInfo, error) {
 			Strides: convertEach(raw.strides[:raw.stride_count], func(stride C.kvf_stride) Stride {
 				return Stride{Axis(stride.axis), uint64(stride.extent), uint64(stride.bytes)}
 			}),
-			BufferAxes: int(raw.buffer_axes),
+			BufferAxes: uint32(raw.buffer_axes),
 		}
 	})
 }

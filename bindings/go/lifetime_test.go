@@ -133,6 +133,44 @@ func TestWaitersHoldNoThreadsAndLeaveNoDescriptors(t *testing.T) {
 	collectUntil(t, "the descriptors are closed", func() bool { return descriptors() <= descriptorsBefore+2 })
 }
 
+func TestStageWaitersTakeFewThreads(t *testing.T) {
+	const waiters = 500
+	ferry := hostContext(t)
+	host := newHostCache(t, ferry, nhd, true)
+	transfer := closeLater(t, held(ferry, host.Blocks(0), host.Blocks(1)))
+	threads, results := pprof.Lookup("threadcreate"), make(chan error)
+	before := threads.Count()
+	for range waiters {
+		go func() { results <- transfer.WaitStage(ctx, 0) }()
+	}
+	stacks := make([]byte, 16<<20)
+	collectUntil(t, "every waiter waits, and some sleep in the library", func() bool {
+		all := string(stacks[:runtime.Stack(stacks, true)])
+		return strings.Count(all, ").WaitStage(") == waiters && strings.Count(all, "_Cfunc_kvf_stage_wait(") > 4
+	})
+	if grown := threads.Count() - before; grown > runtime.GOMAXPROCS(0)+waiters/5 {
+		t.Errorf("%d waiters took %d threads", waiters, grown)
+	}
+	check(transfer.Ready(0, now))
+	for range waiters {
+		check(<-results)
+	}
+	equal(t, host.block(1), host.block(0))
+}
+
+func TestAContextStopsAScan(t *testing.T) {
+	ferry := hostContext(t)
+	layout := must(ParseLayout(nhd, U8, Geometry{Blocks: 1, Layers: 1, KV: 1, Tokens: 64, Heads: 1, Dim: 1 << 20}))
+	tebibyte := closeLater(t, must(ferry.Allocate(layout, TierSystem, nil))).Blocks(make([]int64, 16384)...)
+	brief, cancel := context.WithTimeout(ctx, 5*time.Millisecond)
+	defer cancel()
+	for _, err := range []error{errorOf(ferry.Checksum(brief, tebibyte, now)), ferry.Verify(brief, tebibyte, Constant(0), now)} {
+		fails(t, err, context.DeadlineExceeded, "")
+		fails(t, err, ErrCancelled, "")
+	}
+	check(ferry.Drain(brief))
+}
+
 func TestClosingEndsAHeldTransferAndItsWaits(t *testing.T) {
 	ferry := hostContext(t)
 	host := newHostCache(t, ferry, nhd, false)
@@ -154,14 +192,14 @@ func TestCloseMayRaceWithUse(t *testing.T) {
 	for range 50 {
 		ferry := hostContext(t)
 		host := newHostCache(t, ferry, nhd, true)
-		want := must(ferry.Checksum(host.Blocks(0, 1), now))
+		want := must(ferry.Checksum(ctx, host.Blocks(0, 1), now))
 		var users sync.WaitGroup
 		for range 4 {
 			users.Add(1)
 			go func() {
 				defer users.Done()
 				for {
-					got, err := ferry.Checksum(host.Blocks(0, 1), now)
+					got, err := ferry.Checksum(ctx, host.Blocks(0, 1), now)
 					if errors.Is(err, ErrClosed) {
 						return
 					} else if err != nil || got[1] != want[1] {

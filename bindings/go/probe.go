@@ -3,6 +3,8 @@ package kvferry
 /*
 #include <kvferry.h>
 
+int kvferryInterrupt(void *);
+
 static kvf_status go_blocks_fill(kvf_context *context, kvf_side *blocks, uint32_t pattern, uint64_t value,
                                  uint32_t order, uintptr_t stream, kvf_transfer_options *options,
                                  kvf_transfer **transfer, kvf_error **error) {
@@ -10,16 +12,18 @@ static kvf_status go_blocks_fill(kvf_context *context, kvf_side *blocks, uint32_
 }
 
 static kvf_status go_blocks_verify(kvf_context *context, kvf_side *blocks, uint32_t pattern, uint64_t value,
-                                   uint32_t order, uintptr_t stream, kvf_error **error) {
-	return kvf_blocks_verify(context, blocks, pattern, value, order, (void *)stream, error);
+                                   uint32_t order, uintptr_t stream, kvf_scan_options *options, kvf_error **error) {
+	return kvf_blocks_verify(context, blocks, pattern, value, order, (void *)stream, options, error);
 }
 
 static kvf_status go_blocks_checksum(kvf_context *context, kvf_side *blocks, uint32_t order, uintptr_t stream,
-                                     uint64_t *checksums, kvf_error **error) {
-	return kvf_blocks_checksum(context, blocks, order, (void *)stream, checksums, error);
+                                     kvf_scan_options *options, uint64_t *checksums, kvf_error **error) {
+	return kvf_blocks_checksum(context, blocks, order, (void *)stream, options, checksums, error);
 }
 */
 import "C"
+
+import "context"
 
 // Pattern is what a fill writes, and a verify expects.
 type Pattern struct {
@@ -43,20 +47,37 @@ func (c *Context) Fill(blocks Side, pattern Pattern, order Order, options *Trans
 	})
 }
 
+// scan makes a call that reads blocks, and stops it if ctx ends.
+func scan(ctx context.Context, call func(*scope, *C.kvf_scan_options) C.kvf_status) error {
+	return stoppedBy(ctx, do(func(s *scope) {
+		options := C.kvf_scan_options{size: C.sizeof_kvf_scan_options}
+		if ctx.Done() != nil {
+			options.interrupt = C.kvf_interrupt_callback(C.kvferryInterrupt)
+			options.interrupt_user_data = newUserData(ctx)
+			defer kvferryForget(options.interrupt_user_data)
+		}
+		s.check(call(s, &options))
+	}))
+}
+
 // Verify checks blocks against a pattern, and blocks until it knows. [ErrCorrupt] names the first wrong
-// coordinate.
-func (c *Context) Verify(blocks Side, pattern Pattern, order Order) error {
-	return do(func(s *scope) {
-		s.check(C.go_blocks_verify(c.raw(s), blocks.raw(s), pattern.kind, pattern.value, order.kind(), order.stream, &s.err))
+// coordinate. If ctx ends first, the check stops, and the error matches both ctx.Err() and [ErrCancelled].
+func (c *Context) Verify(ctx context.Context, blocks Side, pattern Pattern, order Order) error {
+	return scan(ctx, func(s *scope, options *C.kvf_scan_options) C.kvf_status {
+		return C.go_blocks_verify(c.raw(s), blocks.raw(s), pattern.kind, pattern.value, order.kind(), order.stream, options, &s.err)
 	})
 }
 
-// Checksum gives one checksum for each id, and blocks until it has them. The value is the same in every
-// layout, tier and block id.
-func (c *Context) Checksum(blocks Side, order Order) ([]uint64, error) {
-	return get(func(s *scope) []uint64 {
-		sums := output[uint64](s, blocks.ids.count)
-		s.check(C.go_blocks_checksum(c.raw(s), blocks.raw(s), order.kind(), order.stream, (*C.uint64_t)(pinSlice(s, sums)), &s.err))
-		return sums
+// Checksum gives one checksum for each id, and blocks until it has them, or stops as [Context.Verify] does.
+// The value is the same in every layout, tier and block id.
+func (c *Context) Checksum(ctx context.Context, blocks Side, order Order) ([]uint64, error) {
+	var sums []uint64
+	err := scan(ctx, func(s *scope, options *C.kvf_scan_options) C.kvf_status {
+		sums = output[uint64](s, blocks.ids.count)
+		return C.go_blocks_checksum(c.raw(s), blocks.raw(s), order.kind(), order.stream, options, (*C.uint64_t)(pinSlice(s, sums)), &s.err)
 	})
+	if err != nil {
+		return nil, err
+	}
+	return sums, nil
 }

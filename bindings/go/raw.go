@@ -27,11 +27,11 @@ static kvf_status go_buffer_memset(kvf_context *context, kvf_buffer *dst, uint64
 }
 
 static kvf_status go_batch_copy(kvf_context *context, kvf_batch *batch, uintptr_t stream, GO_START) {
-	return kvf_batch_copy(context, batch, (void *)stream, options, transfer, error);
+	return kvf_batch_copy(context, batch, KVF_ORDER_ON_STREAM, (void *)stream, options, transfer, error);
 }
 
 static kvf_status go_blocks_permute(kvf_context *context, kvf_permute *permute, uintptr_t stream, GO_START) {
-	return kvf_blocks_permute(context, permute, (void *)stream, options, transfer, error);
+	return kvf_blocks_permute(context, permute, KVF_ORDER_ON_STREAM, (void *)stream, options, transfer, error);
 }
 */
 import "C"
@@ -94,12 +94,16 @@ const (
 // BatchTables is a batch's arrays in device or pinned memory. They are read in stream order, so they must
 // stay valid until the transfer ends.
 type BatchTables struct {
+	_ growable
+
 	Src, Dst, Sizes Address
 	Count           uint64
 }
 
 // Batch is many copies, each from Src[i] to Dst[i].
 type Batch struct {
+	_ growable
+
 	Src, Dst []Address
 	Sizes    []uint64     // The size of each pair, or else PairSize gives that of all.
 	Tables   *BatchTables // Stands in for the three slices.
@@ -120,12 +124,12 @@ func (b Batch) raw(s *scope) *C.kvf_batch {
 		setAddress(&raw.src, b.Tables.Src)
 		setAddress(&raw.dst, b.Tables.Dst)
 		setAddress(&raw.sizes, b.Tables.Sizes)
-		raw.count, raw.flags = C.uint64_t(b.Tables.Count), C.KVF_BATCH_ON_DEVICE
+		raw.count, raw.flags = C.size_t(b.Tables.Count), C.KVF_BATCH_ON_DEVICE
 		return raw
 	}
 	s.require(len(b.Dst) == len(b.Src) && (len(b.Sizes) == 0 || len(b.Sizes) == len(b.Src)),
 		"the batch has %d sources, %d destinations and %d sizes; give as many of each", len(b.Src), len(b.Dst), len(b.Sizes))
-	raw.src, raw.dst, raw.count = pinAddresses(s, b.Src), pinAddresses(s, b.Dst), C.uint64_t(len(b.Src))
+	raw.src, raw.dst, raw.count = pinAddresses(s, b.Src), pinAddresses(s, b.Dst), C.size_t(len(b.Src))
 	raw.sizes = (*C.uint64_t)(pinSlice(s, slices.Clone(b.Sizes)))
 	return raw
 }
@@ -150,6 +154,8 @@ const (
 
 // Permute is two tables of pointers to blocks, all in device or pinned memory.
 type Permute struct {
+	_ growable
+
 	Src, Dst         Address
 	SrcForm, DstForm Form
 	Dtype            Dtype

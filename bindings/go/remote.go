@@ -24,8 +24,9 @@ const (
 // AllocateShared allocates a zeroed cache in system or pinned memory that can be exported with no agent.
 func (c *Context) AllocateShared(layout *Layout, tier Tier) (*Cache, error) {
 	return get(func(s *scope) *Cache {
+		options := C.kvf_allocate_options{size: C.sizeof_kvf_allocate_options, flags: C.KVF_ALLOCATE_SHARED}
 		var made *C.kvf_cache
-		s.check(C.kvf_cache_allocate_shared(c.raw(s), layout.raw(s), C.uint32_t(tier), &made, &s.err))
+		s.check(C.kvf_cache_allocate(c.raw(s), layout.raw(s), C.uint32_t(tier), &options, &made, &s.err))
 		return newCache(made)
 	})
 }
@@ -82,6 +83,8 @@ func (c *Cache) Notify(message []byte, after *Transfer) error {
 
 // AgentOptions tunes an agent.
 type AgentOptions struct {
+	_ growable
+
 	// How long a peer may leave an import, or one piece of a transfer, unanswered. The default is 30 s,
 	// and a negative one is for ever.
 	Timeout time.Duration
@@ -110,6 +113,8 @@ func (a *Agent) Close() error { return (*handle)(a).close() }
 
 // Notification is a peer's message.
 type Notification struct {
+	_ growable
+
 	Message []byte
 	Arrived bool // Whether every position of the sender's transfer arrived.
 }
@@ -117,9 +122,12 @@ type Notification struct {
 // Receive takes the oldest notification, waiting for one.
 func (a *Agent) Receive(ctx context.Context) (received Notification, err error) {
 	raw := &C.kvf_notification{size: C.sizeof_kvf_notification}
-	err = retry(ctx, func(s *scope) {
-		s.check(C.kvf_agent_receive(a.raw(s), 0, raw, &s.err))
-		received = Notification{C.GoBytes(unsafe.Pointer(&raw.message), C.int(raw.count)), raw.arrived != 0}
+	err = await(ctx, func(s *scope, timeout C.uint64_t) {
+		s.check(C.kvf_agent_receive(a.raw(s), timeout, raw, &s.err))
+		received = Notification{
+			Message: C.GoBytes(unsafe.Pointer(&raw.message), C.int(raw.count)),
+			Arrived: raw.arrived != 0,
+		}
 	})
 	return received, err
 }

@@ -8,6 +8,8 @@ func Version() string { return C.GoString(C.kvf_library_version()) }
 
 // DriverInfo describes the CUDA driver.
 type DriverInfo struct {
+	_ growable
+
 	Version   int // The newest CUDA that it supports, as 1000*major + 10*minor.
 	Devices   int
 	BatchCopy bool // Whether it has cuMemcpyBatchAsync.
@@ -18,12 +20,17 @@ func Driver() (DriverInfo, error) {
 	return get(func(s *scope) DriverInfo {
 		raw := C.kvf_driver_info{size: C.sizeof_kvf_driver_info}
 		s.check(C.kvf_driver_describe(&raw, &s.err))
-		return DriverInfo{int(raw.version), int(raw.devices), raw.batch_copy != 0}
+		return DriverInfo{
+			Version: int(raw.version), Devices: int(raw.devices),
+			BatchCopy: raw.batch_copy != 0,
+		}
 	})
 }
 
 // DeviceInfo describes one GPU.
 type DeviceInfo struct {
+	_ growable
+
 	Name              string
 	MemoryBytes       uint64
 	Multiprocessors   int
@@ -36,6 +43,9 @@ func Device(device int32) (DeviceInfo, error) {
 		raw := C.kvf_device_info{size: C.sizeof_kvf_device_info}
 		s.check(C.kvf_device_describe(C.int32_t(device), &raw, &s.err))
 		name := C.GoString(&raw.name[0])
-		return DeviceInfo{name, uint64(raw.memory_bytes), int(raw.multiprocessors), int(raw.compute_capability)}
+		return DeviceInfo{
+			Name: name, MemoryBytes: uint64(raw.memory_bytes),
+			Multiprocessors: int(raw.multiprocessors), ComputeCapability: int(raw.compute_capability),
+		}
 	})
 }

@@ -3,12 +3,12 @@ package kvferry
 /*
 #include <kvferry.h>
 
-static kvf_status go_transfer_wait_stream(kvf_transfer *transfer, uintptr_t stream, kvf_error **error) {
-	return kvf_transfer_wait_stream(transfer, (void *)stream, 0, error);
+static kvf_status go_transfer_wait_stream(kvf_transfer *transfer, uintptr_t stream, uint64_t timeout, kvf_error **error) {
+	return kvf_transfer_wait_stream(transfer, (void *)stream, timeout, error);
 }
 
-static kvf_status go_stage_wait_stream(kvf_transfer *transfer, uint32_t stage, uintptr_t stream, kvf_error **error) {
-	return kvf_stage_wait_stream(transfer, stage, (void *)stream, 0, error);
+static kvf_status go_stage_wait_stream(kvf_transfer *transfer, uint32_t stage, uintptr_t stream, uint64_t timeout, kvf_error **error) {
+	return kvf_stage_wait_stream(transfer, stage, (void *)stream, timeout, error);
 }
 
 static kvf_status go_stage_ready(kvf_transfer *transfer, uint32_t stage, uint32_t order, uintptr_t stream,
@@ -28,6 +28,8 @@ import (
 
 // TransferOptions tunes a transfer.
 type TransferOptions struct {
+	_ growable
+
 	Priority    int32  // On the context's streams, a higher priority overtakes a lower. Above 0 is urgent.
 	Held        bool   // Holds each stage until Transfer.Ready lets it go.
 	Nonblocking bool   // Fails with ErrBusy where the submit would have to wait.
@@ -113,31 +115,37 @@ func (t *Transfer) Wait(ctx context.Context) error {
 	if done, err := inTurn(t.Poll); done || err != nil {
 		return err
 	}
-	// Without a descriptor to spare, the retries below do all of the waiting.
+	// Without a descriptor to spare, the wait below does all of the waiting.
 	if ended, err := inTurn(t.Done); err == nil {
 		select {
 		case <-ended:
 		case <-ctx.Done():
 		}
 	}
-	return retry(ctx, func(s *scope) { s.check(C.kvf_transfer_wait(t.raw(s), 0, &s.err)) })
+	return await(ctx, func(s *scope, timeout C.uint64_t) {
+		s.check(C.kvf_transfer_wait(t.raw(s), timeout, &s.err))
+	})
 }
 
 // WaitStream holds later work on stream until everything has arrived. The goroutine waits only until the
 // last GPU step is queued.
 func (t *Transfer) WaitStream(ctx context.Context, stream Stream) error {
-	return retry(ctx, func(s *scope) { s.check(C.go_transfer_wait_stream(t.raw(s), C.uintptr_t(stream), &s.err)) })
+	return await(ctx, func(s *scope, timeout C.uint64_t) {
+		s.check(C.go_transfer_wait_stream(t.raw(s), C.uintptr_t(stream), timeout, &s.err))
+	})
 }
 
 // WaitStage is Wait for one stage.
 func (t *Transfer) WaitStage(ctx context.Context, stage uint32) error {
-	return retry(ctx, func(s *scope) { s.check(C.kvf_stage_wait(t.raw(s), C.uint32_t(stage), 0, &s.err)) })
+	return await(ctx, func(s *scope, timeout C.uint64_t) {
+		s.check(C.kvf_stage_wait(t.raw(s), C.uint32_t(stage), timeout, &s.err))
+	})
 }
 
 // WaitStageStream is WaitStream for one stage.
 func (t *Transfer) WaitStageStream(ctx context.Context, stage uint32, stream Stream) error {
-	return retry(ctx, func(s *scope) {
-		s.check(C.go_stage_wait_stream(t.raw(s), C.uint32_t(stage), C.uintptr_t(stream), &s.err))
+	return await(ctx, func(s *scope, timeout C.uint64_t) {
+		s.check(C.go_stage_wait_stream(t.raw(s), C.uint32_t(stage), C.uintptr_t(stream), timeout, &s.err))
 	})
 }
 

@@ -8,6 +8,9 @@ package kvferry
 */
 import "C"
 
+// A struct with a field of this type can gain more: its literals need keys, and == refuses it.
+type growable [0]func()
+
 // Dtype is the type of an element.
 type Dtype uint32
 
@@ -88,6 +91,7 @@ const NoDevice = C.KVF_NO_DEVICE
 // The library's limits.
 const (
 	MaxExtent  = C.KVF_MAX_EXTENT
+	MaxStrides = C.KVF_MAX_STRIDES
 	MaxBuffers = C.KVF_MAX_BUFFERS
 	MaxBytes   = C.KVF_MAX_BYTES
 	MaxIDs     = C.KVF_MAX_IDS

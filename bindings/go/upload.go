@@ -14,8 +14,6 @@ import "C"
 
 import (
 	"context"
-	"errors"
-	"fmt"
 	"slices"
 	"unsafe"
 )
@@ -39,6 +37,8 @@ func (u *Upload) Close() error { return (*handle)(u).close() }
 
 // Cast is the dtype to load tensors as. The zero Cast loads them as they are stored.
 type Cast struct {
+	_ growable
+
 	Dtype      Dtype
 	FloatsOnly bool // Converts F16, BF16 and F32, and loads any other tensor as stored instead of refusing it.
 }
@@ -47,6 +47,8 @@ func (c Cast) flags() C.uint32_t { return flag(c.FloatsOnly, C.KVF_ENTRY_FLOATS_
 
 // Entry is one tensor to load, or one slice of it.
 type Entry struct {
+	_ growable
+
 	Name       string
 	ResultName string  // The default is Name.
 	Ranges     []Range // Ranges of the leading dimensions. The other dimensions are whole.
@@ -87,6 +89,8 @@ func (u *Upload) EnqueueAll(cast Cast) error {
 
 // UploadOptions tunes a load.
 type UploadOptions struct {
+	_ growable
+
 	Tier             Tier // For entries with no destination. The default is the context's GPU if it has one.
 	ReleasePageCache bool
 	// Progress runs on the goroutine that called Finish, about every 50 ms.
@@ -115,10 +119,7 @@ func (u *Upload) Finish(ctx context.Context, order Order, options *UploadOptions
 		s.check(C.go_upload_finish(u.raw(s), order.kind(), order.stream, &raw, &made, &s.err))
 		return (*Tensors)(newHandle(unsafe.Pointer(made), func() { C.kvf_tensors_free(made) }))
 	})
-	if errors.Is(err, ErrCancelled) && ctx.Err() != nil {
-		err = fmt.Errorf("%w: %w", err, ctx.Err())
-	}
-	return tensors, err
+	return tensors, stoppedBy(ctx, err)
 }
 
 // Cancel makes Finish, now or later, stop soon with [ErrCancelled].

@@ -1,5 +1,8 @@
 package kvferry
 
+// #include <stdint.h>
+import "C"
+
 import (
 	"context"
 	"errors"
@@ -10,7 +13,15 @@ import (
 // gaveUp is the error of a wait whose context ended first. It matches ErrTimeout too, because that is
 // the status which says that the memory is still in use.
 func gaveUp(ctx context.Context) error {
-	return fmt.Errorf("%w: %w", &Error{ErrTimeout, "the wait gave up, but the work goes on"}, ctx.Err())
+	return fmt.Errorf("%w: %w", &Error{Status: ErrTimeout, Message: "the wait gave up, but the work goes on"}, ctx.Err())
+}
+
+// stoppedBy adds the context's error to that of a call which was cancelled for it.
+func stoppedBy(ctx context.Context, err error) error {
+	if errors.Is(err, ErrCancelled) && ctx.Err() != nil {
+		return fmt.Errorf("%w: %w", err, ctx.Err())
+	}
+	return err
 }
 
 // The runtime starts a thread for each goroutine that lingers in C, and never ends it. So when many begin
@@ -24,18 +35,51 @@ func inTurn[T any](call func() (T, error)) (T, error) {
 	return call()
 }
 
-// retry waits for what has no file descriptor. It repeats a C wait whose timeout is 0, and sleeps in
-// between, so that no thread is held.
-func retry(ctx context.Context, attempt func(*scope)) error {
-	return retrySlow(ctx, func() error {
-		_, err := inTurn(func() (any, error) { return nil, do(attempt) })
-		return err
-	})
+// So many waits at once may sleep inside the library, which wakes them as soon as it can.
+var sleepers = make(chan struct{}, 8)
+
+// How long one of them sleeps before it looks at its context again.
+const slice = 20 * time.Millisecond
+
+// await waits for what has no file descriptor, by repeating a C wait with the timeout that it is given.
+// When every place for a sleeper is taken, that timeout is 0 and the goroutine sleeps in Go instead, so
+// that the number of threads stays bounded.
+func await(ctx context.Context, attempt func(s *scope, timeout C.uint64_t)) error {
+	for pause := firstPause; ; pause = min(2*pause, longestPause) {
+		slept, err := tryOnce(ctx, attempt)
+		if !errors.Is(err, ErrTimeout) {
+			return err
+		}
+		if ctx.Err() != nil {
+			return gaveUp(ctx)
+		}
+		if !slept {
+			time.Sleep(pause)
+		}
+	}
 }
 
-// retrySlow is retry for an attempt that may take long, and so must not keep other waits from their turn.
-func retrySlow(ctx context.Context, attempt func() error) error {
-	const firstPause, longestPause = 20 * time.Microsecond, time.Millisecond
+func tryOnce(ctx context.Context, attempt func(*scope, C.uint64_t)) (slept bool, err error) {
+	timeout := slice
+	if deadline, set := ctx.Deadline(); set {
+		timeout = min(timeout, time.Until(deadline))
+	}
+	if timeout > 0 && ctx.Err() == nil {
+		select {
+		case sleepers <- struct{}{}:
+			defer func() { <-sleepers }()
+			return true, do(func(s *scope) { attempt(s, C.uint64_t(timeout)) })
+		default:
+		}
+	}
+	return inTurn(func() (bool, error) { return false, do(func(s *scope) { attempt(s, 0) }) })
+}
+
+const firstPause, longestPause = 20 * time.Microsecond, time.Millisecond
+
+// retry repeats an attempt that may take long whatever its timeout, and so must not keep other waits from
+// their turn.
+func retry(ctx context.Context, attempt func() error) error {
 	for pause := firstPause; ; pause = min(2*pause, longestPause) {
 		if err := attempt(); !errors.Is(err, ErrTimeout) {
 			return err

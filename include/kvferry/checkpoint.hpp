@@ -52,10 +52,10 @@ public:
         return detail::get<Checkpoint>(kvf_checkpoint_open, path.path());
     }
 
-    size_t size() const noexcept { return kvf_checkpoint_tensor_count(get()); }
+    size_t size() const noexcept { return kvf_checkpoint_count(get()); }
 
     Result<TensorInfo> tensor(size_t index) const {
-        return detail::describe<TensorInfo>(kvf_checkpoint_tensor, get(), index);
+        return detail::describe<TensorInfo>(kvf_checkpoint_describe, get(), index);
     }
 
     /// A tensor's index, or Status::not_found.

@@ -44,6 +44,27 @@ struct ContextOptions {
     LogLevel log_level = LogLevel::warning;
 };
 
+/// Options of a verify or a checksum.
+struct ScanOptions {
+    /// Runs on the calling thread about every 50 ms. Returning true stops the call with Status::cancelled.
+    /// It must not throw.
+    std::function<bool()> interrupt = {};
+};
+
+namespace detail {
+
+/// The C form, which points to `options`.
+inline kvf_scan_options raw(ScanOptions &options) noexcept {
+    auto scan = sized<kvf_scan_options>();
+    if (options.interrupt) {
+        scan.interrupt_user_data = &options;
+        scan.interrupt = [](void *held) noexcept { return int(static_cast<ScanOptions *>(held)->interrupt()); };
+    }
+    return scan;
+}
+
+}  // namespace detail
+
 /// One GPU or none, with its streams, threads, staging and counters. Destroying it never waits: call
 /// `drain` before freeing memory that it borrowed.
 class Context : public detail::Handle<kvf_context, kvf_context_free> {
@@ -74,7 +95,7 @@ public:
     /// Host memory comes zeroed.
     Result<Buffer> allocate(uint64_t bytes, Tier tier, const AllocateOptions &options = {}) const {
         const auto raw = options.raw();
-        return detail::get<Buffer>(kvf_buffer_allocate, get(), uint32_t(tier), bytes, &raw);
+        return detail::get<Buffer>(kvf_buffer_allocate, get(), bytes, uint32_t(tier), &raw);
     }
 
     /// Allocates every buffer of a layout.
@@ -129,19 +150,22 @@ public:
     }
 
     /// Waits for the result. Status::corrupt names the first wrong coordinate.
-    Result<void> verify(const Side &blocks, Pattern pattern, Order order = {}) const {
+    Result<void> verify(const Side &blocks, Pattern pattern, Order order = {}, ScanOptions options = {}) const {
         if (const auto error = blocks.refusal()) return detail::fail<void>(*error);
         const auto side = blocks.raw();
-        return detail::call(kvf_blocks_verify, get(), &side, pattern.kind, pattern.value, order.kind, order.stream);
+        const auto raw = detail::raw(options);
+        return detail::call(kvf_blocks_verify, get(), &side, pattern.kind, pattern.value, order.kind, order.stream,
+                            &raw);
     }
 
     /// Waits for one checksum for each id, which is the same in every layout, tier and block id.
-    Result<std::vector<uint64_t>> checksum(const Side &blocks, Order order = {}) const {
+    Result<std::vector<uint64_t>> checksum(const Side &blocks, Order order = {}, ScanOptions options = {}) const {
         if (const auto error = blocks.refusal()) return detail::fail<std::vector<uint64_t>>(*error);
         const auto side = blocks.raw();
+        const auto raw = detail::raw(options);
         std::vector<uint64_t> sums(blocks.size());
         return detail::call_then<std::vector<uint64_t>>([&] { return std::move(sums); }, kvf_blocks_checksum, get(),
-                                                        &side, order.kind, order.stream, sums.data());
+                                                        &side, order.kind, order.stream, &raw, sums.data());
     }
 
     Result<uint64_t> counter(Counter which, Route route = Route::any) const {

@@ -149,7 +149,7 @@ public:
         if (scales_) {
             copy.flags = KVF_COPY_CAST;
             copy.scales = scales_->data();
-            copy.scale_count = uint32_t(scales_->size());
+            copy.scale_count = scales_->size();
         }
         copy.stage = stage_;
         copy.route = uint32_t(route_);

@@ -10,6 +10,8 @@
 
 KVFERRY_NAMESPACE_BEGIN
 
+inline constexpr uint64_t max_strides = KVF_MAX_STRIDES;
+
 enum class Axis : uint32_t {
     block = KVF_AXIS_BLOCK,
     layer = KVF_AXIS_LAYER,
@@ -66,9 +68,9 @@ public:
     }
 
     /// From axes, outermost first. The first `buffer_axes` choose among separate buffers.
-    static Result<Layout> create(Span<Stride> strides, size_t buffer_axes, Dtype dtype) {
+    static Result<Layout> create(Span<Stride> strides, uint32_t buffer_axes, Dtype dtype) {
         std::vector<kvf_stride> raw;
-        for (const Stride &stride : strides) raw.push_back({uint32_t(stride.axis), stride.extent, stride.bytes});
+        for (const Stride &stride : strides) raw.push_back({uint64_t(stride.axis), stride.extent, stride.bytes});
         return detail::get<Layout>(kvf_layout_create, raw.data(), raw.size(), buffer_axes, uint32_t(dtype));
     }
 

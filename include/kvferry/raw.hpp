@@ -27,7 +27,7 @@ enum class BatchMode : uint32_t {
 struct Batch {
     const void *const *src = nullptr;
     void *const *dst = nullptr;
-    uint64_t count = 0;
+    size_t count = 0;
     /// The size of every pair, or else `sizes` gives that of each.
     uint64_t pair_size = 0;
     const uint64_t *sizes = nullptr;
@@ -92,7 +92,7 @@ inline Result<Transfer> copy_batch(const Context &context, const Batch &batch, S
     raw.mode = uint32_t(batch.mode);
     raw.kind = uint32_t(batch.kind);
     raw.flags = detail::flag(batch.on_device, KVF_BATCH_ON_DEVICE);
-    return detail::start(options, kvf_batch_copy, context.get(), &raw, stream);
+    return detail::start(options, kvf_batch_copy, context.get(), &raw, uint32_t(KVF_ORDER_ON_STREAM), stream);
 }
 
 /// Converts blocks from one form to another with one kernel on `stream`.
@@ -105,7 +105,7 @@ inline Result<Transfer> permute(const Context &context, const Permute &tables, S
     raw.src_form = uint32_t(tables.src_form);
     raw.dst_form = uint32_t(tables.dst_form);
     raw.dtype = uint32_t(tables.dtype);
-    return detail::start(options, kvf_blocks_permute, context.get(), &raw, stream);
+    return detail::start(options, kvf_blocks_permute, context.get(), &raw, uint32_t(KVF_ORDER_ON_STREAM), stream);
 }
 
 /// The next multiple of 16 bytes, the kernels' widest access.

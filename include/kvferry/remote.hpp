@@ -79,7 +79,9 @@ public:
 
 /// Allocates a zeroed cache in system or pinned memory that can be exported with no agent.
 inline Result<Cache> allocate_shared(const Context &context, const Layout &layout, Tier tier) {
-    return detail::get<Cache>(kvf_cache_allocate_shared, context.get(), layout.get(), uint32_t(tier));
+    auto options = detail::sized<kvf_allocate_options>();
+    options.flags = KVF_ALLOCATE_SHARED;
+    return detail::get<Cache>(kvf_cache_allocate, context.get(), layout.get(), uint32_t(tier), &options);
 }
 
 /// The cache that a descriptor describes. `fds` stay the caller's. A descriptor made through an agent

@@ -1,9 +1,10 @@
 //! Fills, verifies and checksums: jobs with one real side, and a virtual one whose addresses are logical.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::{Batch, Cache, Context, Job, Memory, Op, Operand, Order, Side, Transfer, TransferOptions};
-use crate::error::{Error, Result, error, require, try_collect};
+use crate::error::{Error, ErrorKind, Result, error, require, try_collect};
 use crate::layout::{Axis, Layout, Stride};
 use crate::memory::{AllocateOptions, Tier};
 use crate::numeric::checksum::Sum;
@@ -12,6 +13,10 @@ use crate::plan::{Access, IdList, Selection, check_races};
 use crate::sync::Mutex;
 
 const NAMES: [&str; 3] = ["", "blocks", "slots"];
+
+/// Is asked, while a scan runs, whether to stop it.
+type Interrupt<'a> = Option<&'a dyn Fn() -> bool>;
+const INTERRUPT_PERIOD: Duration = Duration::from_millis(50);
 
 /// The layout in which an element's address is its place in `pattern`.
 fn pattern_layout(real: &Layout, pattern: Pattern) -> Result<Layout> {
@@ -82,9 +87,13 @@ impl Context {
     ///
     /// The value is the same in every layout, tier and block id.
     pub fn checksum(&self, src: &Side<'_>, order: Order) -> Result<Vec<u64>> {
+        self.checksum_until(src, order, None)
+    }
+
+    pub(crate) fn checksum_until(&self, src: &Side<'_>, order: Order, interrupt: Interrupt<'_>) -> Result<Vec<u64>> {
         let real = self.check_scanned(src, order)?;
         let length = real.selection.bytes() / real.selection.ids.len().max(1);
-        let sums = self.scan(&real, None, order)?;
+        let sums = self.scan(&real, None, order, interrupt)?;
         try_collect(sums.into_iter().map(|sum| sum.finish(length)), "checksums")
     }
 
@@ -93,8 +102,18 @@ impl Context {
     /// A difference is a `Corrupt` error that names the first wrong coordinate, in the order of the ids and then of
     /// layer, kv, token, head and dim.
     pub fn verify(&self, src: &Side<'_>, pattern: Pattern, order: Order) -> Result<()> {
+        self.verify_until(src, pattern, order, None)
+    }
+
+    pub(crate) fn verify_until(
+        &self,
+        src: &Side<'_>,
+        pattern: Pattern,
+        order: Order,
+        interrupt: Interrupt<'_>,
+    ) -> Result<()> {
         let real = self.check_scanned(src, order)?;
-        match self.scan(&real, Some(pattern), order)?.iter().position(|sum| *sum != Sum::default()) {
+        match self.scan(&real, Some(pattern), order, interrupt)?.iter().position(|sum| *sum != Sum::default()) {
             None => Ok(()),
             Some(position) => Err(self.first_difference(real, pattern, position as u64).unwrap_or_else(|error| error)),
         }
@@ -121,23 +140,46 @@ impl Context {
         Ok(real)
     }
 
-    fn scan(&self, real: &Operand, pattern: Option<Pattern>, order: Order) -> Result<Vec<Sum>> {
+    fn scan(
+        &self,
+        real: &Operand,
+        pattern: Option<Pattern>,
+        order: Order,
+        interrupt: Interrupt<'_>,
+    ) -> Result<Vec<Sum>> {
         let selection = &real.selection;
         let totals =
             Arc::new(Mutex::new(try_collect((0..selection.ids.len() as usize).map(|_| Sum::default()), "totals")?));
         if selection.bytes() > 0 {
             let dst =
                 pattern.map_or_else(|| stream_operand(selection), |pattern| pattern_operand(selection, pattern))?;
-            self.run_job(Job { op: Op::Scan { pattern, totals: totals.clone() }, src: real.clone(), dst }, order)?;
+            let order = match (order, real.cache().map(Cache::tier)) {
+                // On the caller's stream, host threads would hold the submit, where nothing can interrupt it.
+                (Order::On(stream), Some(Tier::System | Tier::File | Tier::Remote)) => Order::After(stream),
+                _ => order,
+            };
+            let job = Job { op: Op::Scan { pattern, totals: totals.clone() }, src: real.clone(), dst };
+            self.run_job(job, order, interrupt)?;
         }
         Ok(std::mem::take(&mut totals.lock()))
     }
 
-    fn run_job(&self, job: Job, order: Order) -> Result<()> {
+    fn run_job(&self, job: Job, order: Order, interrupt: Interrupt<'_>) -> Result<()> {
         let options = TransferOptions::default();
         let mut batch = Batch::new(self.engine(), order, &options)?;
         batch.add_job(job, 0, None)?;
-        batch.submit()?.wait(None)
+        let transfer = batch.submit()?;
+        loop {
+            match transfer.wait(interrupt.map(|_| INTERRUPT_PERIOD)) {
+                Err(error) if error.kind() == ErrorKind::Timeout => {}
+                end => return end,
+            }
+            if interrupt.is_some_and(|interrupt| interrupt()) {
+                transfer.cancel()?;
+                _ = transfer.wait(None);
+                return Err(error!(Cancelled, "the caller interrupted the reading of the blocks"));
+            }
+        }
     }
 
     /// Brings the one wrong block into host memory in logical order, and looks for the byte.
@@ -149,7 +191,7 @@ impl Context {
         let dense = Layout::dense(real.layout().dtype(), &Axis::INNER.map(|axis| (axis, window.count(axis))))?;
         let fetched = Cache::allocate(self, &dense, Tier::System, &AllocateOptions::default())?;
         let dst = Operand::new(Selection::whole(dense.clone()), Memory::Cache(fetched.clone()));
-        self.run_job(Job { op: Op::Copy, src: real, dst }, Order::Unordered)?;
+        self.run_job(Job { op: Op::Copy, src: real, dst }, Order::Unordered, None)?;
         // SAFETY: the cache is one host buffer of this size, and the copy into it has ended.
         let bytes = unsafe { std::slice::from_raw_parts(fetched.address(0, 0, 0)?, dense.buffer_bytes() as usize) };
         for (offset, &found) in (0u64..).zip(bytes) {

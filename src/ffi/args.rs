@@ -94,13 +94,14 @@ pub(super) unsafe fn write_text(text: &str, out: *mut c_char, capacity: usize) -
 /// # Safety
 /// The type must be as described.
 pub(super) unsafe trait Growable: Sized {
-    /// Its size in the first release. When a field is added, this must be set to the old size.
-    const FIRST_SIZE: usize = size_of::<Self>();
+    /// Its size in the release that brought it, which is the least that a caller may pass. It never changes.
+    const FIRST_SIZE: usize;
 }
 
 /// # Safety
 /// `pointer` must be valid for its `size` field.
 unsafe fn checked_size<T: Growable>(pointer: *const T, name: &str) -> Result<usize> {
+    const { assert!(T::FIRST_SIZE <= size_of::<T>()) };
     check_array(pointer, 1, name)?;
     // SAFETY: the caller vouches for the pointer.
     let size = unsafe { pointer.cast::<usize>().read() };
@@ -187,6 +188,12 @@ pub(super) fn optional<T: TryFrom<u32, Error = Error>>(value: u32) -> Result<Opt
 /// Refuses bits of `flags` outside `known`.
 pub(super) fn check_flags(flags: u32, known: u32, name: &str) -> Result<()> {
     require!(flags & !known == 0, "{name} is {flags:#x}, which has unknown flags {:#x}", flags & !known);
+    Ok(())
+}
+
+/// Refuses a `reserved` field that is set, so that a later release can give it a meaning.
+pub(super) fn check_reserved(reserved: u32, name: &str) -> Result<()> {
+    require!(reserved == 0, "{name} is {reserved}; zero the struct before filling it in");
     Ok(())
 }
 

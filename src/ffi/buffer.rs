@@ -3,15 +3,19 @@
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
 
-use super::args::{Growable, UserData, check_flags, fill, free, given, optional, read, store_new};
+use super::args::{Growable, UserData, check_flags, check_reserved, fill, free, given, optional, read, store_new};
 use super::constants::{KVF_NO_DEVICE, kvf_status};
 use super::context::kvf_context;
 use super::error::{guard, kvf_error};
-use crate::error::Result;
+use crate::error::{Result, require};
 use crate::{AllocateOptions, BorrowOptions, Buffer, Release};
 
 /// Bytes in system, pinned or device memory, owned or borrowed. Host buffers serve every context.
 pub struct kvf_buffer(pub(super) Buffer);
+
+/// Make a pool in system or pinned memory that can be exported with no agent. Only for
+/// kvf_cache_allocate, and with no alignment or NUMA node.
+pub const KVF_ALLOCATE_SHARED: u32 = 1;
 
 #[repr(C)]
 pub struct kvf_allocate_options {
@@ -20,21 +24,33 @@ pub struct kvf_allocate_options {
     pub alignment: u64,
     /// The NUMA node that host memory must come from, or NULL for the system's choice.
     pub numa_node: *const u32,
+    /// KVF_ALLOCATE_* flags.
+    pub flags: u32,
+    pub reserved: u32,
 }
 
 // SAFETY: it starts with its size, and holds only numbers and nullable pointers.
-unsafe impl Growable for kvf_allocate_options {}
+unsafe impl Growable for kvf_allocate_options {
+    const FIRST_SIZE: usize = 32;
+}
 
+/// Gives the options, and whether they ask for a shared pool.
+///
 /// # Safety
 /// `options` must be NULL or valid.
-pub(super) unsafe fn allocate_options(options: *const kvf_allocate_options) -> Result<AllocateOptions> {
-    // SAFETY: the caller vouches for the struct and its pointer.
-    unsafe {
-        read(options, "options").map(|options| AllocateOptions {
-            alignment: options.alignment,
-            numa_node: options.numa_node.as_ref().copied(),
-        })
-    }
+pub(super) unsafe fn allocate_options(options: *const kvf_allocate_options) -> Result<(AllocateOptions, bool)> {
+    // SAFETY: the caller vouches for the struct.
+    let kvf_allocate_options { alignment, numa_node, flags, reserved, .. } = unsafe { read(options, "options") }?;
+    check_flags(flags, KVF_ALLOCATE_SHARED, "options.flags")?;
+    check_reserved(reserved, "options.reserved")?;
+    // SAFETY: and for its pointer.
+    let numa_node = unsafe { numa_node.as_ref() }.copied();
+    let shared = flags & KVF_ALLOCATE_SHARED != 0;
+    require!(
+        !shared || alignment == 0 && numa_node.is_none(),
+        "KVF_ALLOCATE_SHARED is set, but a shared pool takes no alignment and no numa_node"
+    );
+    Ok((AllocateOptions { alignment, numa_node }, shared))
 }
 
 /// Refuse to write the memory.
@@ -42,7 +58,7 @@ pub const KVF_BORROW_READ_ONLY: u32 = 1;
 /// Pin ordinary host memory for as long as it is borrowed. Only for kvf_buffer_borrow.
 pub const KVF_BORROW_REGISTER: u32 = 2;
 
-/// Runs once, after the last use of borrowed memory, and never inside a CUDA host function.
+/// Runs once, after the last use of what the caller lent, and never inside a CUDA host function.
 pub type kvf_release_callback = Option<unsafe extern "C" fn(user_data: *mut c_void)>;
 
 #[repr(C)]
@@ -60,7 +76,9 @@ pub struct kvf_borrow_options {
 }
 
 // SAFETY: it starts with its size, and holds only numbers and nullable pointers.
-unsafe impl Growable for kvf_borrow_options {}
+unsafe impl Growable for kvf_borrow_options {
+    const FIRST_SIZE: usize = 40;
+}
 
 /// # Safety
 /// `options` must be NULL or valid.
@@ -82,14 +100,19 @@ pub struct kvf_buffer_info {
     /// A host address, or a device address for device memory.
     pub pointer: *mut c_void,
     pub bytes: u64,
+    /// A KVF_TIER_*.
     pub tier: u32,
     /// The GPU that holds device memory, or KVF_NO_DEVICE.
     pub device: i32,
-    pub read_only: u64,
+    /// 1 if writes are refused, and otherwise 0.
+    pub read_only: u32,
+    pub reserved: u32,
 }
 
 // SAFETY: it starts with its size, and holds only numbers and nullable pointers.
-unsafe impl Growable for kvf_buffer_info {}
+unsafe impl Growable for kvf_buffer_info {
+    const FIRST_SIZE: usize = 40;
+}
 
 pub(super) fn device_number(device: Option<u32>) -> i32 {
     device.map_or(KVF_NO_DEVICE, |device| device as i32)
@@ -99,15 +122,16 @@ pub(super) fn device_number(device: Option<u32>) -> i32 {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvf_buffer_allocate(
     context: Option<&kvf_context>,
-    tier: u32,
     bytes: u64,
+    tier: u32,
     options: *const kvf_allocate_options,
     buffer: Option<&mut MaybeUninit<*mut kvf_buffer>>,
     error: Option<&mut MaybeUninit<*mut kvf_error>>,
 ) -> kvf_status {
     // SAFETY: the header's rules cover each pointer.
     guard(error, || unsafe {
-        let (context, options) = (&given(context, "context")?.0, allocate_options(options)?);
+        let (context, (options, shared)) = (&given(context, "context")?.0, allocate_options(options)?);
+        require!(!shared, "KVF_ALLOCATE_SHARED is set, but only kvf_cache_allocate makes a shared pool");
         store_new(buffer, "buffer", || context.allocate(tier.try_into()?, bytes, &options).map(kvf_buffer))
     })
 }
@@ -147,6 +171,7 @@ pub unsafe extern "C" fn kvf_buffer_describe(
                 tier: buffer.tier() as u32,
                 device: device_number(buffer.device()),
                 read_only: buffer.is_read_only().into(),
+                reserved: 0,
             })
         })
     })

@@ -13,6 +13,7 @@ use super::error::{guard, kvf_error};
 use super::layout::kvf_layout;
 use crate::Cache;
 use crate::error::{require, try_vec};
+use crate::remote::allocate_shared;
 
 /// A layout bound to memory, checked once so that no index in range can leave it.
 pub struct kvf_cache(pub(super) Cache);
@@ -20,14 +21,19 @@ pub struct kvf_cache(pub(super) Cache);
 #[repr(C)]
 pub struct kvf_cache_info {
     pub size: usize,
+    /// A KVF_TIER_*.
     pub tier: u32,
     /// The GPU that holds device memory, or KVF_NO_DEVICE.
     pub device: i32,
-    pub read_only: u64,
+    /// 1 if writes are refused, and otherwise 0.
+    pub read_only: u32,
+    pub reserved: u32,
 }
 
 // SAFETY: it starts with its size, and holds only numbers and nullable pointers.
-unsafe impl Growable for kvf_cache_info {}
+unsafe impl Growable for kvf_cache_info {
+    const FIRST_SIZE: usize = 24;
+}
 
 /// Refuses a wrong count before an array of that length is read.
 fn check_count(layout: &kvf_layout, count: usize) -> crate::Result<()> {
@@ -36,7 +42,7 @@ fn check_count(layout: &kvf_layout, count: usize) -> crate::Result<()> {
     Ok(())
 }
 
-/// Allocates every buffer of a layout, in one allocation.
+/// Allocates every buffer of a layout, in one allocation. Host memory comes zeroed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvf_cache_allocate(
     context: Option<&kvf_context>,
@@ -48,9 +54,16 @@ pub unsafe extern "C" fn kvf_cache_allocate(
 ) -> kvf_status {
     // SAFETY: the header's rules cover each pointer.
     guard(error, || unsafe {
-        let (context, layout, options) =
-            (&given(context, "context")?.0, &given(layout, "layout")?.0, allocate_options(options)?);
-        store_new(cache, "cache", || Cache::allocate(context, layout, tier.try_into()?, &options).map(kvf_cache))
+        let (context, layout) = (&given(context, "context")?.0, &given(layout, "layout")?.0);
+        let ((options, shared), tier) = (allocate_options(options)?, tier.try_into()?);
+        store_new(cache, "cache", || {
+            if shared {
+                allocate_shared(context, layout, tier)
+            } else {
+                Cache::allocate(context, layout, tier, &options)
+            }
+            .map(kvf_cache)
+        })
     })
 }
 
@@ -112,7 +125,7 @@ pub unsafe extern "C" fn kvf_cache_describe(
         let cache = &given(cache, "cache")?.0;
         let (tier, device, read_only) =
             (cache.tier() as u32, device_number(cache.device()), cache.is_read_only().into());
-        fill(info, "info", || Ok(kvf_cache_info { size: 0, tier, device, read_only }))
+        fill(info, "info", || Ok(kvf_cache_info { size: 0, tier, device, read_only, reserved: 0 }))
     })
 }
 

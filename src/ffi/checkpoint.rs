@@ -17,16 +17,6 @@ use crate::error::{Result, error};
 /// A validated index of safetensors files. It holds no payload and no open file.
 pub struct kvf_checkpoint(Checkpoint);
 
-/// This and the dtypes after it occur only in checkpoints.
-pub const KVF_DTYPE_BOOL: u32 = 64;
-pub const KVF_DTYPE_C64: u32 = 65;
-pub const KVF_DTYPE_F8_E8M0: u32 = 66;
-pub const KVF_DTYPE_F8_E4M3FNUZ: u32 = 67;
-pub const KVF_DTYPE_F8_E5M2FNUZ: u32 = 68;
-pub const KVF_DTYPE_F6_E2M3: u32 = 69;
-pub const KVF_DTYPE_F6_E3M2: u32 = 70;
-pub const KVF_DTYPE_F4: u32 = 71;
-
 /// The largest header of a safetensors file, and the largest index.
 pub const KVF_MAX_HEADER_BYTES: u64 = 268_435_456;
 /// The deepest nesting in a header or an index.
@@ -40,15 +30,7 @@ pub const KVF_MAX_SHARDS: usize = 65_536;
 
 // cbindgen needs literals.
 const _: () = assert!(
-    KVF_DTYPE_BOOL == TensorDtype::Bool as u32
-        && KVF_DTYPE_C64 == TensorDtype::C64 as u32
-        && KVF_DTYPE_F8_E8M0 == TensorDtype::F8E8M0 as u32
-        && KVF_DTYPE_F8_E4M3FNUZ == TensorDtype::F8E4M3Fnuz as u32
-        && KVF_DTYPE_F8_E5M2FNUZ == TensorDtype::F8E5M2Fnuz as u32
-        && KVF_DTYPE_F6_E2M3 == TensorDtype::F6E2M3 as u32
-        && KVF_DTYPE_F6_E3M2 == TensorDtype::F6E3M2 as u32
-        && KVF_DTYPE_F4 == TensorDtype::F4 as u32
-        && KVF_MAX_HEADER_BYTES == checkpoint::MAX_HEADER_BYTES
+    KVF_MAX_HEADER_BYTES == checkpoint::MAX_HEADER_BYTES
         && KVF_MAX_NESTING == checkpoint::MAX_NESTING
         && KVF_MAX_TENSORS == checkpoint::MAX_TENSORS
         && KVF_MAX_RANK == checkpoint::MAX_RANK
@@ -93,7 +75,9 @@ pub struct kvf_tensor_info {
 }
 
 // SAFETY: it starts with its size, and holds only numbers and nullable pointers.
-unsafe impl Growable for kvf_tensor_info {}
+unsafe impl Growable for kvf_tensor_info {
+    const FIRST_SIZE: usize = 80;
+}
 
 impl kvf_tensor_info {
     fn stored(name: &str, dtype: TensorDtype, shape: &[u64], bytes: u64) -> Self {
@@ -133,7 +117,6 @@ unsafe fn name<'a>(name: *const c_char, length: usize, argument: &str) -> Result
 }
 
 /// Reads the headers of a .safetensors file, of the shards that an index names, or of a model's folder.
-/// `path` need not be UTF-8.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvf_checkpoint_open(
     path: *const c_char,
@@ -148,15 +131,15 @@ pub unsafe extern "C" fn kvf_checkpoint_open(
     })
 }
 
-/// 0 for NULL.
+/// How many tensors it has, or 0 for NULL.
 #[unsafe(no_mangle)]
-pub extern "C" fn kvf_checkpoint_tensor_count(checkpoint: Option<&kvf_checkpoint>) -> usize {
+pub extern "C" fn kvf_checkpoint_count(checkpoint: Option<&kvf_checkpoint>) -> usize {
     checkpoint.map_or(0, |checkpoint| checkpoint.0.tensors().len())
 }
 
 /// Describes a tensor. They are numbered in the order of the files and of the bytes in them.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn kvf_checkpoint_tensor(
+pub unsafe extern "C" fn kvf_checkpoint_describe(
     checkpoint: Option<&kvf_checkpoint>,
     index: usize,
     info: *mut kvf_tensor_info,
@@ -187,7 +170,7 @@ pub unsafe extern "C" fn kvf_checkpoint_find(
     })
 }
 
-/// 0 for NULL.
+/// How many pairs of metadata it has, or 0 for NULL.
 #[unsafe(no_mangle)]
 pub extern "C" fn kvf_checkpoint_metadata_count(checkpoint: Option<&kvf_checkpoint>) -> usize {
     checkpoint.map_or(0, |checkpoint| checkpoint.0.metadata().len())

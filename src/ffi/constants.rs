@@ -48,7 +48,17 @@ pub const KVF_DTYPE_U32: u32 = 11;
 pub const KVF_DTYPE_I32: u32 = 12;
 pub const KVF_DTYPE_U64: u32 = 13;
 pub const KVF_DTYPE_I64: u32 = 14;
+/// This and the dtypes after it occur only in checkpoints.
+pub const KVF_DTYPE_BOOL: u32 = 64;
+pub const KVF_DTYPE_C64: u32 = 65;
+pub const KVF_DTYPE_F8_E8M0: u32 = 66;
+pub const KVF_DTYPE_F8_E4M3FNUZ: u32 = 67;
+pub const KVF_DTYPE_F8_E5M2FNUZ: u32 = 68;
+pub const KVF_DTYPE_F6_E2M3: u32 = 69;
+pub const KVF_DTYPE_F6_E3M2: u32 = 70;
+pub const KVF_DTYPE_F4: u32 = 71;
 
+/// The six axes, to which no release will add.
 pub const KVF_AXIS_BLOCK: u32 = 1;
 pub const KVF_AXIS_LAYER: u32 = 2;
 pub const KVF_AXIS_KV: u32 = 3;
@@ -145,6 +155,7 @@ mod tests {
     use std::fmt::Debug;
 
     use super::*;
+    use crate::checkpoint::TensorDtype;
     use crate::{Axis, Counter, Dtype, ErrorKind, Route, Tier, limits};
 
     /// Checks each constant with `prefix` in this file against the Rust name of its value.
@@ -152,18 +163,22 @@ mod tests {
         let lines = include_str!("constants.rs")
             .lines()
             .filter_map(|line| line.strip_prefix("pub const ")?.strip_prefix(prefix));
-        let mut count = 0;
+        let mut values = Vec::new();
         for (name, value) in lines.filter_map(|line| line.trim_end_matches(';').split_once(": u32 = ")) {
-            let rust = T::try_from(value.parse().unwrap()).ok().unwrap();
+            let value = value.parse().unwrap();
+            let rust = T::try_from(value).ok().unwrap();
             assert_eq!(format!("{rust:?}").to_uppercase(), name.replace('_', ""));
-            count += 1;
+            values.push(value);
         }
-        assert!(count > 0 && T::try_from(count + 1).is_err(), "{prefix} lacks a constant");
+        assert_eq!(values, Vec::from_iter((0..256).filter(|&value| T::try_from(value).is_ok())), "{prefix}");
     }
 
     #[test]
     fn constants_match_the_rust_values() {
-        assert_named::<Dtype>("KVF_DTYPE_");
+        assert_named::<TensorDtype>("KVF_DTYPE_");
+        for dtype in (0..256).filter_map(|value| Dtype::try_from(value).ok()) {
+            assert_eq!(TensorDtype::try_from(dtype as u32).unwrap().name(), dtype.name());
+        }
         assert_named::<Axis>("KVF_AXIS_");
         assert_named::<Tier>("KVF_TIER_");
         assert_named::<Route>("KVF_ROUTE_");

@@ -4,7 +4,7 @@ use std::ffi::{CString, c_char, c_void};
 use std::mem::MaybeUninit;
 use std::sync::{Arc, OnceLock};
 
-use super::args::{Growable, UserData, free, given, optional, read, store, store_new, timeout};
+use super::args::{Growable, UserData, check_reserved, free, given, optional, read, store, store_new, timeout};
 use super::buffer::kvf_release_callback;
 use super::constants::{KVF_LOG_DEBUG, KVF_LOG_ERROR, KVF_LOG_WARNING, KVF_NO_DEVICE, kvf_status};
 use super::error::{guard, kvf_error};
@@ -29,14 +29,17 @@ pub struct kvf_context_options {
     /// It may be called until the context is freed and its last transfer has ended.
     pub log: kvf_log_callback,
     pub log_user_data: *mut c_void,
-    /// The least important KVF_LOG_* level to log. The default is KVF_LOG_WARNING.
-    pub log_level: u64,
     /// Runs once with `log_user_data`, after the last line. It does not run if the call fails.
     pub log_release: kvf_release_callback,
+    /// The least important KVF_LOG_* level to log. The default is KVF_LOG_WARNING.
+    pub log_level: u32,
+    pub reserved: u32,
 }
 
 // SAFETY: it starts with its size, and holds only numbers and nullable pointers.
-unsafe impl Growable for kvf_context_options {}
+unsafe impl Growable for kvf_context_options {
+    const FIRST_SIZE: usize = 56;
+}
 
 /// The log callback's argument, which is released with the last logger that holds it.
 struct LogData {
@@ -55,11 +58,12 @@ impl Drop for LogData {
 }
 
 fn convert(options: &kvf_context_options, data: Arc<LogData>) -> Result<ContextOptions> {
-    let &kvf_context_options { staging_bytes, threads, max_thread_blocks, log_level, .. } = options;
-    let log_level = match u32::try_from(log_level) {
-        Ok(KVF_LOG_ERROR) => LogLevel::Error,
-        Ok(0 | KVF_LOG_WARNING) => LogLevel::Warning,
-        Ok(KVF_LOG_DEBUG) => LogLevel::Debug,
+    let &kvf_context_options { staging_bytes, threads, max_thread_blocks, log_level, reserved, .. } = options;
+    check_reserved(reserved, "options.reserved")?;
+    let log_level = match log_level {
+        KVF_LOG_ERROR => LogLevel::Error,
+        0 | KVF_LOG_WARNING => LogLevel::Warning,
+        KVF_LOG_DEBUG => LogLevel::Debug,
         _ => return Err(error!(InvalidArgument, "options.log_level is {log_level}, which names no level")),
     };
     let logger = options.log.map(|log| -> Logger {

@@ -3,7 +3,7 @@
 use std::ffi::{c_char, c_void};
 use std::mem::MaybeUninit;
 
-use super::args::{self, Growable, array, check_flags, fill, given, optional, read, write_text};
+use super::args::{self, Growable, array, check_flags, check_reserved, fill, given, optional, read, write_text};
 use super::cache::kvf_cache;
 use super::constants::{KVF_DTYPE_I32, KVF_DTYPE_I64, kvf_status};
 use super::context::kvf_context;
@@ -47,7 +47,9 @@ pub struct kvf_side {
 }
 
 // SAFETY: it starts with its size, and holds only numbers and nullable pointers.
-unsafe impl Growable for kvf_side {}
+unsafe impl Growable for kvf_side {
+    const FIRST_SIZE: usize = 80;
+}
 
 /// Convert between the two dtypes.
 pub const KVF_COPY_CAST: u32 = 1;
@@ -61,23 +63,27 @@ pub struct kvf_copy {
     /// For a cast with FP8 on one side: one scale, or one for each (layer, kv) of that whole cache.
     /// The real value is the stored value times its scale. The default is 1.
     pub scales: *const f32,
-    pub scale_count: u32,
+    pub scale_count: usize,
     /// KVF_COPY_* flags.
     pub flags: u32,
     /// A stage can be let go or awaited alone. Lower stages go first.
     pub stage: u32,
     /// A KVF_ROUTE_* to demand, or 0 to let the planner choose.
     pub route: u32,
+    pub reserved: u32,
 }
 
 // SAFETY: it starts with its size, and holds only numbers and nullable pointers.
-unsafe impl Growable for kvf_copy {}
+unsafe impl Growable for kvf_copy {
+    const FIRST_SIZE: usize = 56;
+}
 
 #[repr(C)]
 pub struct kvf_route_info {
     pub size: usize,
     /// A KVF_ROUTE_*.
-    pub route: u64,
+    pub route: u32,
+    pub reserved: u32,
     /// The longest run that is contiguous on both sides.
     pub run_bytes: u64,
     /// Why, in words for people.
@@ -85,7 +91,9 @@ pub struct kvf_route_info {
 }
 
 // SAFETY: it starts with its size, and holds only numbers and nullable pointers.
-unsafe impl Growable for kvf_route_info {}
+unsafe impl Growable for kvf_route_info {
+    const FIRST_SIZE: usize = 152;
+}
 
 /// # Safety
 /// `side` and its pointers must be NULL or valid for as long as the result is used.
@@ -128,12 +136,12 @@ unsafe fn convert_side<'a>(given_side: &kvf_side) -> Result<Side<'a>> {
 /// # Safety
 /// The pointers in `copy` must be NULL or valid for as long as the result is used.
 pub(super) unsafe fn convert<'a>(copy: &kvf_copy) -> Result<CacheCopy<'a>> {
-    let &kvf_copy { src, dst, scales, scale_count, flags, stage, route, .. } = copy;
+    let &kvf_copy { src, dst, scales, scale_count, flags, stage, route, reserved, .. } = copy;
+    check_reserved(reserved, "reserved")?;
     check_flags(flags, KVF_COPY_CAST, "flags")?;
     require!(flags & KVF_COPY_CAST != 0 || scale_count == 0, "scales are given, but KVF_COPY_CAST is not set");
     // SAFETY: the caller vouches for each pointer.
-    let (src, dst, scales) =
-        unsafe { (side(src, "src")?, side(dst, "dst")?, array(scales, scale_count as usize, "scales")?) };
+    let (src, dst, scales) = unsafe { (side(src, "src")?, side(dst, "dst")?, array(scales, scale_count, "scales")?) };
     let copy = CacheCopy::new(src, dst).stage(stage);
     let copy = if flags & KVF_COPY_CAST != 0 { copy.cast(scales) } else { copy };
     Ok(if let Some(route) = optional(route)? { copy.route(route) } else { copy })
@@ -156,7 +164,7 @@ pub unsafe extern "C" fn kvf_copy_explain(
         fill(info, "info", || {
             let (choice, mut reason) = (context.explain(&copy, args::order(order, stream)?)?, [0; 128]);
             write_text(choice.reason, reason.as_mut_ptr(), reason.len());
-            Ok(kvf_route_info { size: 0, route: choice.route as u64, run_bytes: choice.run_bytes, reason })
+            Ok(kvf_route_info { size: 0, route: choice.route as u32, reserved: 0, run_bytes: choice.run_bytes, reason })
         })
     })
 }

@@ -1,11 +1,13 @@
 //! Block files. Each is a `kvf_cache`.
 
-use std::ffi::{CStr, OsStr, c_char};
+use std::ffi::{CStr, OsStr, c_char, c_int};
 use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
 use std::os::unix::ffi::OsStrExt;
 
-use super::args::{Growable, array, check_flags, fill, given, out_array, read, store_new, text, timeout};
+use super::args::{
+    Growable, array, check_flags, check_reserved, fill, given, out_array, read, store_new, text, timeout,
+};
 use super::cache::kvf_cache;
 use super::constants::kvf_status;
 use super::error::{guard, kvf_error};
@@ -67,11 +69,17 @@ pub struct kvf_file_info {
 }
 
 // SAFETY: it starts with its size, and holds only numbers and nullable pointers.
-unsafe impl Growable for kvf_file_create_options {}
+unsafe impl Growable for kvf_file_create_options {
+    const FIRST_SIZE: usize = 40;
+}
 // SAFETY: likewise.
-unsafe impl Growable for kvf_file_open_options {}
+unsafe impl Growable for kvf_file_open_options {
+    const FIRST_SIZE: usize = 24;
+}
 // SAFETY: likewise.
-unsafe impl Growable for kvf_file_info {}
+unsafe impl Growable for kvf_file_info {
+    const FIRST_SIZE: usize = 32;
+}
 
 /// What a file's table says of one block.
 #[repr(C)]
@@ -108,7 +116,7 @@ unsafe fn as_path<'a>(path: *const c_char) -> Result<&'a OsStr> {
 }
 
 /// Creates a block file for blocks of the dtype and geometry of `layout`, and reserves all its space.
-/// `path` need not be UTF-8. Free the result with kvf_cache_free, which does not flush.
+/// Free the result with kvf_cache_free, which does not flush.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvf_file_create(
     path: *const c_char,
@@ -123,7 +131,7 @@ pub unsafe extern "C" fn kvf_file_create(
         let kvf_file_create_options { identity, part_layers, part_heads, flags, reserved, .. } =
             read(options, "options")?;
         check_flags(flags, KVF_FILE_OVERWRITE | KVF_FILE_BUFFERED, "options.flags")?;
-        check_flags(reserved, 0, "options.reserved")?;
+        check_reserved(reserved, "options.reserved")?;
         let options = CreateOptions {
             identity: text(identity, "options.identity")?.unwrap_or_default(),
             part_layers,
@@ -148,7 +156,7 @@ pub unsafe extern "C" fn kvf_file_open(
         let (path, kvf_file_open_options { identity, flags, reserved, .. }) =
             (as_path(path)?, read(options, "options")?);
         check_flags(flags, KVF_FILE_READ_ONLY | KVF_FILE_BUFFERED, "options.flags")?;
-        check_flags(reserved, 0, "options.reserved")?;
+        check_reserved(reserved, "options.reserved")?;
         let options = OpenOptions {
             identity: text(identity, "options.identity")?,
             read_only: flags & KVF_FILE_READ_ONLY != 0,
@@ -159,19 +167,19 @@ pub unsafe extern "C" fn kvf_file_open(
 }
 
 /// Makes a cache in the caller's own file: plain bytes where `layout` puts them, counted from `offset`,
-/// with no header, tags or verification. The descriptor is duplicated.
+/// with no header, tags or verification. `fd` is duplicated.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvf_file_from_descriptor(
-    descriptor: i32,
+    fd: c_int,
     offset: u64,
     layout: Option<&kvf_layout>,
     file: Option<&mut MaybeUninit<*mut kvf_cache>>,
     error: Option<&mut MaybeUninit<*mut kvf_error>>,
 ) -> kvf_status {
     guard(error, || {
-        require!(descriptor >= 0, "descriptor is {descriptor}; pass an open file");
+        require!(fd >= 0, "fd is {fd}; pass an open file descriptor");
         // SAFETY: it is only duplicated, which fails if it is not open.
-        let (descriptor, layout) = (unsafe { BorrowedFd::borrow_raw(descriptor) }, &given(layout, "layout")?.0);
+        let (descriptor, layout) = (unsafe { BorrowedFd::borrow_raw(fd) }, &given(layout, "layout")?.0);
         store_new(file, "file", || Ok(kvf_cache(BlockFile::from_descriptor(descriptor, offset, layout)?.into())))
     })
 }

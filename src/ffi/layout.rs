@@ -6,7 +6,7 @@ use std::mem::MaybeUninit;
 use super::args::{Growable, array, fill, free, given, store, store_new, text, write_text};
 use super::constants::kvf_status;
 use super::error::{guard, kvf_error};
-use crate::error::{Result, require};
+use crate::error::{Result, error, require};
 use crate::{Geometry, Layout, Stride};
 
 /// A dtype and a list of axes with extents and strides. It holds no memory.
@@ -27,12 +27,15 @@ pub struct kvf_geometry {
     pub dim: u64,
 }
 
+/// The most strides in a layout: each axis may appear twice.
+pub const KVF_MAX_STRIDES: usize = 12;
+
 /// One axis of a layout, or one part of a split axis.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 pub struct kvf_stride {
     /// A KVF_AXIS_*.
-    pub axis: u32,
+    pub axis: u64,
     pub extent: u64,
     /// From one coordinate to the next; 0 for an axis that chooses a buffer.
     pub bytes: u64,
@@ -48,14 +51,17 @@ pub struct kvf_layout_info {
     /// The payload of one block, without padding.
     pub block_bytes: u64,
     /// The axes, outermost first. The first `buffer_axes` of the `stride_count` choose a buffer.
-    pub strides: [kvf_stride; 12],
-    pub stride_count: u64,
+    pub strides: [kvf_stride; KVF_MAX_STRIDES],
+    pub stride_count: usize,
     pub buffer_axes: u32,
+    /// A KVF_DTYPE_*.
     pub dtype: u32,
 }
 
 // SAFETY: it starts with its size, and holds only numbers and nullable pointers.
-unsafe impl Growable for kvf_layout_info {}
+unsafe impl Growable for kvf_layout_info {
+    const FIRST_SIZE: usize = 384;
+}
 
 /// Makes a layout from an axis string, such as "layer / kv block token head dim", or a preset: "nhd",
 /// "hnd", "operational", "fully_contiguous", "universal" or "layer_separate".
@@ -86,17 +92,25 @@ pub unsafe extern "C" fn kvf_layout_parse(
 pub unsafe extern "C" fn kvf_layout_create(
     strides: *const kvf_stride,
     count: usize,
-    buffer_axes: usize,
+    buffer_axes: u32,
     dtype: u32,
     layout: Option<&mut MaybeUninit<*mut kvf_layout>>,
     error: Option<&mut MaybeUninit<*mut kvf_error>>,
 ) -> kvf_status {
     // SAFETY: the header's rules cover each pointer.
     guard(error, || unsafe {
-        require!(count <= 12, "there are {count} strides, but each of the 6 axes may appear twice at most");
-        let convert = |&kvf_stride { axis, extent, bytes }| Ok(Stride { axis: axis.try_into()?, extent, bytes });
+        require!(
+            count <= KVF_MAX_STRIDES,
+            "there are {count} strides, but each of the 6 axes may appear twice at most"
+        );
+        let convert = |&kvf_stride { axis, extent, bytes }| {
+            let axis = u32::try_from(axis).map_err(|_| error!(InvalidArgument, "axis is {axis}, which names no axis"));
+            Ok(Stride { axis: axis?.try_into()?, extent, bytes })
+        };
         let strides = array(strides, count, "strides")?.iter().map(convert).collect::<Result<Vec<_>>>()?;
-        store_new(layout, "layout", || Layout::from_strides(dtype.try_into()?, &strides, buffer_axes).map(kvf_layout))
+        store_new(layout, "layout", || {
+            Layout::from_strides(dtype.try_into()?, &strides, buffer_axes as usize).map(kvf_layout)
+        })
     })
 }
 
@@ -110,9 +124,9 @@ pub unsafe extern "C" fn kvf_layout_describe(
     guard(error, || unsafe {
         let layout = &given(layout, "layout")?.0;
         let Geometry { blocks, layers, kv, tokens, heads, dim } = layout.geometry();
-        let mut strides = [kvf_stride::default(); 12];
+        let mut strides = [kvf_stride::default(); KVF_MAX_STRIDES];
         for (out, &Stride { axis, extent, bytes }) in strides.iter_mut().zip(layout.strides()) {
-            *out = kvf_stride { axis: axis as u32, extent, bytes };
+            *out = kvf_stride { axis: axis as u64, extent, bytes };
         }
         fill(info, "info", || {
             Ok(kvf_layout_info {
@@ -122,7 +136,7 @@ pub unsafe extern "C" fn kvf_layout_describe(
                 buffer_bytes: layout.buffer_bytes(),
                 block_bytes: layout.block_bytes(),
                 strides,
-                stride_count: layout.strides().len() as u64,
+                stride_count: layout.strides().len(),
                 buffer_axes: layout.buffer_axes() as u32,
                 dtype: layout.dtype() as u32,
             })

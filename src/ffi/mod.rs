@@ -3,18 +3,24 @@
 //! `preamble.txt` opens the header, and states what every function asks of its pointers.
 #![allow(non_camel_case_types, clippy::missing_safety_doc)]
 
+// The header follows this order, which the blank lines keep from rustfmt.
 mod args;
+mod constants;
+mod error;
+mod system;
+
+mod context;
+mod layout;
+
 mod buffer;
 mod cache;
-mod checkpoint;
-mod constants;
-mod context;
 mod copy;
-mod error;
-mod file;
-mod layout;
+mod transfer;
+
 mod probe;
 mod raw;
+
+mod file;
+
+mod checkpoint;
 mod remote;
-mod system;
-mod transfer;

@@ -1,9 +1,9 @@
 //! Fills, verifies and checksums.
 
-use std::ffi::c_void;
+use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 
-use super::args::{self, given, out_array, read};
+use super::args::{self, Growable, given, out_array, read};
 use super::constants::kvf_status;
 use super::context::kvf_context;
 use super::copy::{kvf_side, side};
@@ -19,6 +19,32 @@ pub const KVF_PATTERN_CONSTANT: u32 = 1;
 pub const KVF_PATTERN_SEQUENCE: u32 = 2;
 /// Bytes that depend on their logical coordinates alone. `value` is the seed.
 pub const KVF_PATTERN_RANDOM: u32 = 3;
+
+/// Runs on the calling thread, about every 50 ms. Returning other than 0 makes the call stop soon
+/// with KVF_ERROR_CANCELLED.
+pub type kvf_interrupt_callback = Option<unsafe extern "C" fn(user_data: *mut c_void) -> c_int>;
+
+/// Options of a verify or a checksum.
+#[repr(C)]
+pub struct kvf_scan_options {
+    pub size: usize,
+    pub interrupt: kvf_interrupt_callback,
+    pub interrupt_user_data: *mut c_void,
+}
+
+// SAFETY: it starts with its size, and holds only numbers and nullable pointers.
+unsafe impl Growable for kvf_scan_options {
+    const FIRST_SIZE: usize = 24;
+}
+
+/// # Safety
+/// `options` must be NULL or valid.
+unsafe fn interrupt(options: *const kvf_scan_options) -> Result<Option<impl Fn() -> bool>> {
+    // SAFETY: the caller vouches for the struct.
+    let kvf_scan_options { interrupt, interrupt_user_data, .. } = unsafe { read(options, "options") }?;
+    // SAFETY: the caller gave this function for this argument.
+    Ok(interrupt.map(|interrupt| move || unsafe { interrupt(interrupt_user_data) } != 0))
+}
 
 fn convert(pattern: u32, value: u64) -> Result<Pattern> {
     match (pattern, value) {
@@ -65,15 +91,14 @@ pub unsafe extern "C" fn kvf_blocks_verify(
     value: u64,
     order: u32,
     stream: *mut c_void,
+    options: *const kvf_scan_options,
     error: Option<&mut MaybeUninit<*mut kvf_error>>,
 ) -> kvf_status {
     // SAFETY: the header's rules cover each pointer.
     guard(error, || unsafe {
-        given(context, "context")?.0.verify(
-            &side(blocks, "blocks")?,
-            convert(pattern, value)?,
-            args::order(order, stream)?,
-        )
+        let (context, blocks) = (&given(context, "context")?.0, side(blocks, "blocks")?);
+        let (pattern, order, interrupt) = (convert(pattern, value)?, args::order(order, stream)?, interrupt(options)?);
+        context.verify_until(&blocks, pattern, order, interrupt.as_ref().map(|call| call as _))
     })
 }
 
@@ -85,6 +110,7 @@ pub unsafe extern "C" fn kvf_blocks_checksum(
     blocks: *const kvf_side,
     order: u32,
     stream: *mut c_void,
+    options: *const kvf_scan_options,
     checksums: *mut u64,
     error: Option<&mut MaybeUninit<*mut kvf_error>>,
 ) -> kvf_status {
@@ -92,9 +118,9 @@ pub unsafe extern "C" fn kvf_blocks_checksum(
     guard(error, || unsafe {
         let (context, converted) = (&given(context, "context")?.0, side(blocks, "blocks")?);
         let out = out_array(checksums, read(blocks, "blocks")?.id_count, "checksums")?;
-        out.iter_mut()
-            .zip(context.checksum(&converted, args::order(order, stream)?)?)
-            .for_each(|(out, sum)| _ = out.write(sum));
+        let (order, interrupt) = (args::order(order, stream)?, interrupt(options)?);
+        let sums = context.checksum_until(&converted, order, interrupt.as_ref().map(|call| call as _))?;
+        out.iter_mut().zip(sums).for_each(|(out, sum)| _ = out.write(sum));
         Ok(())
     })
 }

@@ -3,16 +3,16 @@
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
 
-use super::args::{Growable, Out, check_flags, given, read, store};
+use super::args::{Growable, Out, check_flags, check_reserved, given, read, store};
 use super::buffer::kvf_buffer;
-use super::constants::{KVF_ORDER_NONE, KVF_ORDER_ON_STREAM, kvf_status};
+use super::constants::{KVF_ORDER_NONE, kvf_status};
 use super::context::kvf_context;
 use super::error::{guard, kvf_error};
 use super::layout::kvf_geometry;
 use super::transfer::{kvf_transfer, kvf_transfer_options, start};
-use crate::error::{Result, require};
+use crate::error::{Result, error, require};
 use crate::raw::{BatchMode, BlockForm, BlockTables, CopyKind, Pairs, round_up_16};
-use crate::{Context, Geometry, Order, Transfer, TransferOptions};
+use crate::{Context, Geometry, Order, Stream, Transfer, TransferOptions};
 
 /// The copy goes whichever way its pointers say.
 pub const KVF_KIND_INFERRED: u32 = 0;
@@ -47,7 +47,7 @@ pub struct kvf_batch {
     /// The size of every pair, or 0 where `sizes` is given.
     pub pair_size: u64,
     /// The entries in each array, KVF_MAX_IDS at most.
-    pub count: u64,
+    pub count: usize,
     /// A KVF_BATCH_MODE_*.
     pub mode: u32,
     /// A KVF_KIND_* for all pairs. Host arrays are checked against it. With tables, it holds a kernel
@@ -55,12 +55,13 @@ pub struct kvf_batch {
     pub kind: u32,
     /// KVF_BATCH_ON_DEVICE or 0.
     pub flags: u32,
-    /// Must be 0.
     pub reserved: u32,
 }
 
 // SAFETY: it starts with its size, and holds only numbers and nullable pointers.
-unsafe impl Growable for kvf_batch {}
+unsafe impl Growable for kvf_batch {
+    const FIRST_SIZE: usize = 64;
+}
 
 /// One pointer for each (block, layer, kv), to `token head dim`.
 pub const KVF_FORM_NHD_STACK: u32 = 1;
@@ -86,12 +87,13 @@ pub struct kvf_permute {
     pub dst_form: u32,
     /// A KVF_DTYPE_*.
     pub dtype: u32,
-    /// Must be 0.
     pub reserved: u32,
 }
 
 // SAFETY: it starts with its size, and holds only numbers and nullable pointers.
-unsafe impl Growable for kvf_permute {}
+unsafe impl Growable for kvf_permute {
+    const FIRST_SIZE: usize = 88;
+}
 
 // cbindgen needs literals, so the compiler checks them against the Rust values.
 const _: () = {
@@ -111,7 +113,7 @@ const _: () = {
     assert!(KVF_FORM_HND_OPERATIONAL == BlockForm::HndOperational as u32);
 };
 
-/// As [`start`], except that an `empty` request is done whatever its stream, and that a NULL `transfer` means a wait.
+/// As [`start`], except that an `empty` request is done whatever its stream.
 ///
 /// # Safety
 /// As for [`start`].
@@ -123,39 +125,33 @@ unsafe fn run(
     transfer: Out<'_, *mut kvf_transfer>,
     submit: impl FnOnce(&Context, Order, &TransferOptions<'_>) -> Result<Transfer>,
 ) -> Result<()> {
-    let (waits, mut own) = (transfer.is_none(), MaybeUninit::uninit());
     let ordering = if empty { (KVF_ORDER_NONE, std::ptr::null_mut()) } else { ordering };
     let submit = |context: &Context, order: Order, options: &TransferOptions<'_>| {
-        if empty {
-            return context.nothing(options);
-        } else if waits {
-            check_wait(context, order, options).map_err(|error| error.labelled(options.label))?;
-        }
-        submit(context, order, options)
+        if empty { context.nothing(options) } else { submit(context, order, options) }
     };
     // SAFETY: the caller vouches for the stream and the options.
-    unsafe { start(context, ordering, options, transfer.or(Some(&mut own)), submit) }?;
-    // SAFETY: with no output of the caller's, `start` stored its new handle in `own`.
-    if waits { unsafe { Box::from_raw(own.assume_init()) }.0.wait(None) } else { Ok(()) }
+    unsafe { start(context, ordering, options, transfer, submit) }
 }
 
-fn check_wait(context: &Context, order: Order, options: &TransferOptions<'_>) -> Result<()> {
-    require!(!options.held && !options.nonblocking, "transfer is NULL, which means a wait, so options.flags must be 0");
-    let what = "a call that waits, as a NULL transfer asks,";
-    order.stream().map_or(Ok(()), |stream| context.engine().enter()?.refuse_capture(stream, what))
+/// The stream of a call that can run nowhere else.
+fn own_stream(order: Order) -> Result<Stream> {
+    let Order::On(stream) = order else {
+        return Err(error!(Unsupported, "this call runs only on the caller's stream; pass KVF_ORDER_ON_STREAM"));
+    };
+    Ok(stream)
 }
 
 /// Copies between raw pointers. `kind` is a KVF_KIND_*. NULLs, overlap, a wrong direction and a range
 /// that leaves its allocation are refused. The memory must stay valid until the transfer ends.
 ///
-/// In this call and the five after it, a NULL `transfer` makes the call wait for the end, and zero
-/// bytes succeeds without touching the driver, even with NULL memory or a NULL stream.
+/// In this call and the five after it, zero bytes succeeds without touching the driver, even with
+/// NULL memory or a NULL stream.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvf_bytes_copy(
     context: Option<&kvf_context>,
     src: *const c_void,
     dst: *mut c_void,
-    size: u64,
+    bytes: u64,
     kind: u32,
     order: u32,
     stream: *mut c_void,
@@ -166,19 +162,19 @@ pub unsafe extern "C" fn kvf_bytes_copy(
     // SAFETY: the header's rules cover each pointer.
     guard(error, || unsafe {
         let kind = kind.try_into()?;
-        run(context, size == 0, (order, stream), options, transfer, |context, order, options| {
-            context.copy_pointers(src.cast(), dst.cast(), size, kind, order, options)
+        run(context, bytes == 0, (order, stream), options, transfer, |context, order, options| {
+            context.copy_pointers(src.cast(), dst.cast(), bytes, kind, order, options)
         })
     })
 }
 
-/// Sets `size` bytes of system, pinned or device memory to `value`.
+/// Sets bytes of system, pinned or device memory to `value`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvf_bytes_memset(
     context: Option<&kvf_context>,
     dst: *mut c_void,
     value: u8,
-    size: u64,
+    bytes: u64,
     order: u32,
     stream: *mut c_void,
     options: *const kvf_transfer_options,
@@ -187,8 +183,8 @@ pub unsafe extern "C" fn kvf_bytes_memset(
 ) -> kvf_status {
     // SAFETY: the header's rules cover each pointer.
     guard(error, || unsafe {
-        run(context, size == 0, (order, stream), options, transfer, |context, order, options| {
-            context.memset_pointer(dst.cast(), value, size, order, options)
+        run(context, bytes == 0, (order, stream), options, transfer, |context, order, options| {
+            context.memset_pointer(dst.cast(), value, bytes, order, options)
         })
     })
 }
@@ -201,7 +197,7 @@ pub unsafe extern "C" fn kvf_buffer_copy(
     src_offset: u64,
     dst: Option<&kvf_buffer>,
     dst_offset: u64,
-    size: u64,
+    bytes: u64,
     order: u32,
     stream: *mut c_void,
     options: *const kvf_transfer_options,
@@ -210,21 +206,21 @@ pub unsafe extern "C" fn kvf_buffer_copy(
 ) -> kvf_status {
     // SAFETY: the header's rules cover each pointer.
     guard(error, || unsafe {
-        run(context, size == 0, (order, stream), options, transfer, |context, order, options| {
+        run(context, bytes == 0, (order, stream), options, transfer, |context, order, options| {
             let (src, dst) = (&given(src, "src")?.0, &given(dst, "dst")?.0);
-            context.copy_bytes((src, src_offset), (dst, dst_offset), size, order, options)
+            context.copy_bytes((src, src_offset), (dst, dst_offset), bytes, order, options)
         })
     })
 }
 
-/// Sets `size` bytes of a buffer of any tier to `value`.
+/// Sets bytes of a buffer of any tier to `value`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvf_buffer_memset(
     context: Option<&kvf_context>,
     dst: Option<&kvf_buffer>,
     dst_offset: u64,
     value: u8,
-    size: u64,
+    bytes: u64,
     order: u32,
     stream: *mut c_void,
     options: *const kvf_transfer_options,
@@ -233,18 +229,19 @@ pub unsafe extern "C" fn kvf_buffer_memset(
 ) -> kvf_status {
     // SAFETY: the header's rules cover each pointer.
     guard(error, || unsafe {
-        run(context, size == 0, (order, stream), options, transfer, |context, order, options| {
-            context.memset((&given(dst, "dst")?.0, dst_offset), value, size, order, options)
+        run(context, bytes == 0, (order, stream), options, transfer, |context, order, options| {
+            context.memset((&given(dst, "dst")?.0, dst_offset), value, bytes, order, options)
         })
     })
 }
 
-/// Queues a batch on `stream`. Its copies run in any order. Each pair from host arrays is checked as
-/// kvf_bytes_copy checks it, and no destination may overlap another pair.
+/// Queues a batch, with KVF_ORDER_ON_STREAM only. Its copies run in any order. Each pair from host
+/// arrays is checked as kvf_bytes_copy checks it, and no destination may overlap another pair.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvf_batch_copy(
     context: Option<&kvf_context>,
     batch: *const kvf_batch,
+    order: u32,
     stream: *mut c_void,
     options: *const kvf_transfer_options,
     transfer: Option<&mut MaybeUninit<*mut kvf_transfer>>,
@@ -256,23 +253,25 @@ pub unsafe extern "C" fn kvf_batch_copy(
         let kvf_batch { src, dst, sizes, pair_size: size, count, mode, kind, flags, reserved, .. } =
             read(batch, "batch")?;
         check_flags(flags, KVF_BATCH_ON_DEVICE, "batch.flags")?;
-        check_flags(reserved, 0, "batch.reserved")?;
+        check_reserved(reserved, "batch.reserved")?;
         let (mode, kind, on_device) = (mode.try_into()?, kind.try_into()?, flags == KVF_BATCH_ON_DEVICE);
-        let pairs = Pairs { src: src.cast(), dst: dst.cast(), sizes, size, count, on_device, kind };
+        let pairs = Pairs { src: src.cast(), dst: dst.cast(), sizes, size, count: count as u64, on_device, kind };
         let empty = stream.is_null() && pairs.is_empty() == Ok(true);
-        run(context, empty, (KVF_ORDER_ON_STREAM, stream), options, transfer, |context, order, options| {
-            context.copy_batch(&pairs, mode, given(order.stream(), "stream")?, options)
+        run(context, empty, (order, stream), options, transfer, |context, order, options| {
+            context.copy_batch(&pairs, mode, own_stream(order)?, options)
         })
     })
 }
 
-/// Converts blocks from one form to another with one kernel on `stream`, and allocates no GPU or pinned
-/// memory. The kernel reads the tables in stream order, so they must stay valid until the transfer
-/// ends, and their entries are not checked. No destination may overlap another, or a source.
+/// Converts blocks from one form to another with one kernel, with KVF_ORDER_ON_STREAM only, and
+/// allocates no GPU or pinned memory. The kernel reads the tables in stream order, so they must stay
+/// valid until the transfer ends, and their entries are not checked. No destination may overlap
+/// another, or a source.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvf_blocks_permute(
     context: Option<&kvf_context>,
     permute: *const kvf_permute,
+    order: u32,
     stream: *mut c_void,
     options: *const kvf_transfer_options,
     transfer: Option<&mut MaybeUninit<*mut kvf_transfer>>,
@@ -282,7 +281,7 @@ pub unsafe extern "C" fn kvf_blocks_permute(
     guard(error, || unsafe {
         require!(!permute.is_null(), "permute is NULL");
         let kvf_permute { src, dst, geometry, src_form, dst_form, dtype, reserved, .. } = read(permute, "permute")?;
-        check_flags(reserved, 0, "permute.reserved")?;
+        check_reserved(reserved, "permute.reserved")?;
         let kvf_geometry { blocks, layers, kv, tokens, heads, dim } = geometry;
         let tables = BlockTables {
             src: src.cast(),
@@ -292,18 +291,18 @@ pub unsafe extern "C" fn kvf_blocks_permute(
             dtype: dtype.try_into()?,
             geometry: Geometry { blocks, layers, kv, tokens, heads, dim },
         };
-        run(context, tables.is_empty(), (KVF_ORDER_ON_STREAM, stream), options, transfer, |context, order, options| {
-            context.permute(&tables, given(order.stream(), "stream")?, options)
+        run(context, tables.is_empty(), (order, stream), options, transfer, |context, order, options| {
+            context.permute(&tables, own_stream(order)?, options)
         })
     })
 }
 
-/// Rounds `size` up to a multiple of 16 bytes, the kernels' widest access, or reports overflow.
+/// Rounds `bytes` up to a multiple of 16, the kernels' widest access, or reports overflow.
 #[unsafe(no_mangle)]
 pub extern "C" fn kvf_bytes_round_up(
-    size: u64,
+    bytes: u64,
     rounded: Option<&mut MaybeUninit<u64>>,
     error: Option<&mut MaybeUninit<*mut kvf_error>>,
 ) -> kvf_status {
-    guard(error, || store(rounded, "rounded", || round_up_16(size)))
+    guard(error, || store(rounded, "rounded", || round_up_16(bytes)))
 }

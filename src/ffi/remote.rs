@@ -14,7 +14,6 @@ use super::cache::kvf_cache;
 use super::constants::kvf_status;
 use super::context::kvf_context;
 use super::error::{guard, kvf_error};
-use super::layout::kvf_layout;
 use super::transfer::kvf_transfer;
 use crate::error::{error, require, try_vec};
 use crate::remote::{self, Access, Export};
@@ -35,21 +34,6 @@ pub struct kvf_export {
 fn lend<T>(items: &[T], count: Option<&mut MaybeUninit<usize>>) -> *const T {
     count.map(|count| count.write(items.len()));
     if items.is_empty() { std::ptr::null() } else { items.as_ptr() }
-}
-
-/// Allocates a zeroed cache in system or pinned memory that can be exported with no agent.
-#[unsafe(no_mangle)]
-pub extern "C" fn kvf_cache_allocate_shared(
-    context: Option<&kvf_context>,
-    layout: Option<&kvf_layout>,
-    tier: u32,
-    cache: Option<&mut MaybeUninit<*mut kvf_cache>>,
-    error: Option<&mut MaybeUninit<*mut kvf_error>>,
-) -> kvf_status {
-    guard(error, || {
-        let (context, layout) = (&given(context, "context")?.0, &given(layout, "layout")?.0);
-        store_new(cache, "cache", || remote::allocate_shared(context, layout, tier.try_into()?).map(kvf_cache))
-    })
 }
 
 /// Describes a cache for another process. `access` is a KVF_ACCESS_*. With a NULL `agent`, that

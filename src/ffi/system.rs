@@ -16,12 +16,15 @@ pub struct kvf_driver_info {
     pub version: u32,
     /// How many GPUs it shows.
     pub devices: u32,
-    /// 1 if it has cuMemcpyBatchAsync.
-    pub batch_copy: u64,
+    /// 1 if it has cuMemcpyBatchAsync, and otherwise 0.
+    pub batch_copy: u32,
+    pub reserved: u32,
 }
 
 // SAFETY: it starts with its size, and holds only numbers and nullable pointers.
-unsafe impl Growable for kvf_driver_info {}
+unsafe impl Growable for kvf_driver_info {
+    const FIRST_SIZE: usize = 24;
+}
 
 #[repr(C)]
 pub struct kvf_device_info {
@@ -34,7 +37,9 @@ pub struct kvf_device_info {
 }
 
 // SAFETY: it starts with its size, and holds only numbers and nullable pointers.
-unsafe impl Growable for kvf_device_info {}
+unsafe impl Growable for kvf_device_info {
+    const FIRST_SIZE: usize = 280;
+}
 
 /// The library's version, such as "1.2.3".
 #[unsafe(no_mangle)]
@@ -42,7 +47,7 @@ pub extern "C" fn kvf_library_version() -> *const c_char {
     concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()
 }
 
-/// Bytes in one element of a KVF_DTYPE_*, or 0 for any other value.
+/// Bytes in one element of a KVF_DTYPE_* that a cache can have, or 0 for any other value.
 #[unsafe(no_mangle)]
 pub extern "C" fn kvf_dtype_size(dtype: u32) -> u64 {
     Dtype::try_from(dtype).map_or(0, Dtype::size)
@@ -58,7 +63,7 @@ pub unsafe extern "C" fn kvf_driver_describe(
     guard(error, || unsafe {
         fill(info, "info", || {
             let DriverInfo { version, devices, batch_copy } = DriverInfo::query()?;
-            Ok(kvf_driver_info { size: 0, version, devices, batch_copy: batch_copy.into() })
+            Ok(kvf_driver_info { size: 0, version, devices, batch_copy: batch_copy.into(), reserved: 0 })
         })
     })
 }

@@ -34,9 +34,11 @@ pub struct kvf_transfer_options {
 }
 
 // SAFETY: it starts with its size, and holds only numbers and nullable pointers.
-unsafe impl Growable for kvf_transfer_options {}
+unsafe impl Growable for kvf_transfer_options {
+    const FIRST_SIZE: usize = 24;
+}
 
-/// What every call that starts a transfer does with the arguments that they share.
+/// What every call that starts a transfer does with the arguments that they share. A NULL `transfer` means a wait.
 ///
 /// # Safety
 /// `stream` and `options` must be NULL or valid.
@@ -55,10 +57,20 @@ pub(super) unsafe fn start(
     let (label, order) = unsafe { (text(label, "options.label")?, args::order(order, stream)) };
     let (context, order) = (&given(context, "context")?.0, order.map_err(|error| error.labelled(label))?);
     let options = TransferOptions { priority, held, nonblocking, label };
-    store_new(transfer, "transfer", || submit(context, order, &options).map(kvf_transfer))
+    if transfer.is_some() {
+        return store_new(transfer, "transfer", || submit(context, order, &options).map(kvf_transfer));
+    }
+    check_wait(context, order, &options).map_err(|error| error.labelled(label))?;
+    submit(context, order, &options)?.wait(None)
 }
 
-/// Checks the copies and starts them as one transfer. `order` is a KVF_ORDER_*.
+fn check_wait(context: &Context, order: Order, options: &TransferOptions<'_>) -> Result<()> {
+    require!(!options.held && !options.nonblocking, "transfer is NULL, which means a wait, so options.flags must be 0");
+    let what = "a call that waits, as a NULL transfer asks,";
+    order.stream().map_or(Ok(()), |stream| context.engine().enter()?.refuse_capture(stream, what))
+}
+
+/// Checks the copies and starts them as one transfer.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvf_transfer_submit(
     context: Option<&kvf_context>,

@@ -21,6 +21,7 @@ const BYTES_PER_BLOCK: u64 = PAIRS_PER_BLOCK * 4096;
 
 /// Many copies, each from `src[i]` to `dst[i]`.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub struct Pairs {
     /// The sources.
     pub src: *const *const u8,
@@ -39,6 +40,11 @@ pub struct Pairs {
 }
 
 impl Pairs {
+    /// `count` pairs of `size` bytes each, from host arrays, in whichever direction their pointers say.
+    pub fn new(src: *const *const u8, dst: *const *mut u8, count: u64, size: u64) -> Self {
+        Self { src, dst, sizes: std::ptr::null(), size, count, on_device: false, kind: CopyKind::Inferred }
+    }
+
     fn check_counts(&self) -> Result<()> {
         let Self { count, size, .. } = *self;
         require!(count <= MAX_IDS, "count is {count}, but the limit is {MAX_IDS}");

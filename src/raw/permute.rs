@@ -44,6 +44,7 @@ impl TryFrom<u32> for BlockForm {
 
 /// The two sides of a permute. The tables and the blocks are in device or pinned memory.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub struct BlockTables {
     /// The source's pointers.
     pub src: *const *const u8,
@@ -60,6 +61,16 @@ pub struct BlockTables {
 }
 
 impl BlockTables {
+    /// Each side is a table, and the form that its pointers point to.
+    pub fn new(
+        (src, src_form): (*const *const u8, BlockForm),
+        (dst, dst_form): (*const *mut u8, BlockForm),
+        dtype: Dtype,
+        geometry: Geometry,
+    ) -> Self {
+        Self { src, src_form, dst, dst_form, dtype, geometry }
+    }
+
     pub(crate) fn is_empty(&self) -> bool {
         Axis::ALL.into_iter().any(|axis| self.geometry.extent(axis) == 0)
     }

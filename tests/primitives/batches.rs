@@ -55,7 +55,7 @@ impl Scatter {
         let even = self.sizes.iter().all(|&size| size == self.sizes[0]);
         let (sizes, size) = if even { (null(), self.sizes[0]) } else { (self.sizes.as_ptr(), 0) };
         let (src, dst, count) = (self.src.as_ptr().cast(), self.dst.as_ptr().cast(), self.src.len() as u64);
-        Pairs { src, dst, sizes, size, count, on_device: false, kind: CopyKind::Inferred }
+        with!(Pairs::new(src, dst, count, size), sizes = sizes)
     }
 
     /// As tables, with the buffers that hold them.
@@ -64,7 +64,13 @@ impl Scatter {
             (self.pairs(), [&self.src, &self.dst, &self.sizes].map(|entries| rig.table(tier, entries)));
         let sizes = if host.sizes.is_null() { null() } else { tables[2].as_ptr().cast() };
         (
-            Pairs { src: tables[0].as_ptr().cast(), dst: tables[1].as_ptr().cast(), sizes, on_device: true, ..host },
+            with!(
+                host,
+                src = tables[0].as_ptr().cast(),
+                dst = tables[1].as_ptr().cast(),
+                sizes = sizes,
+                on_device = true
+            ),
             tables,
         )
     }
@@ -119,15 +125,7 @@ fn a_batch_runs_between_the_work_before_it_and_after_it() {
     {
         let from = [BYTES - 32, BYTES - 64].map(|at| src.as_ptr().wrapping_add(at).cast_const());
         let to = [0, 32].map(|at| dst.as_ptr().wrapping_add(at));
-        let pairs = Pairs {
-            src: from.as_ptr(),
-            dst: to.as_ptr(),
-            sizes: null(),
-            size: 32,
-            count: 2,
-            on_device: false,
-            kind: CopyKind::DeviceToDevice,
-        };
+        let pairs = with!(Pairs::new(from.as_ptr(), to.as_ptr(), 2, 32), kind = CopyKind::DeviceToDevice);
         cu!("cuMemsetD8Async", src.as_ptr(), value, BYTES, handle);
         drop(queue(&rig, &pairs, mode, stream).unwrap());
         cu!("cuMemcpyAsync", out.as_ptr(), dst.as_ptr(), 64, handle);
@@ -168,7 +166,7 @@ fn one_batch_mixes_directions_and_its_arrays_are_free_at_once() {
         let mut columns = [column(|part| &part.src), column(|part| &part.dst), column(|part| &part.sizes)];
         let [src, dst, sizes] = columns.each_ref().map(Vec::as_ptr);
         let pairs =
-            Pairs { src: src.cast(), dst: dst.cast(), sizes, count: columns[0].len() as u64, ..parts[0].pairs() };
+            with!(parts[0].pairs(), src = src.cast(), dst = dst.cast(), sizes = sizes, count = columns[0].len() as u64);
         let transfer = queue(&rig, &pairs, mode, rig.stream()).unwrap();
         columns.iter_mut().for_each(|column| column.fill(0));
         transfer.wait(None).unwrap();
@@ -238,26 +236,18 @@ fn a_captured_batch_copies_the_new_bytes_at_each_replay() {
 #[test]
 fn empty_batches_succeed_without_the_driver() {
     let rig = Rig::host();
-    let none = Pairs {
-        src: null(),
-        dst: null(),
-        sizes: null(),
-        size: 0,
-        count: 0,
-        on_device: false,
-        kind: CopyKind::Inferred,
-    };
+    let none = Pairs::new(null(), null(), 0, 0);
     for pairs in [
-        Pairs { size: 8, ..none },
-        Pairs { count: 8, on_device: true, ..none },
-        Pairs { count: 2, sizes: [0, 0].as_ptr(), ..none },
+        with!(none, size = 8),
+        with!(none, count = 8, on_device = true),
+        with!(none, count = 2, sizes = [0, 0].as_ptr()),
     ] {
         for mode in MODES {
             assert!(queue(&rig, &pairs, mode, Stream::LEGACY).unwrap().poll().unwrap());
         }
     }
     assert_fails(
-        queue(&rig, &Pairs { size: 8, count: 1, ..none }, BatchMode::Auto, Stream::LEGACY),
+        queue(&rig, &with!(none, size = 8, count = 1), BatchMode::Auto, Stream::LEGACY),
         ErrorKind::NoGpu,
         "GPU",
     );
@@ -289,21 +279,21 @@ fn bad_arrays_and_counts_are_refused_by_name() {
     let scatter = Scatter::new(&rig, WAYS[0], &UNEVEN, 1, 9);
     let (host, (tables, _held)) = (scatter.pairs(), scatter.tables(&rig, Tier::Device));
     for (pairs, words) in [
-        (Pairs { src: null(), ..host }, "src is NULL"),
-        (Pairs { dst: null(), ..tables }, "dst: the pointer is NULL"),
-        (Pairs { dst: host.dst.wrapping_byte_add(1), ..host }, "not aligned"),
-        (Pairs { src: tables.src.wrapping_byte_add(4), ..tables }, "not aligned"),
-        (Pairs { size: 4, ..host }, "size is 4 and sizes is given too"),
-        (Pairs { count: u64::MAX, ..host }, "count is 18446744073709551615"),
-        (Pairs { sizes: null(), size: 1 << 62, ..tables }, "overflows"),
-        (Pairs { count: 1 << 24, ..tables }, "leave their device allocation"),
-        (Pairs { on_device: true, ..host }, "src: the GPU cannot read the table"),
-        (Pairs { kind: CopyKind::DeviceToHost, ..host }, "pair 0: kind is device to host"),
+        (with!(host, src = null()), "src is NULL"),
+        (with!(tables, dst = null()), "dst: the pointer is NULL"),
+        (with!(host, dst = host.dst.wrapping_byte_add(1)), "not aligned"),
+        (with!(tables, src = tables.src.wrapping_byte_add(4)), "not aligned"),
+        (with!(host, size = 4), "size is 4 and sizes is given too"),
+        (with!(host, count = u64::MAX), "count is 18446744073709551615"),
+        (with!(tables, sizes = null(), size = 1 << 62), "overflows"),
+        (with!(tables, count = 1 << 24), "leave their device allocation"),
+        (with!(host, on_device = true), "src: the GPU cannot read the table"),
+        (with!(host, kind = CopyKind::DeviceToHost), "pair 0: kind is device to host"),
     ] {
         assert_refused(queue(&rig, &pairs, BatchMode::Auto, rig.stream()), words);
     }
     assert_refused(
-        queue(&rig, &Pairs { src: tables.src, ..host }, BatchMode::Auto, rig.stream()),
+        queue(&rig, &with!(host, src = tables.src), BatchMode::Auto, rig.stream()),
         "a table on the device?",
     );
     assert_fails(queue(&rig, &tables, BatchMode::Single, rig.stream()), ErrorKind::Unsupported, "only the kernel");

@@ -41,14 +41,8 @@ impl Blocks {
             rig.table(tier, &(0..pieces).rev().map(entry).collect::<Vec<_>>())
         });
         let ([src_form, dst_form], geometry) = (forms, from.geometry());
-        let tables = BlockTables {
-            src: src_table.as_ptr().cast(),
-            src_form,
-            dst: dst_table.as_ptr().cast(),
-            dst_form,
-            dtype,
-            geometry,
-        };
+        let (from_table, to_table) = (src_table.as_ptr().cast(), dst_table.as_ptr().cast());
+        let tables = BlockTables::new((from_table, src_form), (to_table, dst_form), dtype, geometry);
         Self { tables, src_table, _dst_table: dst_table, _from: src, to: dst, expected }
     }
 
@@ -122,14 +116,7 @@ fn an_extent_of_zero_succeeds_without_the_driver() {
         let mut extents = SMALL;
         extents[axis] = 0;
         let geometry = Shape::new("", Dtype::F16, extents).geometry();
-        let tables = BlockTables {
-            src: null(),
-            src_form: NhdStack,
-            dst: null(),
-            dst_form: Universal,
-            dtype: Dtype::F16,
-            geometry,
-        };
+        let tables = BlockTables::new((null(), NhdStack), (null(), Universal), Dtype::F16, geometry);
         assert!(permute(&Rig::host(), &tables, Stream::LEGACY).unwrap().poll().unwrap());
     }
 }
@@ -140,16 +127,13 @@ fn bad_tables_and_sizes_are_refused_before_any_write() {
     let blocks = Blocks::new(&rig, [NhdStack, Universal], Dtype::F16, SMALL, Tier::Device);
     let (good, pageable) = (blocks.tables, [0u64; 12]);
     for (tables, words) in [
-        (BlockTables { src: null(), ..good }, "src: the pointer is NULL"),
-        (BlockTables { dst: null(), ..good }, "dst: the pointer is NULL"),
-        (BlockTables { src: pageable.as_ptr().cast(), ..good }, "src: the GPU cannot read the table"),
-        (BlockTables { dst: good.src.cast(), ..good }, "the same table"),
-        (
-            BlockTables { geometry: Geometry { blocks: 1 << 22, ..good.geometry }, ..good },
-            "leave their device allocation",
-        ),
-        (BlockTables { geometry: Geometry { tokens: 1 << 30, dim: 1 << 30, ..good.geometry }, ..good }, "overflows"),
-        (BlockTables { geometry: Geometry { heads: u64::MAX, ..good.geometry }, ..good }, "axis head"),
+        (with!(good, src = null()), "src: the pointer is NULL"),
+        (with!(good, dst = null()), "dst: the pointer is NULL"),
+        (with!(good, src = pageable.as_ptr().cast()), "src: the GPU cannot read the table"),
+        (with!(good, dst = good.src.cast()), "the same table"),
+        (with!(good, geometry = Geometry { blocks: 1 << 22, ..good.geometry }), "leave their device allocation"),
+        (with!(good, geometry = Geometry { tokens: 1 << 30, dim: 1 << 30, ..good.geometry }), "overflows"),
+        (with!(good, geometry = Geometry { heads: u64::MAX, ..good.geometry }), "axis head"),
     ] {
         assert_refused(permute(&rig, &tables, rig.stream()), words);
     }

@@ -6,24 +6,6 @@ Pointers are plain addresses, because ctypes converts those fastest.
 import ctypes as c
 from typing import Any
 
-KVF_BORROW_READ_ONLY = 1
-KVF_BORROW_REGISTER = 2
-KVF_DTYPE_BOOL = 64
-KVF_DTYPE_C64 = 65
-KVF_DTYPE_F8_E8M0 = 66
-KVF_DTYPE_F8_E4M3FNUZ = 67
-KVF_DTYPE_F8_E5M2FNUZ = 68
-KVF_DTYPE_F6_E2M3 = 69
-KVF_DTYPE_F6_E3M2 = 70
-KVF_DTYPE_F4 = 71
-KVF_MAX_HEADER_BYTES = 268435456
-KVF_MAX_NESTING = 32
-KVF_MAX_TENSORS = 2097152
-KVF_MAX_RANK = 64
-KVF_MAX_SHARDS = 65536
-KVF_DLPACK_LEGACY = 1
-KVF_ENTRY_FLOATS_ONLY = 1
-KVF_UPLOAD_RELEASE_PAGE_CACHE = 1
 KVF_DTYPE_F16 = 1
 KVF_DTYPE_BF16 = 2
 KVF_DTYPE_F32 = 3
@@ -38,6 +20,14 @@ KVF_DTYPE_U32 = 11
 KVF_DTYPE_I32 = 12
 KVF_DTYPE_U64 = 13
 KVF_DTYPE_I64 = 14
+KVF_DTYPE_BOOL = 64
+KVF_DTYPE_C64 = 65
+KVF_DTYPE_F8_E8M0 = 66
+KVF_DTYPE_F8_E4M3FNUZ = 67
+KVF_DTYPE_F8_E5M2FNUZ = 68
+KVF_DTYPE_F6_E2M3 = 69
+KVF_DTYPE_F6_E3M2 = 70
+KVF_DTYPE_F4 = 71
 KVF_AXIS_BLOCK = 1
 KVF_AXIS_LAYER = 2
 KVF_AXIS_KV = 3
@@ -85,17 +75,15 @@ KVF_MAX_COPIES = 65536
 KVF_MAX_SCALES = 4096
 KVF_MAX_NESTS = 65536
 KVF_MAX_THREADS = 1024
+KVF_MAX_STRIDES = 12
+KVF_ALLOCATE_SHARED = 1
+KVF_BORROW_READ_ONLY = 1
+KVF_BORROW_REGISTER = 2
 KVF_IDS_SLOTS = 1
 KVF_IDS_ON_DEVICE = 2
 KVF_COPY_CAST = 1
-KVF_FILE_OVERWRITE = 1
-KVF_FILE_READ_ONLY = 2
-KVF_FILE_BUFFERED = 4
-KVF_MAX_IDENTITY_BYTES = 2048
-KVF_BLOCK_EMPTY = 1
-KVF_BLOCK_COMPLETE = 2
-KVF_BLOCK_INCOMPLETE = 3
-KVF_BLOCK_DAMAGED = 4
+KVF_TRANSFER_HELD = 1
+KVF_TRANSFER_NONBLOCKING = 2
 KVF_PATTERN_CONSTANT = 1
 KVF_PATTERN_SEQUENCE = 2
 KVF_PATTERN_RANDOM = 3
@@ -114,11 +102,25 @@ KVF_FORM_HND_STACK = 2
 KVF_FORM_UNIVERSAL = 3
 KVF_FORM_NHD_OPERATIONAL = 4
 KVF_FORM_HND_OPERATIONAL = 5
+KVF_FILE_OVERWRITE = 1
+KVF_FILE_READ_ONLY = 2
+KVF_FILE_BUFFERED = 4
+KVF_MAX_IDENTITY_BYTES = 2048
+KVF_BLOCK_EMPTY = 1
+KVF_BLOCK_COMPLETE = 2
+KVF_BLOCK_INCOMPLETE = 3
+KVF_BLOCK_DAMAGED = 4
+KVF_MAX_HEADER_BYTES = 268435456
+KVF_MAX_NESTING = 32
+KVF_MAX_TENSORS = 2097152
+KVF_MAX_RANK = 64
+KVF_MAX_SHARDS = 65536
+KVF_DLPACK_LEGACY = 1
+KVF_ENTRY_FLOATS_ONLY = 1
+KVF_UPLOAD_RELEASE_PAGE_CACHE = 1
 KVF_ACCESS_READ_ONLY = 1
 KVF_ACCESS_WRITABLE = 2
 KVF_MAX_MESSAGE_BYTES = 1024
-KVF_TRANSFER_HELD = 1
-KVF_TRANSFER_NONBLOCKING = 2
 KVF_OK = 0
 KVF_ERROR_INVALID_ARGUMENT = 1
 KVF_ERROR_UNSUPPORTED = 2
@@ -134,9 +136,77 @@ KVF_ERROR_NOT_FOUND = 11
 KVF_ERROR_REMOTE = 12
 KVF_ERROR_INTERNAL = 13
 
-kvf_release_callback = c.CFUNCTYPE(None, c.c_void_p)
-kvf_progress_callback = c.CFUNCTYPE(c.c_int, c.c_void_p, c.c_uint64, c.c_uint64)
 kvf_log_callback = c.CFUNCTYPE(None, c.c_void_p, c.c_uint32, c.c_char_p)
+kvf_release_callback = c.CFUNCTYPE(None, c.c_void_p)
+kvf_interrupt_callback = c.CFUNCTYPE(c.c_int, c.c_void_p)
+kvf_progress_callback = c.CFUNCTYPE(c.c_int, c.c_void_p, c.c_uint64, c.c_uint64)
+
+
+class kvf_driver_info(c.Structure):
+    _fields_ = [
+        ("size", c.c_size_t),
+        ("version", c.c_uint32),
+        ("devices", c.c_uint32),
+        ("batch_copy", c.c_uint32),
+        ("reserved", c.c_uint32),
+    ]
+
+
+class kvf_device_info(c.Structure):
+    _fields_ = [
+        ("size", c.c_size_t),
+        ("name", c.c_char * 256),
+        ("memory_bytes", c.c_uint64),
+        ("multiprocessors", c.c_uint32),
+        ("compute_capability", c.c_uint32),
+    ]
+
+
+class kvf_context_options(c.Structure):
+    _fields_ = [
+        ("size", c.c_size_t),
+        ("staging_bytes", c.c_uint64),
+        ("threads", c.c_uint32),
+        ("max_thread_blocks", c.c_uint32),
+        ("log", c.c_void_p),
+        ("log_user_data", c.c_void_p),
+        ("log_release", c.c_void_p),
+        ("log_level", c.c_uint32),
+        ("reserved", c.c_uint32),
+    ]
+
+
+class kvf_geometry(c.Structure):
+    _fields_ = [
+        ("blocks", c.c_uint64),
+        ("layers", c.c_uint64),
+        ("kv", c.c_uint64),
+        ("tokens", c.c_uint64),
+        ("heads", c.c_uint64),
+        ("dim", c.c_uint64),
+    ]
+
+
+class kvf_stride(c.Structure):
+    _fields_ = [
+        ("axis", c.c_uint64),
+        ("extent", c.c_uint64),
+        ("bytes", c.c_uint64),
+    ]
+
+
+class kvf_layout_info(c.Structure):
+    _fields_ = [
+        ("size", c.c_size_t),
+        ("geometry", kvf_geometry),
+        ("buffer_count", c.c_uint64),
+        ("buffer_bytes", c.c_uint64),
+        ("block_bytes", c.c_uint64),
+        ("strides", kvf_stride * KVF_MAX_STRIDES),
+        ("stride_count", c.c_size_t),
+        ("buffer_axes", c.c_uint32),
+        ("dtype", c.c_uint32),
+    ]
 
 
 class kvf_allocate_options(c.Structure):
@@ -144,6 +214,8 @@ class kvf_allocate_options(c.Structure):
         ("size", c.c_size_t),
         ("alignment", c.c_uint64),
         ("numa_node", c.c_void_p),
+        ("flags", c.c_uint32),
+        ("reserved", c.c_uint32),
     ]
 
 
@@ -165,7 +237,8 @@ class kvf_buffer_info(c.Structure):
         ("bytes", c.c_uint64),
         ("tier", c.c_uint32),
         ("device", c.c_int32),
-        ("read_only", c.c_uint64),
+        ("read_only", c.c_uint32),
+        ("reserved", c.c_uint32),
     ]
 
 
@@ -174,30 +247,8 @@ class kvf_cache_info(c.Structure):
         ("size", c.c_size_t),
         ("tier", c.c_uint32),
         ("device", c.c_int32),
-        ("read_only", c.c_uint64),
-    ]
-
-
-class kvf_text(c.Structure):
-    _fields_ = [
-        ("data", c.c_char_p),
-        ("length", c.c_size_t),
-    ]
-
-
-class kvf_tensor_info(c.Structure):
-    _fields_ = [
-        ("size", c.c_size_t),
-        ("name", kvf_text),
-        ("dtype_name", c.c_char_p),
-        ("dtype", c.c_uint32),
-        ("rank", c.c_uint32),
-        ("shape", c.c_void_p),
-        ("bytes", c.c_uint64),
-        ("pointer", c.c_void_p),
-        ("strides", c.c_void_p),
-        ("tier", c.c_uint32),
-        ("device", c.c_int32),
+        ("read_only", c.c_uint32),
+        ("reserved", c.c_uint32),
     ]
 
 
@@ -205,47 +256,6 @@ class kvf_range(c.Structure):
     _fields_ = [
         ("start", c.c_uint64),
         ("count", c.c_uint64),
-    ]
-
-
-class kvf_upload_entry(c.Structure):
-    _fields_ = [
-        ("size", c.c_size_t),
-        ("name", c.c_char_p),
-        ("name_length", c.c_size_t),
-        ("result_name", c.c_char_p),
-        ("result_name_length", c.c_size_t),
-        ("ranges", c.c_void_p),
-        ("range_count", c.c_size_t),
-        ("dtype", c.c_uint32),
-        ("flags", c.c_uint32),
-        ("buffer", c.c_void_p),
-        ("offset", c.c_uint64),
-        ("strides", c.c_void_p),
-        ("stride_count", c.c_size_t),
-    ]
-
-
-class kvf_upload_options(c.Structure):
-    _fields_ = [
-        ("size", c.c_size_t),
-        ("tier", c.c_uint32),
-        ("flags", c.c_uint32),
-        ("progress", c.c_void_p),
-        ("progress_user_data", c.c_void_p),
-    ]
-
-
-class kvf_context_options(c.Structure):
-    _fields_ = [
-        ("size", c.c_size_t),
-        ("staging_bytes", c.c_uint64),
-        ("threads", c.c_uint32),
-        ("max_thread_blocks", c.c_uint32),
-        ("log", c.c_void_p),
-        ("log_user_data", c.c_void_p),
-        ("log_level", c.c_uint64),
-        ("log_release", c.c_void_p),
     ]
 
 
@@ -271,19 +281,66 @@ class kvf_copy(c.Structure):
         ("src", c.c_void_p),
         ("dst", c.c_void_p),
         ("scales", c.c_void_p),
-        ("scale_count", c.c_uint32),
+        ("scale_count", c.c_size_t),
         ("flags", c.c_uint32),
         ("stage", c.c_uint32),
         ("route", c.c_uint32),
+        ("reserved", c.c_uint32),
     ]
 
 
 class kvf_route_info(c.Structure):
     _fields_ = [
         ("size", c.c_size_t),
-        ("route", c.c_uint64),
+        ("route", c.c_uint32),
+        ("reserved", c.c_uint32),
         ("run_bytes", c.c_uint64),
         ("reason", c.c_char * 128),
+    ]
+
+
+class kvf_transfer_options(c.Structure):
+    _fields_ = [
+        ("size", c.c_size_t),
+        ("priority", c.c_int32),
+        ("flags", c.c_uint32),
+        ("label", c.c_char_p),
+    ]
+
+
+class kvf_scan_options(c.Structure):
+    _fields_ = [
+        ("size", c.c_size_t),
+        ("interrupt", c.c_void_p),
+        ("interrupt_user_data", c.c_void_p),
+    ]
+
+
+class kvf_batch(c.Structure):
+    _fields_ = [
+        ("size", c.c_size_t),
+        ("src", c.c_void_p),
+        ("dst", c.c_void_p),
+        ("sizes", c.c_void_p),
+        ("pair_size", c.c_uint64),
+        ("count", c.c_size_t),
+        ("mode", c.c_uint32),
+        ("kind", c.c_uint32),
+        ("flags", c.c_uint32),
+        ("reserved", c.c_uint32),
+    ]
+
+
+class kvf_permute(c.Structure):
+    _fields_ = [
+        ("size", c.c_size_t),
+        ("src", c.c_void_p),
+        ("dst", c.c_void_p),
+        ("geometry", kvf_geometry),
+        ("src_form", c.c_uint32),
+        ("dst_form", c.c_uint32),
+        ("dtype", c.c_uint32),
+        ("reserved", c.c_uint32),
     ]
 
 
@@ -324,73 +381,54 @@ class kvf_block_entry(c.Structure):
     ]
 
 
-class kvf_geometry(c.Structure):
+class kvf_text(c.Structure):
     _fields_ = [
-        ("blocks", c.c_uint64),
-        ("layers", c.c_uint64),
-        ("kv", c.c_uint64),
-        ("tokens", c.c_uint64),
-        ("heads", c.c_uint64),
-        ("dim", c.c_uint64),
+        ("data", c.c_char_p),
+        ("length", c.c_size_t),
     ]
 
 
-class kvf_stride(c.Structure):
+class kvf_tensor_info(c.Structure):
     _fields_ = [
-        ("axis", c.c_uint32),
-        ("extent", c.c_uint64),
+        ("size", c.c_size_t),
+        ("name", kvf_text),
+        ("dtype_name", c.c_char_p),
+        ("dtype", c.c_uint32),
+        ("rank", c.c_uint32),
+        ("shape", c.c_void_p),
         ("bytes", c.c_uint64),
+        ("pointer", c.c_void_p),
+        ("strides", c.c_void_p),
+        ("tier", c.c_uint32),
+        ("device", c.c_int32),
     ]
 
 
-class kvf_layout_info(c.Structure):
+class kvf_upload_entry(c.Structure):
     _fields_ = [
         ("size", c.c_size_t),
-        ("geometry", kvf_geometry),
-        ("buffer_count", c.c_uint64),
-        ("buffer_bytes", c.c_uint64),
-        ("block_bytes", c.c_uint64),
-        ("strides", kvf_stride * 12),
-        ("stride_count", c.c_uint64),
-        ("buffer_axes", c.c_uint32),
+        ("name", c.c_char_p),
+        ("name_length", c.c_size_t),
+        ("result_name", c.c_char_p),
+        ("result_name_length", c.c_size_t),
+        ("ranges", c.c_void_p),
+        ("range_count", c.c_size_t),
         ("dtype", c.c_uint32),
-    ]
-
-
-class kvf_transfer_options(c.Structure):
-    _fields_ = [
-        ("size", c.c_size_t),
-        ("priority", c.c_int32),
         ("flags", c.c_uint32),
-        ("label", c.c_char_p),
+        ("buffer", c.c_void_p),
+        ("offset", c.c_uint64),
+        ("strides", c.c_void_p),
+        ("stride_count", c.c_size_t),
     ]
 
 
-class kvf_batch(c.Structure):
+class kvf_upload_options(c.Structure):
     _fields_ = [
         ("size", c.c_size_t),
-        ("src", c.c_void_p),
-        ("dst", c.c_void_p),
-        ("sizes", c.c_void_p),
-        ("pair_size", c.c_uint64),
-        ("count", c.c_uint64),
-        ("mode", c.c_uint32),
-        ("kind", c.c_uint32),
+        ("tier", c.c_uint32),
         ("flags", c.c_uint32),
-        ("reserved", c.c_uint32),
-    ]
-
-
-class kvf_permute(c.Structure):
-    _fields_ = [
-        ("size", c.c_size_t),
-        ("src", c.c_void_p),
-        ("dst", c.c_void_p),
-        ("geometry", kvf_geometry),
-        ("src_form", c.c_uint32),
-        ("dst_form", c.c_uint32),
-        ("dtype", c.c_uint32),
-        ("reserved", c.c_uint32),
+        ("progress", c.c_void_p),
+        ("progress_user_data", c.c_void_p),
     ]
 
 
@@ -405,33 +443,41 @@ class kvf_notification(c.Structure):
     _fields_ = [
         ("size", c.c_size_t),
         ("arrived", c.c_uint32),
-        ("count", c.c_uint32),
+        ("reserved", c.c_uint32),
         ("message", c.c_uint8 * KVF_MAX_MESSAGE_BYTES),
-    ]
-
-
-class kvf_driver_info(c.Structure):
-    _fields_ = [
-        ("size", c.c_size_t),
-        ("version", c.c_uint32),
-        ("devices", c.c_uint32),
-        ("batch_copy", c.c_uint64),
-    ]
-
-
-class kvf_device_info(c.Structure):
-    _fields_ = [
-        ("size", c.c_size_t),
-        ("name", c.c_char * 256),
-        ("memory_bytes", c.c_uint64),
-        ("multiprocessors", c.c_uint32),
-        ("compute_capability", c.c_uint32),
+        ("count", c.c_size_t),
     ]
 
 
 # The result of each function, and then its arguments.
 FUNCTIONS: dict[str, list[Any]] = {
-    "kvf_buffer_allocate": [c.c_int32, c.c_void_p, c.c_uint32, c.c_uint64, c.c_void_p, c.c_void_p, c.c_void_p],
+    "kvf_error_status": [c.c_int32, c.c_void_p],
+    "kvf_error_message": [c.c_char_p, c.c_void_p],
+    "kvf_error_free": [None, c.c_void_p],
+    "kvf_library_version": [c.c_char_p],
+    "kvf_dtype_size": [c.c_uint64, c.c_uint32],
+    "kvf_driver_describe": [c.c_int32, c.c_void_p, c.c_void_p],
+    "kvf_device_describe": [c.c_int32, c.c_int32, c.c_void_p, c.c_void_p],
+    "kvf_context_create": [c.c_int32, c.c_int32, c.c_void_p, c.c_void_p, c.c_void_p],
+    "kvf_context_drain": [c.c_int32, c.c_void_p, c.c_uint64, c.c_void_p],
+    "kvf_context_counter": [c.c_int32, c.c_void_p, c.c_uint32, c.c_uint32, c.c_void_p, c.c_void_p],
+    "kvf_context_free": [None, c.c_void_p],
+    "kvf_layout_parse": [c.c_int32, c.c_char_p, c.c_uint32, c.c_void_p, c.c_void_p, c.c_void_p],
+    "kvf_layout_create": [c.c_int32, c.c_void_p, c.c_size_t, c.c_uint32, c.c_uint32, c.c_void_p, c.c_void_p],
+    "kvf_layout_describe": [c.c_int32, c.c_void_p, c.c_void_p, c.c_void_p],
+    "kvf_layout_locate": [
+        c.c_int32,
+        c.c_void_p,
+        c.c_uint64,
+        c.c_uint64,
+        c.c_uint64,
+        c.c_void_p,
+        c.c_void_p,
+        c.c_void_p,
+    ],
+    "kvf_layout_format": [c.c_size_t, c.c_void_p, c.c_void_p, c.c_size_t],
+    "kvf_layout_free": [None, c.c_void_p],
+    "kvf_buffer_allocate": [c.c_int32, c.c_void_p, c.c_uint64, c.c_uint32, c.c_void_p, c.c_void_p, c.c_void_p],
     "kvf_buffer_borrow": [c.c_int32, c.c_void_p, c.c_void_p, c.c_uint64, c.c_void_p, c.c_void_p, c.c_void_p],
     "kvf_buffer_describe": [c.c_int32, c.c_void_p, c.c_void_p, c.c_void_p],
     "kvf_buffer_free": [None, c.c_void_p],
@@ -452,56 +498,29 @@ FUNCTIONS: dict[str, list[Any]] = {
     "kvf_cache_layout": [c.c_int32, c.c_void_p, c.c_void_p, c.c_void_p],
     "kvf_cache_locate": [c.c_int32, c.c_void_p, c.c_uint64, c.c_uint64, c.c_uint64, c.c_void_p, c.c_void_p],
     "kvf_cache_free": [None, c.c_void_p],
-    "kvf_checkpoint_open": [c.c_int32, c.c_char_p, c.c_void_p, c.c_void_p],
-    "kvf_checkpoint_tensor_count": [c.c_size_t, c.c_void_p],
-    "kvf_checkpoint_tensor": [c.c_int32, c.c_void_p, c.c_size_t, c.c_void_p, c.c_void_p],
-    "kvf_checkpoint_find": [c.c_int32, c.c_void_p, c.c_char_p, c.c_size_t, c.c_void_p, c.c_void_p],
-    "kvf_checkpoint_metadata_count": [c.c_size_t, c.c_void_p],
-    "kvf_checkpoint_metadata": [c.c_int32, c.c_void_p, c.c_size_t, c.c_void_p, c.c_void_p, c.c_void_p],
-    "kvf_checkpoint_free": [None, c.c_void_p],
-    "kvf_tensors_count": [c.c_size_t, c.c_void_p],
-    "kvf_tensors_describe": [c.c_int32, c.c_void_p, c.c_size_t, c.c_void_p, c.c_void_p],
-    "kvf_tensors_find": [c.c_int32, c.c_void_p, c.c_char_p, c.c_size_t, c.c_void_p, c.c_void_p],
-    "kvf_tensors_buffer": [c.c_int32, c.c_void_p, c.c_size_t, c.c_void_p, c.c_void_p, c.c_void_p],
-    "kvf_tensors_export_dlpack": [c.c_int32, c.c_void_p, c.c_size_t, c.c_uint32, c.c_void_p, c.c_void_p],
-    "kvf_tensors_free": [None, c.c_void_p],
-    "kvf_upload_create": [c.c_int32, c.c_void_p, c.c_void_p, c.c_void_p, c.c_void_p],
-    "kvf_upload_enqueue": [c.c_int32, c.c_void_p, c.c_void_p, c.c_void_p],
-    "kvf_upload_enqueue_all": [c.c_int32, c.c_void_p, c.c_uint32, c.c_uint32, c.c_void_p],
-    "kvf_upload_finish": [c.c_int32, c.c_void_p, c.c_uint32, c.c_void_p, c.c_void_p, c.c_void_p, c.c_void_p],
-    "kvf_upload_cancel": [c.c_int32, c.c_void_p, c.c_void_p],
-    "kvf_upload_free": [None, c.c_void_p],
-    "kvf_context_create": [c.c_int32, c.c_int32, c.c_void_p, c.c_void_p, c.c_void_p],
-    "kvf_context_drain": [c.c_int32, c.c_void_p, c.c_uint64, c.c_void_p],
-    "kvf_context_counter": [c.c_int32, c.c_void_p, c.c_uint32, c.c_uint32, c.c_void_p, c.c_void_p],
-    "kvf_context_free": [None, c.c_void_p],
     "kvf_copy_explain": [c.c_int32, c.c_void_p, c.c_void_p, c.c_uint32, c.c_void_p, c.c_void_p, c.c_void_p],
-    "kvf_error_status": [c.c_int32, c.c_void_p],
-    "kvf_error_message": [c.c_char_p, c.c_void_p],
-    "kvf_error_free": [None, c.c_void_p],
-    "kvf_file_create": [c.c_int32, c.c_char_p, c.c_void_p, c.c_void_p, c.c_void_p, c.c_void_p],
-    "kvf_file_open": [c.c_int32, c.c_char_p, c.c_void_p, c.c_void_p, c.c_void_p],
-    "kvf_file_from_descriptor": [c.c_int32, c.c_int32, c.c_uint64, c.c_void_p, c.c_void_p, c.c_void_p],
-    "kvf_file_describe": [c.c_int32, c.c_void_p, c.c_void_p, c.c_void_p],
-    "kvf_file_list": [c.c_int32, c.c_void_p, c.c_uint64, c.c_void_p, c.c_size_t, c.c_void_p],
-    "kvf_file_discard": [c.c_int32, c.c_void_p, c.c_void_p, c.c_size_t, c.c_void_p],
-    "kvf_file_flush": [c.c_int32, c.c_void_p, c.c_void_p],
-    "kvf_file_close": [c.c_int32, c.c_void_p, c.c_uint64, c.c_void_p],
-    "kvf_layout_parse": [c.c_int32, c.c_char_p, c.c_uint32, c.c_void_p, c.c_void_p, c.c_void_p],
-    "kvf_layout_create": [c.c_int32, c.c_void_p, c.c_size_t, c.c_size_t, c.c_uint32, c.c_void_p, c.c_void_p],
-    "kvf_layout_describe": [c.c_int32, c.c_void_p, c.c_void_p, c.c_void_p],
-    "kvf_layout_locate": [
+    "kvf_transfer_submit": [
         c.c_int32,
         c.c_void_p,
-        c.c_uint64,
-        c.c_uint64,
-        c.c_uint64,
+        c.c_void_p,
+        c.c_size_t,
+        c.c_uint32,
+        c.c_void_p,
         c.c_void_p,
         c.c_void_p,
         c.c_void_p,
     ],
-    "kvf_layout_format": [c.c_size_t, c.c_void_p, c.c_void_p, c.c_size_t],
-    "kvf_layout_free": [None, c.c_void_p],
+    "kvf_transfer_poll": [c.c_int32, c.c_void_p, c.c_void_p, c.c_void_p],
+    "kvf_transfer_wait": [c.c_int32, c.c_void_p, c.c_uint64, c.c_void_p],
+    "kvf_transfer_wait_stream": [c.c_int32, c.c_void_p, c.c_void_p, c.c_uint64, c.c_void_p],
+    "kvf_transfer_event_fd": [c.c_int32, c.c_void_p, c.c_void_p, c.c_void_p],
+    "kvf_transfer_cancel": [c.c_int32, c.c_void_p, c.c_void_p],
+    "kvf_transfer_statuses": [c.c_int32, c.c_void_p, c.c_size_t, c.c_void_p, c.c_size_t, c.c_void_p],
+    "kvf_transfer_reason": [c.c_int32, c.c_void_p, c.c_size_t, c.c_size_t, c.c_void_p, c.c_void_p],
+    "kvf_transfer_free": [None, c.c_void_p],
+    "kvf_stage_ready": [c.c_int32, c.c_void_p, c.c_uint32, c.c_uint32, c.c_void_p, c.c_void_p],
+    "kvf_stage_wait": [c.c_int32, c.c_void_p, c.c_uint32, c.c_uint64, c.c_void_p],
+    "kvf_stage_wait_stream": [c.c_int32, c.c_void_p, c.c_uint32, c.c_void_p, c.c_uint64, c.c_void_p],
     "kvf_blocks_fill": [
         c.c_int32,
         c.c_void_p,
@@ -523,8 +542,18 @@ FUNCTIONS: dict[str, list[Any]] = {
         c.c_uint32,
         c.c_void_p,
         c.c_void_p,
+        c.c_void_p,
     ],
-    "kvf_blocks_checksum": [c.c_int32, c.c_void_p, c.c_void_p, c.c_uint32, c.c_void_p, c.c_void_p, c.c_void_p],
+    "kvf_blocks_checksum": [
+        c.c_int32,
+        c.c_void_p,
+        c.c_void_p,
+        c.c_uint32,
+        c.c_void_p,
+        c.c_void_p,
+        c.c_void_p,
+        c.c_void_p,
+    ],
     "kvf_bytes_copy": [
         c.c_int32,
         c.c_void_p,
@@ -577,10 +606,45 @@ FUNCTIONS: dict[str, list[Any]] = {
         c.c_void_p,
         c.c_void_p,
     ],
-    "kvf_batch_copy": [c.c_int32, c.c_void_p, c.c_void_p, c.c_void_p, c.c_void_p, c.c_void_p, c.c_void_p],
-    "kvf_blocks_permute": [c.c_int32, c.c_void_p, c.c_void_p, c.c_void_p, c.c_void_p, c.c_void_p, c.c_void_p],
+    "kvf_batch_copy": [c.c_int32, c.c_void_p, c.c_void_p, c.c_uint32, c.c_void_p, c.c_void_p, c.c_void_p, c.c_void_p],
+    "kvf_blocks_permute": [
+        c.c_int32,
+        c.c_void_p,
+        c.c_void_p,
+        c.c_uint32,
+        c.c_void_p,
+        c.c_void_p,
+        c.c_void_p,
+        c.c_void_p,
+    ],
     "kvf_bytes_round_up": [c.c_int32, c.c_uint64, c.c_void_p, c.c_void_p],
-    "kvf_cache_allocate_shared": [c.c_int32, c.c_void_p, c.c_void_p, c.c_uint32, c.c_void_p, c.c_void_p],
+    "kvf_file_create": [c.c_int32, c.c_char_p, c.c_void_p, c.c_void_p, c.c_void_p, c.c_void_p],
+    "kvf_file_open": [c.c_int32, c.c_char_p, c.c_void_p, c.c_void_p, c.c_void_p],
+    "kvf_file_from_descriptor": [c.c_int32, c.c_int, c.c_uint64, c.c_void_p, c.c_void_p, c.c_void_p],
+    "kvf_file_describe": [c.c_int32, c.c_void_p, c.c_void_p, c.c_void_p],
+    "kvf_file_list": [c.c_int32, c.c_void_p, c.c_uint64, c.c_void_p, c.c_size_t, c.c_void_p],
+    "kvf_file_discard": [c.c_int32, c.c_void_p, c.c_void_p, c.c_size_t, c.c_void_p],
+    "kvf_file_flush": [c.c_int32, c.c_void_p, c.c_void_p],
+    "kvf_file_close": [c.c_int32, c.c_void_p, c.c_uint64, c.c_void_p],
+    "kvf_checkpoint_open": [c.c_int32, c.c_char_p, c.c_void_p, c.c_void_p],
+    "kvf_checkpoint_count": [c.c_size_t, c.c_void_p],
+    "kvf_checkpoint_describe": [c.c_int32, c.c_void_p, c.c_size_t, c.c_void_p, c.c_void_p],
+    "kvf_checkpoint_find": [c.c_int32, c.c_void_p, c.c_char_p, c.c_size_t, c.c_void_p, c.c_void_p],
+    "kvf_checkpoint_metadata_count": [c.c_size_t, c.c_void_p],
+    "kvf_checkpoint_metadata": [c.c_int32, c.c_void_p, c.c_size_t, c.c_void_p, c.c_void_p, c.c_void_p],
+    "kvf_checkpoint_free": [None, c.c_void_p],
+    "kvf_tensors_count": [c.c_size_t, c.c_void_p],
+    "kvf_tensors_describe": [c.c_int32, c.c_void_p, c.c_size_t, c.c_void_p, c.c_void_p],
+    "kvf_tensors_find": [c.c_int32, c.c_void_p, c.c_char_p, c.c_size_t, c.c_void_p, c.c_void_p],
+    "kvf_tensors_buffer": [c.c_int32, c.c_void_p, c.c_size_t, c.c_void_p, c.c_void_p, c.c_void_p],
+    "kvf_tensors_export_dlpack": [c.c_int32, c.c_void_p, c.c_size_t, c.c_uint32, c.c_void_p, c.c_void_p],
+    "kvf_tensors_free": [None, c.c_void_p],
+    "kvf_upload_create": [c.c_int32, c.c_void_p, c.c_void_p, c.c_void_p, c.c_void_p],
+    "kvf_upload_enqueue": [c.c_int32, c.c_void_p, c.c_void_p, c.c_void_p],
+    "kvf_upload_enqueue_all": [c.c_int32, c.c_void_p, c.c_uint32, c.c_uint32, c.c_void_p],
+    "kvf_upload_finish": [c.c_int32, c.c_void_p, c.c_uint32, c.c_void_p, c.c_void_p, c.c_void_p, c.c_void_p],
+    "kvf_upload_cancel": [c.c_int32, c.c_void_p, c.c_void_p],
+    "kvf_upload_free": [None, c.c_void_p],
     "kvf_cache_export": [c.c_int32, c.c_void_p, c.c_void_p, c.c_uint32, c.c_void_p, c.c_void_p],
     "kvf_export_bytes": [c.c_void_p, c.c_void_p, c.c_void_p],
     "kvf_export_fds": [c.c_void_p, c.c_void_p, c.c_void_p],
@@ -606,30 +670,4 @@ FUNCTIONS: dict[str, list[Any]] = {
     "kvf_event_record": [c.c_int32, c.c_void_p, c.c_void_p, c.c_void_p],
     "kvf_event_wait_stream": [c.c_int32, c.c_void_p, c.c_void_p, c.c_void_p],
     "kvf_event_free": [None, c.c_void_p],
-    "kvf_library_version": [c.c_char_p],
-    "kvf_dtype_size": [c.c_uint64, c.c_uint32],
-    "kvf_driver_describe": [c.c_int32, c.c_void_p, c.c_void_p],
-    "kvf_device_describe": [c.c_int32, c.c_int32, c.c_void_p, c.c_void_p],
-    "kvf_transfer_submit": [
-        c.c_int32,
-        c.c_void_p,
-        c.c_void_p,
-        c.c_size_t,
-        c.c_uint32,
-        c.c_void_p,
-        c.c_void_p,
-        c.c_void_p,
-        c.c_void_p,
-    ],
-    "kvf_transfer_poll": [c.c_int32, c.c_void_p, c.c_void_p, c.c_void_p],
-    "kvf_transfer_wait": [c.c_int32, c.c_void_p, c.c_uint64, c.c_void_p],
-    "kvf_transfer_wait_stream": [c.c_int32, c.c_void_p, c.c_void_p, c.c_uint64, c.c_void_p],
-    "kvf_transfer_event_fd": [c.c_int32, c.c_void_p, c.c_void_p, c.c_void_p],
-    "kvf_transfer_cancel": [c.c_int32, c.c_void_p, c.c_void_p],
-    "kvf_transfer_statuses": [c.c_int32, c.c_void_p, c.c_size_t, c.c_void_p, c.c_size_t, c.c_void_p],
-    "kvf_transfer_reason": [c.c_int32, c.c_void_p, c.c_size_t, c.c_size_t, c.c_void_p, c.c_void_p],
-    "kvf_transfer_free": [None, c.c_void_p],
-    "kvf_stage_ready": [c.c_int32, c.c_void_p, c.c_uint32, c.c_uint32, c.c_void_p, c.c_void_p],
-    "kvf_stage_wait": [c.c_int32, c.c_void_p, c.c_uint32, c.c_uint64, c.c_void_p],
-    "kvf_stage_wait_stream": [c.c_int32, c.c_void_p, c.c_uint32, c.c_void_p, c.c_uint64, c.c_void_p],
 }

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 from ctypes import addressof, byref, sizeof
-from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypedDict
 
 from . import _abi as abi
 from ._context import Context
@@ -60,7 +61,7 @@ def _pack(
         if (given := options.pop("scales", None)) is not None:
             single = getattr(given, "ndim", None) == 0 or not isinstance(given, Iterable)
             kept.append(scales := numbers([given] if single else given, "scales", "f"))
-            packed.scales, packed.scale_count = address(scales), u32(len(scales), "the number of scales")
+            packed.scales, packed.scale_count = address(scales), len(scales)
         refuse_options(options)
     return packed, target.id_count
 
@@ -148,7 +149,8 @@ def submit(copies: Iterable[Copy], **options: "Unpack[TransferOptions]") -> Tran
     return start(_submit, (packed, len(given)), caches, counts, lent, stages, **options)
 
 
-class Route(NamedTuple):
+@dataclass(frozen=True)
+class Route:
     """The way that a copy takes, the longest run that is contiguous on both sides, and why in words."""
 
     name: str

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from . import _abi as abi
 from ._handles import Handle, create
 from ._library import call, describe, lib
-from ._values import AXES, DTYPES, dtype_code, items, refuse, text, u64
+from ._values import AXES, DTYPES, dtype_code, items, refuse, text, u32, u64
 
 
 class Geometry(NamedTuple):
@@ -67,7 +67,7 @@ class Layout(Handle):
             axis, extent, step = stride
             code = AXES.code(axis, "an axis")
             packed[index] = abi.kvf_stride(code, u64(extent, f"{axis}'s extent"), u64(step, f"{axis}'s stride"))
-        arguments = packed, len(given), u64(buffer_axes, "buffer_axes"), dtype_code(dtype)
+        arguments = packed, len(given), u32(buffer_axes, "buffer_axes"), dtype_code(dtype)
         return cls._adopt(create(lib.kvf_layout_free, lib.kvf_layout_create, *arguments))
 
     def _info(self) -> abi.kvf_layout_info:

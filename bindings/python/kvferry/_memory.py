@@ -112,7 +112,7 @@ class Buffer(Memory):
         """Allocates memory, with the options of `kvferry.allocate`. Host memory comes zeroed."""
         tier = _tier_for(tier, device)
         context, options = context_of(context, device, tier), allocate_options(alignment, numa_node)
-        arguments = context._open(), TIERS.code(tier, "tier"), u64(nbytes, "nbytes"), byref(options)
+        arguments = context._open(), u64(nbytes, "nbytes"), TIERS.code(tier, "tier"), byref(options)
         return cls._of(create(lib.kvf_buffer_free, lib.kvf_buffer_allocate, *arguments), context.device)
 
     @classmethod

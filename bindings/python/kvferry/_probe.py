@@ -1,11 +1,13 @@
 """Fills blocks, verifies them, and sums them."""
 
-from collections.abc import Iterable
-from ctypes import byref, c_uint64
+import itertools
+import threading
+from collections.abc import Callable, Generator, Iterable
+from ctypes import byref, c_uint64, c_void_p, cast
 from typing import TYPE_CHECKING, Any, TypedDict
 
 from . import _abi as abi
-from ._library import call, lib
+from ._library import call, lib, sized
 from ._memory import Cache
 from ._side import Ids, select
 from ._transfer import Ordering, Transfer, TransferOptions, place, start
@@ -44,6 +46,36 @@ def _select(
     return side
 
 
+def _listen(caught: list[BaseException]) -> Generator[int, object, None]:
+    """Gives 0 each time that it is resumed, which runs Python's signal handlers, and 1 once one of them has raised.
+
+    A function would not do: a handler can run before its first line, and ctypes would then drop the exception.
+    """
+    try:
+        for _ in itertools.repeat(None):
+            yield 0
+    except GeneratorExit:
+        raise
+    except BaseException as raised:
+        caught.append(raised)
+    while True:
+        yield 1
+
+
+def _scan(function: Callable[..., int], inputs: Iterable[object], *outputs: object) -> None:
+    """Calls a function that takes a kvf_scan_options, so that Ctrl-C stops it."""
+    if threading.current_thread() is not threading.main_thread():
+        return call(function, *inputs, None, *outputs)
+    caught: list[BaseException] = []
+    next(listener := _listen(caught))
+    callback = abi.kvf_interrupt_callback(listener.send)
+    try:
+        call(function, *inputs, byref(sized(abi.kvf_scan_options, interrupt=cast(callback, c_void_p))), *outputs)
+    finally:
+        if caught:
+            raise caught.pop() from None
+
+
 def fill(
     cache: Cache, blocks: Ids = None, pattern: str = "constant", value: int = 0, **options: "Unpack[FillOptions]"
 ) -> Transfer:
@@ -71,7 +103,7 @@ def verify(
     side = _select(cache, blocks, rest, Ordering, kept, kept)
     context, order, stream = place((cache,), **rest)
     arguments = byref(side), PATTERNS.code(pattern, "pattern"), u64(value, "value")
-    call(lib.kvf_blocks_verify, context._open(), *arguments, order, stream)
+    _scan(lib.kvf_blocks_verify, (context._open(), *arguments, order, stream))
 
 
 def checksum(cache: Cache, blocks: Ids = None, **options: "Unpack[ScanOptions]") -> list[int]:
@@ -84,5 +116,5 @@ def checksum(cache: Cache, blocks: Ids = None, **options: "Unpack[ScanOptions]")
     side = _select(cache, blocks, rest, Ordering, kept, kept)
     context, order, stream = place((cache,), **rest)
     sums = (c_uint64 * side.id_count)()
-    call(lib.kvf_blocks_checksum, context._open(), byref(side), order, stream, sums)
+    _scan(lib.kvf_blocks_checksum, (context._open(), byref(side), order, stream), sums)
     return list(sums)

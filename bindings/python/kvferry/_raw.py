@@ -131,12 +131,12 @@ def _on_stream(
     owner: object,
     options: TransferOptions,
 ) -> Transfer:
-    """Calls a function that runs only on a stream, and so takes no order."""
+    """Calls a function that runs only on a stream."""
     if options.get("order") not in (None, "on") or options.get("held") or options.get("priority"):
         raise InvalidArgumentError("this call runs on a stream, so it takes no other order, and no held or priority")
 
     def call(context: object, _order: int, *rest: object) -> int:
-        return function(context, request, *rest)
+        return function(context, request, abi.KVF_ORDER_ON_STREAM, *rest)
 
     memories = [_somewhere(options, tables[0].device, tables[0].framework)]
     return start(call, (), memories, (count,), (owner, tables), **options)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from ctypes import POINTER, byref, c_char, c_int, c_size_t, cast
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from . import _abi as abi
 from ._context import Context
@@ -28,7 +28,8 @@ def _lent_bytes(function: Callable[..., int], raw: Raw) -> bytes:
     return bytes((c_char * count.value).from_address(pointer))
 
 
-class Notification(NamedTuple):
+@dataclass(frozen=True)
+class Notification:
     """A peer's message, and whether every position of the transfer that it followed arrived."""
 
     message: bytes
@@ -100,8 +101,9 @@ def allocate_shared(
     """As `allocate`, in system or pinned memory that other processes on this machine can import."""
     layout = layout_of(axes, like, dtype, extents)
     context = context_of(context, device, tier, getattr(like, "_gpu", None))
-    arguments = context._open(), layout._open(), TIERS.code(tier, "tier")
-    return Cache._of(create(lib.kvf_cache_free, lib.kvf_cache_allocate_shared, *arguments), context.device)
+    options = sized(abi.kvf_allocate_options, flags=abi.KVF_ALLOCATE_SHARED)
+    arguments = context._open(), layout._open(), TIERS.code(tier, "tier"), byref(options)
+    return Cache._of(create(lib.kvf_cache_free, lib.kvf_cache_allocate, *arguments), context.device)
 
 
 def export_cache(cache: Cache, *, writable: bool = False, agent: Agent | None = None) -> Export:

@@ -1,6 +1,6 @@
 """What this machine has."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from . import _abi as abi
 from ._errors import NoGpuError
@@ -10,7 +10,8 @@ from ._values import i32
 VERSION: str = lib.kvf_library_version().decode()
 
 
-class DriverInfo(NamedTuple):
+@dataclass(frozen=True)
+class DriverInfo:
     """The newest CUDA that the driver supports, how many GPUs it shows, and whether it has cuMemcpyBatchAsync."""
 
     version: tuple[int, int]
@@ -18,7 +19,8 @@ class DriverInfo(NamedTuple):
     batch_copy: bool
 
 
-class DeviceInfo(NamedTuple):
+@dataclass(frozen=True)
+class DeviceInfo:
     """One GPU."""
 
     name: str

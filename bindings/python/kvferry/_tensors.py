@@ -1,18 +1,20 @@
 """Stored and loaded tensors, by name."""
 
+import importlib
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from ctypes import POINTER, byref, c_char, c_size_t, c_uint64, c_void_p, cast, string_at
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from . import _abi as abi
 from . import _dlpack as dlpack
-from ._errors import NotFoundError, UnsupportedError
+from ._errors import InvalidArgumentError, NotFoundError, UnsupportedError
 from ._handles import Handle, Raw, create
 from ._library import call, describe, fetch, lib
 from ._memory import Buffer
 from ._raw import copy_bytes
-from ._values import TIERS, Path, file_name
+from ._values import FRAMEWORK_DTYPES, TIERS, Path, file_name
 
 V = TypeVar("V")
 
@@ -63,7 +65,8 @@ class _ByName(Handle, Mapping[str, V]):
         return f"of {len(self)} tensors"
 
 
-class StoredTensor(NamedTuple):
+@dataclass(frozen=True)
+class StoredTensor:
     """A tensor in a checkpoint. `dtype` is its safetensors name, such as "BF16"."""
 
     name: str
@@ -79,7 +82,7 @@ class Checkpoint(_ByName[StoredTensor]):
     """
 
     __slots__ = ()
-    _count, _describe, _find = lib.kvf_checkpoint_tensor_count, lib.kvf_checkpoint_tensor, lib.kvf_checkpoint_find
+    _count, _describe, _find = lib.kvf_checkpoint_count, lib.kvf_checkpoint_describe, lib.kvf_checkpoint_find
 
     def __init__(self, path: Path) -> None:
         self._raw = create(lib.kvf_checkpoint_free, lib.kvf_checkpoint_open, file_name(path))
@@ -97,8 +100,21 @@ class Checkpoint(_ByName[StoredTensor]):
         return found
 
 
+def _numpy_dtype(numpy: Any, name: str, dtype: str) -> Any:
+    spelling = next((long for long, short in FRAMEWORK_DTYPES.items() if short == dtype), None)
+    if spelling is None:
+        raise UnsupportedError(f"tensor {name!r} is {dtype}, whose elements share bytes; call tobytes()")
+    if not dtype.startswith(("BF", "F8")):
+        return numpy.dtype(spelling)
+    try:
+        return numpy.dtype(getattr(importlib.import_module("ml_dtypes"), spelling))
+    except (ImportError, AttributeError) as cause:
+        remedy = "install ml_dtypes, or load it with dtype='F32'"
+        raise UnsupportedError(f"tensor {name!r} is {dtype}, which NumPy lacks; {remedy}") from cause
+
+
 class Tensor:
-    """A loaded tensor, which outlives its set. `torch.from_dlpack` and its like take it without a copy.
+    """A loaded tensor, which outlives its set. `torch.from_dlpack` and `numpy.asarray` take it without a copy.
 
     Attributes:
         dtype: Its safetensors name, such as "BF16".
@@ -144,6 +160,17 @@ class Tensor:
         data = memoryview((c_char * reach).from_address(start))
         places = itertools.product(*([step * stride for step in range(extent)] for extent, stride in outer))
         return b"".join(data[sum(place) : sum(place) + run] for place in places)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        """For `numpy.asarray`: a host tensor where it lies. BF16 and FP8 need the package ml_dtypes."""
+        if self.device is not None:
+            raise UnsupportedError(f"tensor {self.name!r} is on the GPU; load it with device='cpu', or call tobytes()")
+        numpy, (buffer, offset) = importlib.import_module("numpy"), self.buffer()
+        kind, memory = _numpy_dtype(numpy, self.name, self.dtype), buffer.view() if self.nbytes else None
+        array = numpy.ndarray(self.shape, kind, memory, offset, self.strides or None)
+        if dtype is not None and numpy.dtype(dtype) != kind and copy is False:
+            raise InvalidArgumentError(f"copy is False, but tensor {self.name!r} is {self.dtype}, not {dtype}")
+        return array.astype(kind if dtype is None else dtype, copy=bool(copy))
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return (dlpack.CPU, 0) if self.device is None else (dlpack.CUDA, self.device)

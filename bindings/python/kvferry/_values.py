@@ -139,7 +139,7 @@ PATTERNS = Names("KVF_PATTERN_")
 ROUTES = Names("KVF_ROUTE_")
 TIERS = Names("KVF_TIER_")
 
-_FRAMEWORK_DTYPES = {
+FRAMEWORK_DTYPES = {
     **{f"{long}{bits}": f"{long[0].upper()}{bits}" for long in ("int", "uint", "float") for bits in (8, 16, 32, 64)},
     "bfloat16": "BF16",
     "bool": "BOOL",
@@ -155,7 +155,7 @@ _FRAMEWORK_DTYPES = {
 def dtype_name(dtype: object) -> str:
     """The safetensors name of a PyTorch, NumPy, CuPy or JAX dtype. Anything else is given back as text."""
     name = (dtype.__name__ if isinstance(dtype, type) else str(dtype)).removeprefix("torch.")
-    return _FRAMEWORK_DTYPES.get(name, name)
+    return FRAMEWORK_DTYPES.get(name, name)
 
 
 def dtype_code(dtype: object, name: str = "dtype") -> int:

@@ -194,7 +194,8 @@ def test_contexts_count_log_and_explain():
         kf.copy(source, target, [0, 1], [2, 3], context=context, label="näme").wait()
         context.drain()
         assert context.counter("bytes", "cpu") == context.counters()["bytes"] == numbered()[:2].nbytes
-        assert kf.explain(kf.Copy(source, target, [0], [1]), context=context)[:2] == ("cpu", numbered()[0].nbytes)
+        route = kf.explain(kf.Copy(source, target, [0], [1]), context=context)
+        assert (route.name, route.run_bytes) == ("cpu", numbered()[0].nbytes)
     assert any(level == "debug" and "näme" in line for level, line in lines)
 
 

@@ -3,6 +3,7 @@
 import gc
 import os
 import signal
+import sys
 import time
 import weakref
 from collections.abc import Mapping
@@ -32,7 +33,9 @@ def path(tmp_path):
 
 def test_the_index(path):
     with kf.Checkpoint(path) as checkpoint:
-        assert dict(checkpoint) == {name: (name, DTYPES[name], w.shape, w.nbytes) for name, w in WEIGHTS.items()}
+        for name, weight in WEIGHTS.items():
+            assert checkpoint[name] == kf.StoredTensor(name, DTYPES[name], weight.shape, weight.nbytes)
+        assert set(checkpoint) == set(WEIGHTS)
         assert checkpoint.metadata == {"format": "np", "note": ""}
         assert "other" not in checkpoint and 3 not in checkpoint and checkpoint.get("other") is None
 
@@ -58,6 +61,38 @@ def test_tensors_and_their_exports_outlive_their_set(path):
     gc.collect()
     for name, weight in WEIGHTS.items():
         np.testing.assert_array_equal(exported[name], weight, strict=True)
+
+
+def test_numpy_takes_a_tensor_where_it_lies(path):
+    with kf.load(path) as loaded:
+        arrays, matrix = {name: np.asarray(tensor) for name, tensor in loaded.items()}, loaded["matrix"]
+    assert arrays["matrix"].ctypes.data == matrix.pointer != np.array(matrix).ctypes.data
+    np.testing.assert_array_equal(np.asarray(matrix, np.float64), WEIGHTS["matrix"].astype(np.float64), strict=True)
+    del matrix
+    gc.collect()
+    for name, weight in WEIGHTS.items():
+        np.testing.assert_array_equal(arrays[name], weight, strict=True)
+
+
+def test_numpy_follows_a_tensors_strides(path):
+    with kf.Upload(path) as upload:
+        upload.enqueue("matrix", into=np.zeros((8, 7), np.float32)[:, 1:].T)
+        np.testing.assert_array_equal(np.asarray(upload.finish()["matrix"]), WEIGHTS["matrix"], strict=True)
+
+
+def test_numpy_needs_ml_dtypes_for_bf16(path, monkeypatch):
+    tensor = kf.load(path, dtype="BF16", names=["matrix"])["matrix"]
+    with monkeypatch.context() as patch, pytest.raises(kf.UnsupportedError, match="install ml_dtypes"):
+        patch.setitem(sys.modules, "ml_dtypes", None)
+        np.asarray(tensor)
+    expected = WEIGHTS["matrix"].astype(pytest.importorskip("ml_dtypes").bfloat16)
+    np.testing.assert_array_equal(np.asarray(tensor), expected, strict=True)
+
+
+@pytest.mark.gpu
+def test_numpy_is_refused_a_device_tensor(path):
+    with pytest.raises(kf.UnsupportedError, match="on the GPU"):
+        np.asarray(kf.load(path, "cuda")["matrix"])
 
 
 @pytest.mark.parametrize("version", [None, (1, 0)])

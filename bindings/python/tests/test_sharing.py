@@ -57,6 +57,6 @@ def test_agents_move_blocks_and_notify():
         target = np.zeros(SHAPE, np.int32)
         transfer = kf.copy(remote, kf.wrap(target, AXES), [4], [0])
         kf.notify(remote, b"took\0it", after=transfer)
-        assert server.receive(20) == (b"took\0it", True)
+        assert server.receive(20) == kf.Notification(b"took\0it", True)
         assert remote.tier == "remote"
         np.testing.assert_array_equal(target[0], numbered()[4])

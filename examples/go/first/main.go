@@ -26,7 +26,7 @@ func main() {
 	check(must(ferry.Fill(src, kvferry.Random(1), now, nil)).Wait(ctx)) // Stands in for the model.
 	check(must(ferry.Copy(src, dst)).Wait(ctx))
 
-	if !slices.Equal(must(ferry.Checksum(src, now)), must(ferry.Checksum(dst, now))) {
+	if !slices.Equal(must(ferry.Checksum(ctx, src, now)), must(ferry.Checksum(ctx, dst, now))) {
 		log.Fatal("the checksums differ")
 	}
 	fmt.Println("offloaded 3 blocks; the checksums match")

@@ -99,11 +99,11 @@ func (s *server) serve(ctx context.Context, request int64) error {
 		return fmt.Errorf("restoring: %w", err)
 	}
 
-	before, err := s.ferry.Checksum(computed, kvferry.Order{})
+	before, err := s.ferry.Checksum(ctx, computed, kvferry.Order{})
 	if err != nil {
 		return err
 	}
-	after, err := s.ferry.Checksum(restored, kvferry.Order{})
+	after, err := s.ferry.Checksum(ctx, restored, kvferry.Order{})
 	if err == nil && !slices.Equal(before, after) {
 		err = fmt.Errorf("request %d came back with checksums %x, not %x", request, after, before)
 	}

@@ -21,7 +21,7 @@ fn tensor(tensors: Option<&kvf_tensors>, index: usize) -> Result<&Tensor> {
     nth(given(tensors, "tensors")?.0.all().iter(), index, "tensors")
 }
 
-/// 0 for NULL.
+/// How many tensors there are, or 0 for NULL.
 #[unsafe(no_mangle)]
 pub extern "C" fn kvf_tensors_count(tensors: Option<&kvf_tensors>) -> usize {
     tensors.map_or(0, |tensors| tensors.0.all().len())

@@ -49,7 +49,9 @@ pub struct kvf_upload_entry {
 }
 
 // SAFETY: it starts with its size, and holds only numbers and nullable pointers.
-unsafe impl Growable for kvf_upload_entry {}
+unsafe impl Growable for kvf_upload_entry {
+    const FIRST_SIZE: usize = 96;
+}
 
 /// Drop the files from the page cache as they are read.
 pub const KVF_UPLOAD_RELEASE_PAGE_CACHE: u32 = 1;
@@ -72,7 +74,9 @@ pub struct kvf_upload_options {
 }
 
 // SAFETY: it starts with its size, and holds only numbers and nullable pointers.
-unsafe impl Growable for kvf_upload_options {}
+unsafe impl Growable for kvf_upload_options {
+    const FIRST_SIZE: usize = 32;
+}
 
 fn cast(dtype: u32, flags: u32) -> Result<Cast> {
     check_flags(flags, KVF_ENTRY_FLOATS_ONLY, "flags")?;
@@ -181,7 +185,6 @@ pub extern "C" fn kvf_upload_cancel(
     guard(error, || given(upload, "upload").map(|upload| upload.0.cancel()))
 }
 
-/// Not while kvf_upload_finish is running.
 #[unsafe(no_mangle)]
 pub extern "C" fn kvf_upload_free(upload: Option<Box<kvf_upload>>) {
     free(upload);

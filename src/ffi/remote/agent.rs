@@ -24,20 +24,25 @@ pub struct kvf_agent_options {
 }
 
 // SAFETY: it starts with its size, and holds only numbers.
-unsafe impl Growable for kvf_agent_options {}
+unsafe impl Growable for kvf_agent_options {
+    const FIRST_SIZE: usize = 16;
+}
 
 #[repr(C)]
 pub struct kvf_notification {
     pub size: usize,
     /// 1 if every position of the sender's transfer arrived, and otherwise 0.
     pub arrived: u32,
-    /// How many bytes of `message` were sent.
-    pub count: u32,
+    pub reserved: u32,
     pub message: [u8; KVF_MAX_MESSAGE_BYTES],
+    /// How many bytes of `message` were sent.
+    pub count: usize,
 }
 
 // SAFETY: it starts with its size, and holds only numbers.
-unsafe impl Growable for kvf_notification {}
+unsafe impl Growable for kvf_notification {
+    const FIRST_SIZE: usize = 1048;
+}
 
 /// Loads NIXL and starts listening on one network device, such as "lo", "eth0" or "mlx5_0:1".
 #[unsafe(no_mangle)]
@@ -67,7 +72,7 @@ pub unsafe extern "C" fn kvf_agent_receive(
         let received = given(agent, "agent")?.0.receive(timeout(timeout_ns))?;
         let (mut message, count) = ([0; KVF_MAX_MESSAGE_BYTES], received.message.len());
         message[..count].copy_from_slice(&received.message);
-        Ok(kvf_notification { size: 0, arrived: received.arrived.into(), count: count as u32, message })
+        Ok(kvf_notification { size: 0, arrived: received.arrived.into(), reserved: 0, message, count })
     };
     // SAFETY: the header's rules cover each pointer.
     guard(error, || unsafe { fill(notification, "notification", receive) })

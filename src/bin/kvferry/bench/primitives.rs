@@ -61,7 +61,8 @@ impl Scatter {
         let [sources, destinations, sizes] =
             [0, 1, 2].map(|at| if on_device { tables[at].as_ptr().cast() } else { arrays[at].as_ptr() });
         let (sizes, each) = if sized { (sizes, 0) } else { (std::ptr::null(), size) };
-        let pairs = Pairs { src: sources.cast(), dst: destinations.cast(), sizes, size: each, count, on_device, kind };
+        let mut pairs = Pairs::new(sources.cast(), destinations.cast(), count, each);
+        (pairs.sizes, pairs.on_device, pairs.kind) = (sizes, on_device, kind);
         let seconds = median(|| {
             // SAFETY: the arrays name distinct places in the two buffers, and all of them outlive the wait.
             Ok(unsafe { context.copy_batch(&pairs, mode, baseline.stream(0)?, &Default::default()) }?.wait(None)?)
