@@ -15,10 +15,25 @@ use crate::plan::Selection;
 /// Long enough for a disk's full speed, and short enough to stay in the CPU's cache from its sum to its copy
 /// (`file_read`).
 const WINDOW_BYTES: usize = 1 << 20;
-/// Windows that a worker keeps in flight (`file_read`).
-const WINDOWS: usize = 4;
-/// A worker's I/O runs dry at the end of a piece, but only there can an urgent transfer overtake (`file_read`).
-const PIECE_BYTES: u64 = 32 << 20;
+
+/// How far ahead a worker works.
+struct Pace {
+    /// Windows in flight.
+    windows: usize,
+    /// Its I/O runs dry at the end of a piece, but only there can an urgent transfer overtake.
+    piece_bytes: u64,
+}
+
+impl Pace {
+    /// More windows push a read's bytes out of the CPU's cache (`file_read`). A write has done with its window by
+    /// then, and needs the depth to ride out the disk's pauses (`file_write`).
+    fn of(direction: Direction) -> Self {
+        match direction {
+            Direction::Read => Self { windows: 4, piece_bytes: 32 << 20 },
+            Direction::Write => Self { windows: 8, piece_bytes: 64 << 20 },
+        }
+    }
+}
 
 /// Tokens that did not arrive, counted along the source's sequence, which every step of a job shares.
 pub(super) type Failures = Vec<(Range<u64>, Error)>;
@@ -75,8 +90,9 @@ impl End {
         };
         let (name, room) = (&lease.store().name, (room - room % PAGE) as usize);
         require!(least <= room, "{name} moves {least} bytes at a time, but has {room} of staging; raise staging_bytes");
-        let window_bytes = WINDOW_BYTES.min(room / WINDOWS).next_multiple_of(PAGE as usize).max(least);
-        let windows = WINDOWS.min(room / window_bytes);
+        let most = Pace::of(direction).windows;
+        let window_bytes = WINDOW_BYTES.min(room / most).next_multiple_of(PAGE as usize).max(least);
+        let windows = most.min(room / window_bytes);
         Ok(Self { lease, direction, versions: revisits.then(Versions::default), window_bytes, windows })
     }
 
@@ -133,7 +149,7 @@ impl FileTask {
 fn cut(job: &Job, end: &End, threads: u64) -> Result<Vec<u64>> {
     let side = file_side(job, end.direction);
     let (bytes, tokens) = (side.selection.bytes(), job.window().count(Axis::Token));
-    let piece_bytes = (bytes / threads).clamp(WINDOW_BYTES as u64, PIECE_BYTES);
+    let piece_bytes = (bytes / threads).clamp(WINDOW_BYTES as u64, Pace::of(end.direction).piece_bytes);
     let most = (bytes + side.selection.ids.len() * PAGE) / piece_bytes + 2;
     let (mut cuts, mut filled) = (try_vec(most as usize, "pieces")?, piece_bytes);
     for (access, visited) in visits(side) {
