@@ -14,7 +14,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Slot, Tier};
 use crate::plan::Route;
 
-/// A line of tasks with its own threads, which start on demand and end when idle. A stall in one holds up no other.
+/// A line of tasks that may have this many threads, whatever other lines have. So a stall in one holds up no other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Queue {
     key: u64,

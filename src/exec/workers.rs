@@ -1,7 +1,9 @@
 //! Threads that run tasks' pieces, the most urgent transfer first.
+//!
+//! A thread serves one queue until that is empty, and then any. So files and peers that come and go leave none behind.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -15,12 +17,18 @@ use crate::sync::{Condvar, Mutex, MutexGuard};
 const IDLE: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
-pub(super) struct Workers(Mutex<State>);
+pub(super) struct Workers {
+    state: Mutex<State>,
+    wake: Condvar,
+}
 
 #[derive(Default)]
 struct State {
     lines: HashMap<Queue, Line>,
     threads: Vec<JoinHandle<()>>,
+    asleep: usize,
+    /// Queues that count one of the sleepers as theirs already.
+    summons: VecDeque<Queue>,
     dismissed: bool,
 }
 
@@ -30,10 +38,6 @@ struct Line {
     /// By priority, then by age.
     transfers: BTreeMap<(Reverse<i32>, u64), Arc<Progress>>,
     threads: usize,
-    /// Threads that wait for work, and how many of those have been told of some.
-    asleep: usize,
-    roused: usize,
-    wake: Arc<Condvar>,
 }
 
 /// Starts one of a context's threads.
@@ -51,42 +55,62 @@ pub(super) fn join(thread: JoinHandle<()>) {
 impl Workers {
     /// Tells `queue` that a transfer has pieces for it. Call it without the transfer's lock.
     pub fn offer(&self, queue: Queue, progress: &Arc<Progress>) -> Result<()> {
-        let mut state = self.0.lock();
-        state.rouse(queue, &progress.engine)?;
-        state
-            .lines
-            .entry(queue)
-            .or_default()
-            .transfers
-            .insert((Reverse(progress.priority), progress.number), progress.clone());
+        let mut state = self.state.lock();
+        self.rouse(&mut state, queue, &progress.engine)?;
+        let line = state.lines.entry(queue).or_default();
+        line.transfers.insert((Reverse(progress.priority), progress.number), progress.clone());
         Ok(())
     }
 
     pub fn dismiss(&self) {
-        let mut state = self.0.lock();
-        state.dismissed = true;
-        state.lines.values().for_each(|line| line.wake.notify_all());
+        self.state.lock().dismissed = true;
+        self.wake.notify_all();
     }
 
     pub fn join(&self) {
-        let threads = std::mem::take(&mut self.0.lock().threads);
+        let threads = std::mem::take(&mut self.state.lock().threads);
         threads.into_iter().for_each(join);
     }
 
-    fn serve(&self, queue: Queue, engine: &Arc<Engine>) {
-        let mut state = self.0.lock();
-        let mut tired = false;
+    /// Gives a queue that has room an idle thread, or a new one. It fails only if the queue is left with none.
+    fn rouse(&self, state: &mut State, queue: Queue, engine: &Arc<Engine>) -> Result<()> {
+        let running = state.lines.get(&queue).map_or(0, |line| line.threads);
+        if running >= queue.threads {
+            return Ok(());
+        }
+        if state.summons.len() < state.asleep {
+            state.summons.push_back(queue);
+            self.wake.notify_one();
+        } else {
+            let engine = engine.clone();
+            let thread = match spawn("kvferry-worker", move || engine.workers.live(queue, &engine)) {
+                Ok(thread) => thread,
+                Err(_) if running > 0 => return Ok(()),
+                Err(error) => return Err(error),
+            };
+            state.threads.retain(|thread| !thread.is_finished());
+            state.threads.push(thread);
+        }
+        state.lines.entry(queue).or_default().threads += 1;
+        Ok(())
+    }
+
+    fn live(&self, first: Queue, engine: &Arc<Engine>) {
+        let (mut state, mut next) = (self.state.lock(), Some(first));
+        while let Some(queue) = next {
+            self.serve(&mut state, queue, engine);
+            state.asleep += 1;
+            while state.summons.is_empty() && !state.dismissed && !self.wake.wait_for(&mut state, IDLE) {}
+            state.asleep -= 1;
+            next = state.summons.pop_front();
+        }
+    }
+
+    /// Runs a queue's pieces until it has none.
+    fn serve(&self, state: &mut MutexGuard<'_, State>, queue: Queue, engine: &Arc<Engine>) {
         loop {
-            let dismissed = state.dismissed;
             let line = state.lines.entry(queue).or_default();
             let Some(first) = line.transfers.first_entry() else {
-                if !tired && !dismissed {
-                    line.asleep += 1;
-                    tired = line.wake.clone().wait_for(&mut state, IDLE);
-                    let line = state.lines.entry(queue).or_default();
-                    (line.asleep, line.roused) = (line.asleep - 1, line.roused.saturating_sub(1));
-                    continue;
-                }
                 line.threads -= 1;
                 if line.threads == 0 {
                     state.lines.remove(&queue);
@@ -97,36 +121,9 @@ impl Workers {
             let progress = if more { first.get().clone() } else { first.remove() };
             if !line.transfers.is_empty() {
                 // Each thread rouses the next, so that a submit pays for one at most. Fewer threads still serve.
-                _ = state.rouse(queue, engine);
+                _ = self.rouse(state, queue, engine);
             }
-            tired = false;
-            MutexGuard::unlocked(&mut state, move || piece.map(|piece| progress.work(piece)));
-        }
-    }
-}
-
-impl State {
-    /// Wakes an idle thread, or starts one if the queue has room. It fails only if the queue is left with none.
-    fn rouse(&mut self, queue: Queue, engine: &Arc<Engine>) -> Result<()> {
-        let running = match self.lines.get_mut(&queue) {
-            Some(line) if line.roused < line.asleep => {
-                line.roused += 1;
-                line.wake.notify_one();
-                return Ok(());
-            }
-            Some(line) if line.threads >= queue.threads => return Ok(()),
-            line => line.map_or(0, |line| line.threads),
-        };
-        let engine = engine.clone();
-        match spawn("kvferry-worker", move || engine.workers.serve(queue, &engine)) {
-            Ok(thread) => {
-                self.threads.retain(|thread| !thread.is_finished());
-                self.threads.push(thread);
-                self.lines.entry(queue).or_default().threads += 1;
-                Ok(())
-            }
-            Err(_) if running > 0 => Ok(()),
-            Err(error) => Err(error),
+            MutexGuard::unlocked(state, move || piece.map(|piece| progress.work(piece)));
         }
     }
 }
