@@ -198,8 +198,9 @@ pub mod sim {
         unsafe { symbol::<unsafe extern "C" fn()>("simgpu_fail") }.is_some()
     }
 
-    pub fn fail(function: Option<&CStr>, nth: u64, code: i32, sticky: bool) {
-        raw!(simgpu_fail(name(function) => *const c_char, nth => u64, code => i32, sticky.into() => i32) -> ());
+    /// `aftermath` is one of `simgpu.h`'s: `false` and `true` stand for the first two.
+    pub fn fail(function: Option<&CStr>, nth: u64, code: i32, aftermath: impl Into<i32>) {
+        raw!(simgpu_fail(name(function) => *const c_char, nth => u64, code => i32, aftermath.into() => i32) -> ());
     }
 
     /// Whether the failure had happened.

@@ -1,6 +1,7 @@
 // What the parts of the simulated CUDA driver share. docs/development.md describes the whole.
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <cstdint>
 #include <deque>
@@ -76,7 +77,15 @@ struct Handles {
 // control.cpp
 
 // Guards all of the driver's state. It is held in every call, except while that call waits.
-extern std::mutex driver_lock;
+struct DriverLock {
+    std::mutex mutex;
+    // The id of the thread that has it, or 0.
+    std::atomic<int> holder = 0;
+
+    void lock();
+    void unlock() { holder = 0, mutex.unlock(); }
+};
+extern DriverLock driver_lock;
 // The error that has ruined the context, if any.
 extern Result sticky_error;
 extern bool initialized;
@@ -100,6 +109,9 @@ int call(const char* name, unsigned rules, const std::function<void()>& body);
 
 // The number of live objects of a kind, as simgpu_live reports it.
 int64_t& live(const std::string& kind);
+
+// The most thread blocks in one launch, as simgpu_widest_grid reports it.
+extern uint64_t widest_grid;
 
 // context.cpp
 

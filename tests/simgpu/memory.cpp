@@ -54,7 +54,7 @@ void get_attribute(void* out, int attribute, uintptr_t address) {
     switch (attribute) {
     case 1: return wide(found && !mapped ? uintptr_t(primary_context()) : 0);
     case 2: return narrow(!found ? 0 : region.on_device() ? 2 : 1);  // memory type
-    case 3: return wide(found ? address : 0);                        // device pointer
+    case 3: return wide(found && region.accessible ? address : 0);   // device pointer
     case 4: return wide(region.on_device() ? 0 : address);           // host pointer
     case 7: return wide(region.id);
     case 6: case 8: return narrow(0);                                // synchronous copies; managed

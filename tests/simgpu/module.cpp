@@ -124,6 +124,7 @@ DRIVER int cuLaunchKernel(void* handle, unsigned gx, unsigned gy, unsigned gz, u
         require(parameters && parameters[0]);
         Launch launch{function->name, function->kernel, {gx, gy, gz}, {bx, by, bz},
                       {parameters[0], parameters[0] + function->parameter_bytes}};
+        widest_grid = std::max(widest_grid, uint64_t(gx) * gy * gz);
         submit(find_stream(stream), [launch = std::move(launch)] { return run_kernel(launch); });
     });
 }

@@ -71,6 +71,7 @@ Region& region_of_kind(uintptr_t address, Kind kind) {
 }
 
 void* add_allocation(int file, size_t size, unsigned handle_types) {
+    ++live("handles");
     return allocations.add(std::shared_ptr<Allocation>(new Allocation{file, size, handle_types}));
 }
 
@@ -146,13 +147,14 @@ DRIVER int cuMemRetainAllocationHandle(void** handle, uintptr_t address) {
         auto& mapped = region_of_kind(address, Kind::MAPPED).allocation;
         auto allocation = std::static_pointer_cast<Allocation>(mapped);
         put(handle, allocations.add(allocation));
-        ++allocation->references;
+        ++allocation->references, ++live("handles");
     });
 }
 
 DRIVER int cuMemRelease(void* handle) {
     return call(__func__, RELEASES, [&] {
         if (!--allocations.get(handle)->references) allocations.remove(handle);
+        --live("handles");
     });
 }
 
@@ -183,13 +185,14 @@ DRIVER int cuMemAddressReserve(uintptr_t* address, size_t size, size_t, uintptr_
     return call(__func__, NEEDS_INIT, [&] {
         require(address && !flags && size && size % GRANULARITY == 0);
         reservations[*address = map_nothing(0, size)] = size;
+        ++live("reservations");
     });
 }
 
 DRIVER int cuMemAddressFree(uintptr_t address, size_t size) {
     return call(__func__, RELEASES, [&] {
         require(reservations.count(address) && reservations[address] == size && !find_region(address));
-        reservations.erase(address);
+        reservations.erase(address), --live("reservations");
         munmap(reinterpret_cast<void*>(address), size);
     });
 }

@@ -48,7 +48,7 @@ struct Range {
 
 // The one multiprocessor, taken a block at a time in turn so that streams interleave.
 uint64_t next_ticket = 0, now_serving = 0;
-auto& turn_ended = forever<std::condition_variable>();
+auto& turn_ended = forever<std::condition_variable_any>();
 
 const Launch* launch;
 Thread threads[MAX_THREADS];
