@@ -118,6 +118,19 @@ pub(crate) fn try_collect<T>(items: impl ExactSizeIterator<Item = T>, what: &str
     Ok(collected)
 }
 
+/// Appends `item` to a vector whose length the caller controls.
+pub(crate) fn try_push<T>(items: &mut Vec<T>, item: T, what: &str) -> Result<()> {
+    items.try_reserve(1).map_err(|_| error!(OutOfMemory, "out of memory for {} {what}", items.len() + 1))?;
+    items.push(item);
+    Ok(())
+}
+
+/// Collects `items`, whose count is not known beforehand.
+pub(crate) fn try_gather<T>(items: impl IntoIterator<Item = T>, what: &str) -> Result<Vec<T>> {
+    let mut gathered = Vec::new();
+    items.into_iter().try_for_each(|item| try_push(&mut gathered, item, what)).map(|()| gathered)
+}
+
 /// Runs `work`, turning a panic into an `Internal` error.
 pub(crate) fn catch<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     std::panic::catch_unwind(std::panic::AssertUnwindSafe(work)).unwrap_or_else(|panic| {

@@ -4,6 +4,7 @@ use std::ffi::{CStr, c_uint};
 
 use cudarc::driver::sys::CUstream;
 
+use super::driver::Driver;
 use super::{Entered, Grid, Kernel, Stream, Urgency};
 use crate::error::{Result, error};
 
@@ -46,6 +47,24 @@ type BatchOf12 = unsafe extern "C" fn(
 type BatchOf13 =
     unsafe extern "C" fn(Column, Column, Column, usize, Attributes, *const usize, usize, CUstream) -> c_uint;
 
+/// `cuMemcpyBatchAsync`, in the form that a CUDA version gives it.
+#[derive(Clone, Copy)]
+pub(super) enum BatchCall {
+    Of12(BatchOf12),
+    Of13(BatchOf13),
+}
+
+impl BatchCall {
+    /// This takes the dynamic linker's lock, so it has no place in a submit.
+    pub fn find(driver: &Driver) -> Option<Self> {
+        // SAFETY: each symbol gets the type that its own CUDA version declares.
+        unsafe {
+            let new = driver.optional("cuMemcpyBatchAsync_v2").map(Self::Of13);
+            new.or_else(|| driver.optional("cuMemcpyBatchAsync").map(Self::Of12))
+        }
+    }
+}
+
 impl Entered<'_> {
     /// Queues copies with the driver's batch call. After an error, any of them may have been queued.
     ///
@@ -54,23 +73,23 @@ impl Entered<'_> {
     pub unsafe fn copy_batch(&self, [src, dst, sizes]: [&[u64]; 3], stream: Stream) -> Result<()> {
         let (driver, count) = (self.driver(), sizes.len());
         assert!(src.len() == count && dst.len() == count);
-        // SAFETY: each symbol gets the type that its own CUDA version declares.
-        let (new, old) = unsafe {
-            (driver.optional::<BatchOf13>("cuMemcpyBatchAsync_v2"), driver.optional::<BatchOf12>("cuMemcpyBatchAsync"))
+        let Some(batch) = self.device.batch_call else {
+            return Err(error!(Unsupported, "the driver has no batch call, which came with CUDA 12.8"));
         };
         let (src, dst, sizes) = (src.as_ptr(), dst.as_ptr(), sizes.as_ptr());
         let call = |stream: Stream| {
             // SAFETY: the three columns have `count` entries, and the caller vouches for what they name.
             let code = unsafe {
-                match (new, old) {
-                    (Some(batch), _) => batch(dst, src, sizes, count, &IN_STREAM_ORDER, &0, 1, stream.raw()),
-                    (_, Some(batch)) => batch(dst, src, sizes, count, &IN_STREAM_ORDER, &0, 1, &mut 0, stream.raw()),
-                    _ => return Err(error!(Unsupported, "the driver has no batch call, which came with CUDA 12.8")),
+                match batch {
+                    BatchCall::Of13(batch) => batch(dst, src, sizes, count, &IN_STREAM_ORDER, &0, 1, stream.raw()),
+                    BatchCall::Of12(batch) => {
+                        batch(dst, src, sizes, count, &IN_STREAM_ORDER, &0, 1, &mut 0, stream.raw())
+                    }
                 }
             };
             driver.check(code, format_args!("the driver's batch call for {count} copies"))
         };
-        if stream != Stream::LEGACY || new.is_none() && old.is_none() {
+        if stream != Stream::LEGACY {
             return call(stream);
         }
         // The call refuses the legacy stream, so it runs on one that forks from it and joins it again.

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use cudarc::driver::sys::{CUcontext, CUdevice_attribute as Attribute, CUstreamCaptureMode};
 
+use super::batch::BatchCall;
 use super::driver::{Driver, call};
 use super::kernel::Modules;
 use super::stream::EventPool;
@@ -32,9 +33,7 @@ impl DriverInfo {
         let mut devices = 0;
         // SAFETY: the pointer is to a local.
         unsafe { call!(driver, "counting GPUs", device_get_count(&mut devices)) }?;
-        // SAFETY: the functions are only looked up, never called.
-        let has = |symbol| unsafe { driver.optional::<unsafe extern "C" fn()>(symbol) }.is_some();
-        let batch_copy = has("cuMemcpyBatchAsync_v2") || has("cuMemcpyBatchAsync");
+        let batch_copy = BatchCall::find(driver).is_some();
         Ok(Self { version: driver.version()? as u32, devices: devices as u32, batch_copy })
     }
 }
@@ -95,6 +94,7 @@ pub(crate) struct Device {
     pub(super) driver: &'static Driver,
     pub(super) handle: c_int,
     context: CUcontext,
+    pub(super) batch_call: Option<BatchCall>,
     pub(super) modules: Modules,
     pub(super) events: EventPool,
     process: Process,
@@ -111,7 +111,7 @@ unsafe impl Sync for Device {}
 impl Device {
     pub fn open(ordinal: u32) -> Result<Arc<Self>> {
         let (driver, handle) = find(ordinal)?;
-        let (info, has_batch_copy) = (DeviceInfo::query(ordinal)?, DriverInfo::query()?.batch_copy);
+        let (info, batch_call) = (DeviceInfo::query(ordinal)?, BatchCall::find(driver));
         if info.compute_capability < 75 {
             return Err(error!(NoGpu, "device {ordinal} ({}) is older than compute capability 7.5", info.name));
         }
@@ -119,7 +119,19 @@ impl Device {
         // SAFETY: the pointer is to a local.
         unsafe { call!(driver, "retaining the GPU's primary context", primary_ctx_retain(&mut context, handle)) }?;
         let (modules, events, process) = (Modules::default(), EventPool::default(), Process::current());
-        Ok(Arc::new(Self { driver, handle, context, modules, events, process, ordinal, has_batch_copy, info }))
+        let has_batch_copy = batch_call.is_some();
+        Ok(Arc::new(Self {
+            driver,
+            handle,
+            context,
+            batch_call,
+            modules,
+            events,
+            process,
+            ordinal,
+            has_batch_copy,
+            info,
+        }))
     }
 
     /// Makes the context current on this thread until the guard is dropped.
@@ -127,25 +139,38 @@ impl Device {
         Ok(Entered { device: self, _current: self.push()? })
     }
 
-    /// Runs a destructor's driver calls. If the context cannot be entered, as after a fork, there is nothing to free.
+    /// The same for a wait, which fails only after a fork. A ruined or stopped driver may refuse the context, and the
+    /// waiter must still reach the event, whose error ends its transfer. Events need no current context.
+    pub fn enter_to_wait(self: &Arc<Self>) -> Result<Entered<'_>> {
+        Ok(Entered { device: self, _current: self.push_if_possible()? })
+    }
+
+    /// Runs a destructor's driver calls. After a fork there is nothing to free.
     pub(super) fn clean_up(&self, free: impl FnOnce(&Driver)) {
-        if let Ok(_current) = self.push() {
+        if let Ok(_current) = self.push_if_possible() {
             free(self.driver);
         }
     }
 
     fn push(&self) -> Result<Current> {
-        if !self.process.is_current() {
-            return Err(error!(Unsupported, "CUDA cannot be used after a fork; start the process with exec or spawn"));
-        }
-        let driver = self.driver;
+        self.check_process()?;
         // SAFETY: the context is retained until `self` is dropped.
-        unsafe { call!(driver, "entering the GPU's context", ctx_push_current(self.context)) }?;
-        // In any stricter mode, an event query or an allocation here would spoil a capture on an unrelated stream.
-        let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED as c_uint;
-        // SAFETY: the pointer is to a local.
-        let exchanged = unsafe { (driver.thread_exchange_stream_capture_mode)(&mut mode) } == 0;
-        Ok(Current { driver, mode: exchanged.then_some(mode), _thread: PhantomData })
+        unsafe { call!(self.driver, "entering the GPU's context", ctx_push_current(self.context)) }?;
+        Ok(Current::new(self.driver, true))
+    }
+
+    /// Any call may report the error of an earlier launch in place of its own work, so this tries twice.
+    fn push_if_possible(&self) -> Result<Current> {
+        self.push()
+            .or_else(|_| self.push())
+            .or_else(|_| self.check_process().map(|()| Current::new(self.driver, false)))
+    }
+
+    fn check_process(&self) -> Result<()> {
+        if self.process.is_current() {
+            return Ok(());
+        }
+        Err(error!(Unsupported, "CUDA cannot be used after a fork; start the process with exec or spawn"))
     }
 }
 
@@ -165,8 +190,19 @@ impl Drop for Device {
 /// Restores the thread's context and capture mode when dropped.
 struct Current {
     driver: &'static Driver,
+    pushed: bool,
     mode: Option<c_uint>,
     _thread: PhantomData<*const ()>,
+}
+
+impl Current {
+    fn new(driver: &'static Driver, pushed: bool) -> Self {
+        // In any stricter mode, an event query or an allocation here would spoil a capture on an unrelated stream.
+        let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED as c_uint;
+        // SAFETY: the pointer is to a local.
+        let exchanged = unsafe { (driver.thread_exchange_stream_capture_mode)(&mut mode) } == 0;
+        Self { driver, pushed, mode: exchanged.then_some(mode), _thread: PhantomData }
+    }
 }
 
 impl Drop for Current {
@@ -176,7 +212,9 @@ impl Drop for Current {
             if let Some(mode) = &mut self.mode {
                 (self.driver.thread_exchange_stream_capture_mode)(mode);
             }
-            (self.driver.ctx_pop_current)(&mut null_mut());
+            if self.pushed {
+                (self.driver.ctx_pop_current)(&mut null_mut());
+            }
         }
     }
 }

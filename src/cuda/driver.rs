@@ -146,6 +146,29 @@ impl Driver {
             .unwrap_or("unknown".into())
         });
         let kind = if code == OUT_OF_MEMORY { ErrorKind::OutOfMemory } else { ErrorKind::Cuda };
-        Err(Error::new(kind, format!("{what}: {meaning} ({name}, {code})")))
+        Err(Error::new(kind, format!("{what}: {meaning} ({name}, {code}){}", remedy(code))))
+    }
+}
+
+/// What to do about a result code, where the driver's own words do not say.
+fn remedy(code: c_uint) -> &'static str {
+    match code {
+        // NOT_INITIALIZED
+        3 => "; CUDA does not work in the forked child of a process that has started it",
+        // DEINITIALIZED
+        4 => "; the process is exiting, so drain and free contexts earlier",
+        // STUB_LIBRARY
+        34 => "; this libcuda is the toolkit's stub, so take its folder off the library path",
+        // JIT_COMPILER_NOT_FOUND, JIT_COMPILATION_DISABLED
+        221 | 223 => "; the kernels are PTX, which needs libnvidia-ptxjitcompiler and no CUDA_DISABLE_PTX_JIT",
+        // INVALID_HANDLE
+        400 => "; a stream or an event must be alive, and belong to this context's GPU",
+        // The sticky errors.
+        226 | 700 | 702 | 710 | 714..=719 | 721 | 810 | 911 => {
+            "; any GPU work of this process may have caused it, and CUDA fails until the process restarts"
+        }
+        // STREAM_CAPTURE_IMPLICIT
+        906 => "; the legacy stream cannot be used while a blocking stream is being captured",
+        _ => "",
     }
 }

@@ -84,12 +84,14 @@ pub(crate) struct IpcEvent {
 impl IpcEvent {
     pub fn record(&self, stream: Stream) -> Result<()> {
         let (gpu, event) = (self.device.enter()?, self.event as CUevent);
+        gpu.refuse_capture(stream, "a shared event")?;
         // SAFETY: both handles are live.
         unsafe { call!(gpu.driver(), "recording a shared event", event_record(event, stream.raw())) }
     }
 
     pub fn hold(&self, stream: Stream) -> Result<()> {
         let (gpu, event) = (self.device.enter()?, self.event as CUevent);
+        gpu.refuse_capture(stream, "a wait for a shared event")?;
         // SAFETY: both handles are live.
         unsafe {
             call!(gpu.driver(), "ordering a stream after a shared event", stream_wait_event(stream.raw(), event, 0))

@@ -1,13 +1,13 @@
 //! Loads the embedded PTX, one module at its first use, and launches kernels.
 
-use std::ffi::{CStr, CString, c_void};
+use std::ffi::{CStr, c_void};
 use std::ptr::null_mut;
 
 use cudarc::driver::sys::{CUfunction, CUmodule};
 
 use super::driver::{Driver, call};
 use super::{Entered, Stream};
-use crate::error::{Result, error};
+use crate::error::{Result, try_vec};
 use crate::sync::Mutex;
 
 /// An entry point in one of `kernels/*.ptx`.
@@ -66,7 +66,8 @@ impl Entered<'_> {
         let known = loaded.iter().find(|(name, _)| *name == kernel.module);
         let mut module = known.map_or(null_mut(), |&(_, module)| module as CUmodule);
         if module.is_null() {
-            let text = CString::new(kernel.ptx).map_err(|_| error!(Internal, "{what}: its PTX holds a NUL"))?;
+            let mut text = try_vec(kernel.ptx.len() + 1, "bytes of PTX")?;
+            text.extend(kernel.ptx.bytes().chain([0]));
             // SAFETY: the text ends with a NUL.
             unsafe { call!(self.driver(), what, module_load_data(&mut module, text.as_ptr().cast())) }?;
             loaded.push((kernel.module, module as usize));

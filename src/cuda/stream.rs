@@ -101,13 +101,9 @@ impl Event {
 
     /// A call that failed does not prove that the work has stopped, so wait for it. A ruined context returns at once.
     fn conclude(&self, driver: &Driver, code: c_uint) -> Result<()> {
-        driver.check(code, "waiting for the GPU").inspect_err(|_| self.outlast())
-    }
-
-    /// Waits as well as it can, with no context entered, before an error is reported.
-    pub fn outlast(&self) {
         // SAFETY: the event lives as long as `self`.
-        unsafe { (self.device.driver.event_synchronize)(self.event as CUevent) };
+        let outlast = || unsafe { (driver.event_synchronize)(self.event as CUevent) };
+        driver.check(code, "waiting for the GPU").inspect_err(|_| _ = outlast())
     }
 
     pub fn wait(&self, gpu: &Entered<'_>) -> Result<()> {
@@ -178,8 +174,10 @@ impl Entered<'_> {
         self.hold(stream, &self.record(first)?)
     }
 
+    /// As with an event, a wait that failed is tried again before its error is reported.
     pub fn synchronize(&self, stream: Stream) -> Result<()> {
         // SAFETY: the stream is live.
-        unsafe { call!(self.driver(), "waiting for a stream", stream_synchronize(stream.raw())) }
+        let wait = || unsafe { call!(self.driver(), "waiting for a stream", stream_synchronize(stream.raw())) };
+        wait().inspect_err(|_| _ = wait())
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::{Context, Engine, Store};
 use crate::cuda::Entered;
-use crate::error::{Result, error, require, try_collect, try_vec};
+use crate::error::{Result, error, require, try_collect, try_push, try_vec};
 use crate::layout::{Layout, Placement};
 use crate::memory::{AllocateOptions, BorrowOptions, Buffer, Detector, Extent, Releaser, Scratch, Tier};
 use crate::sync::Mutex;
@@ -57,7 +57,7 @@ impl Bound {
             (tier, device) = (if tier == Tier::System { tier } else { extent.tier }, extent.device);
             bases.push(extent.address);
             device_bases.extend(extent.device_address);
-            seams.extend(extent.seams);
+            extent.seams.into_iter().try_for_each(|seam| try_push(&mut seams, seam, "registrations"))?;
         }
         seams.sort_unstable();
         seams.dedup();
@@ -90,7 +90,7 @@ fn tail(buffer: &Buffer, offset: u64, layout: &Layout) -> Result<Extent> {
     let address = whole.address + offset;
     let [first, end] =
         [address, address + layout.buffer_bytes()].map(|at| whole.seams.partition_point(|&seam| seam < at));
-    let seams = whole.seams[first..end].to_vec();
+    let seams = try_collect(whole.seams[first..end].iter().copied(), "registrations")?;
     Ok(Extent { address, bytes: whole.bytes - offset, device_address, seams, ..*whole })
 }
 

@@ -11,10 +11,19 @@ use crate::plan::{IdList, Selection};
 
 const PADDING: i64 = -1;
 
-/// The stretches of a job whose ids are good, and the destination positions whose ids are not.
-pub(super) struct Resolved {
-    pub jobs: Vec<Job>,
-    pub failures: Vec<(usize, Error)>,
+/// A job whose ids have been brought to the host.
+pub(super) struct Fetched {
+    job: Job,
+    /// Each side's ids as they were on the GPU, padding and bad ones too.
+    ids: [Option<Vec<i64>>; 2],
+}
+
+/// A stretch of such a job.
+pub(super) enum Stretch<'a> {
+    /// Tokens whose ids are good on both sides.
+    Good(&'a Job),
+    /// A destination position that an id out of range fails.
+    Bad(usize, Error),
 }
 
 impl Engine {
@@ -39,8 +48,14 @@ impl Engine {
         let mut fetched = try_vec::<i64>(count as usize, "ids")?;
         fetched.resize(count as usize, 0);
         after.map_or(Ok(()), |stream| gpu.record(stream)?.wait(gpu))?;
-        // SAFETY: the ids were checked to be readable, and the vector has room for wide ones.
-        unsafe { self.copy_now(gpu, fetched.as_mut_ptr() as u64, address, count * if wide { 8 } else { 4 }) }?;
+        let bytes = count * if wide { 8 } else { 4 };
+        // Pinned ids may lie in several registrations, which one copy cannot span.
+        let (seams, mut start) = (Detector::new(Some(gpu)).detect(address, bytes, None)?.seams, address);
+        for end in seams.into_iter().chain([address + bytes]) {
+            // SAFETY: the ids were checked to be readable, and the vector has room for wide ones.
+            unsafe { self.copy_now(gpu, fetched.as_mut_ptr() as u64 + (start - address), start, end - start) }?;
+            start = end;
+        }
         if !wide {
             for index in (0..fetched.len()).rev() {
                 fetched[index] = i64::from((fetched[index / 2] >> (32 * (index % 2))) as i32);
@@ -49,15 +64,22 @@ impl Engine {
         Ok(Some(fetched))
     }
 
-    /// Brings a job's ids to the host, and cuts out the tokens that a kernel would skip.
-    pub(super) fn resolve_ids(&self, gpu: &Entered<'_>, mut job: Job, after: Option<Stream>) -> Result<Resolved> {
+    /// Brings both sides' ids to the host.
+    pub(super) fn fetch_job(&self, gpu: &Entered<'_>, mut job: Job, after: Option<Stream>) -> Result<Fetched> {
         let fetched =
             [self.fetch_ids(gpu, &job.src.selection.ids, after)?, self.fetch_ids(gpu, &job.dst.selection.ids, after)?];
         for (operand, ids) in [&mut job.src, &mut job.dst].into_iter().zip(&fetched) {
             ids.as_ref().map_or(Ok(()), |ids| adopt(operand, ids))?;
         }
+        Ok(Fetched { job, ids: fetched })
+    }
+}
+
+impl Fetched {
+    /// Cuts out the tokens that a kernel would skip, and visits the rest and the failures in order.
+    pub fn each_stretch(&self, mut visit: impl FnMut(Stretch<'_>) -> Result<()>) -> Result<()> {
+        let Self { job, ids: fetched } = self;
         let (whole, sides) = (job.window(), job.selections());
-        let mut resolved = Resolved { jobs: Vec::new(), failures: Vec::new() };
         let (mut start, mut token, count) = (0, 0, whole.count(Axis::Token));
         while token < count {
             let at = sides.map(|side| side.window.start(Axis::Token) + token);
@@ -69,7 +91,7 @@ impl Engine {
             let bad = (0..2).find(|&side| ids[side] as u64 >= limits[side]);
             let end = if bad.is_some() { token } else { next };
             if (bad.is_some() || next == count) && start < end {
-                resolved.jobs.push(job.narrow(&whole.with(Axis::Token, start..end)));
+                visit(Stretch::Good(&job.narrow(&whole.with(Axis::Token, start..end))))?;
             }
             if let Some(side) = bad {
                 start = next;
@@ -77,12 +99,12 @@ impl Engine {
                     let unit = if sides[side].slots { "slots" } else { "blocks" };
                     let name = format!("{}_{unit}", ["src", "dst"][side]);
                     let error = IdList::out_of_range(&name, positions[side], ids[side], limits[side], unit);
-                    resolved.failures.push((positions[1], error));
+                    visit(Stretch::Bad(positions[1], error))?;
                 }
             }
             token = next;
         }
-        Ok(resolved)
+        Ok(())
     }
 }
 

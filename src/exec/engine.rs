@@ -54,7 +54,7 @@ struct Activity {
 
 /// A job that may still be running on the GPU. Dropping it waits.
 #[must_use]
-pub(crate) struct Pending(Option<(Arc<Device>, Event, GpuTask)>);
+pub(crate) struct Pending(Option<Box<(Arc<Device>, Event, GpuTask)>>);
 
 impl Pending {
     pub fn wait(mut self) -> Result<()> {
@@ -62,9 +62,9 @@ impl Pending {
     }
 
     fn finish(&mut self) -> Result<()> {
-        let Some((device, event, _task)) = self.0.take() else { return Ok(()) };
-        let gpu = device.enter().inspect_err(|_| event.outlast())?;
-        event.wait(&gpu)
+        let Some(running) = self.0.take() else { return Ok(()) };
+        let (device, event, _task) = &*running;
+        event.wait(&device.enter_to_wait()?)
     }
 }
 
@@ -124,6 +124,11 @@ impl Engine {
     pub fn enter(&self) -> Result<Entered<'_>> {
         self.enter_if_any()?
             .ok_or_else(|| error!(NoGpu, "streams and device memory need a GPU, and this context has none"))
+    }
+
+    /// Enters the GPU's context only to query events or wait for them, which works even where [`Self::enter`] fails.
+    pub(super) fn enter_to_wait(&self) -> Option<Entered<'_>> {
+        self.device.as_ref()?.enter_to_wait().ok()
     }
 
     pub fn enter_if_any(&self) -> Result<Option<Entered<'_>>> {
@@ -190,7 +195,7 @@ impl Engine {
                 let gpu = self.enter()?;
                 let task = GpuTask::new(self, &gpu, job, route, facts)?;
                 let event = self.lanes.queue_shared(self, &gpu, &task, 0..task.piece_count())?;
-                return Ok(Pending(Some((gpu.device.clone(), event, task))));
+                return Ok(Pending(Some(Box::new((gpu.device.clone(), event, task)))));
             }
         }
         Ok(Pending(None))

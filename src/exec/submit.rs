@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::cpu::CpuTask;
+use super::device_ids::Stretch;
 use super::gpu::GpuTask;
 use super::monitor::Monitor;
 use super::outcome::Outcome;
@@ -11,7 +12,8 @@ use super::staged::StagedTask;
 use super::task::Queued;
 use super::{Engine, Job, LogLevel, Order, Task, Transfer, TransferOptions};
 use crate::cuda::{Capture, Entered, Stream};
-use crate::error::{Result, error, require};
+use crate::error::{Result, catch, error, require, try_collect, try_gather, try_push};
+use crate::limits::MAX_COPIES;
 use crate::plan::{Facts, Route, Setting};
 
 /// A transfer that is being put together.
@@ -60,14 +62,14 @@ impl<'a> Batch<'a> {
         })
     }
 
-    fn add_copy(&mut self, stage: u32, positions: usize) -> usize {
-        self.stages.push(stage);
+    fn add_copy(&mut self, stage: u32, positions: usize) -> Result<usize> {
+        try_push(&mut self.stages, stage, "copies")?;
         self.outcome.add_copy(positions)
     }
 
     /// Adds a job as the next copy. Its maker has ruled out races.
     pub fn add_job(&mut self, job: Job, stage: u32, demand: Option<Route>) -> Result<()> {
-        let copy = self.add_copy(stage, job.dst.selection.ids.len() as usize);
+        let copy = self.add_copy(stage, job.dst.selection.ids.len() as usize)?;
         if job.bytes() == 0 {
             return Ok(());
         }
@@ -89,10 +91,15 @@ impl<'a> Batch<'a> {
             "route {route} reads ids on the GPU at once, so it cannot be held; pass them from the host"
         );
         let after = self.order.stream();
-        let resolved = engine.resolve_ids(self.enter()?, job, after)?;
-        resolved.failures.into_iter().for_each(|(at, error)| self.outcome.fail(copy, at..at + 1, error));
-        self.parts.extend(resolved.jobs.is_empty().then(|| Part::empty(copy, route)));
-        resolved.jobs.into_iter().try_for_each(|job| self.add_routed(copy, job, route, None))
+        let parts_before = self.parts.len();
+        engine.fetch_job(self.enter()?, job, after)?.each_stretch(|stretch| match stretch {
+            Stretch::Good(job) => self.add_routed(copy, job.clone(), route, None),
+            Stretch::Bad(at, error) => {
+                self.outcome.fail(copy, at..at + 1, error);
+                Ok(())
+            }
+        })?;
+        if self.parts.len() == parts_before { self.push(Part::empty(copy, route)) } else { Ok(()) }
     }
 
     fn add_routed(&mut self, copy: usize, job: Job, route: Route, facts: Option<Facts>) -> Result<()> {
@@ -110,7 +117,7 @@ impl<'a> Batch<'a> {
 
     /// Adds a feature's own task as the next copy, with this many positions and bytes.
     pub fn add_task(&mut self, task: Arc<dyn Task>, route: Route, positions: usize, bytes: u64) -> Result<()> {
-        let copy = self.add_copy(0, positions);
+        let copy = self.add_copy(0, positions)?;
         crate::plan::choose_stored(route, self.setting()?, None)?;
         self.add_part(copy, task, route, bytes)
     }
@@ -122,8 +129,16 @@ impl<'a> Batch<'a> {
                 "route {route} needs host threads, so on the caller's stream the call would wait"
             ));
         }
-        self.parts.push(Part::new(copy, task, route, bytes));
-        Ok(())
+        self.push(Part::new(copy, task, route, bytes))
+    }
+
+    fn push(&mut self, part: Part) -> Result<()> {
+        require!(
+            (self.parts.len() as u64) < MAX_COPIES,
+            "padding and bad ids cut the copies into more than the limit of {MAX_COPIES}; pass fewer gaps, or use \
+             pinned or device memory on both sides"
+        );
+        try_push(&mut self.parts, part, "copies")
     }
 
     /// Submits work that `queue` itself puts on the caller's stream, as one copy. `held` lives until it is done.
@@ -135,7 +150,7 @@ impl<'a> Batch<'a> {
         held: impl Send + Sync + 'static,
         queue: impl FnOnce() -> Result<()>,
     ) -> Result<Transfer> {
-        let (engine, copy) = (self.engine, self.add_copy(0, positions));
+        let (engine, copy) = (self.engine, self.add_copy(0, positions)?);
         self.setting()?;
         let (Some(gpu), Order::On(stream)) = (&self.gpu, self.order) else {
             return Err(error!(Internal, "work that queues itself needs the caller's stream"));
@@ -147,9 +162,9 @@ impl<'a> Batch<'a> {
             gpu.on_graph_destroyed(capture, Monitor::hold_for_graph(engine, Box::new(held)))?;
             return queue().map(|()| Transfer::captured());
         }
-        let queued = queue().and_then(|()| gpu.record(stream)).inspect_err(|_| _ = gpu.synchronize(stream));
         let parts = vec![Part::new(copy, Arc::new(Queued { positions, _held: held }), route, bytes)];
-        let progress = Progress::begin(engine, self.options, self.order, None, parts, self.stages, self.outcome);
+        let progress = Progress::begin(engine, self.options, self.order, None, parts, self.stages, self.outcome)?;
+        let queued = catch(queue).and_then(|()| gpu.record(stream)).inspect_err(|_| _ = gpu.synchronize(stream));
         progress.follow(queued).map(|()| Transfer::running(progress))
     }
 
@@ -170,7 +185,7 @@ impl<'a> Batch<'a> {
             }
             _ => None,
         };
-        let progress = Progress::begin(engine, options, order, gate, parts, stages, outcome);
+        let progress = Progress::begin(engine, options, order, gate, parts, stages, outcome)?;
         progress.release_unheld(gpu.as_ref());
         drop(gpu);
         if needs_host && matches!(order, Order::On(_)) {
@@ -187,8 +202,9 @@ fn record_in_graph(
     parts: &[Part],
     stream: Stream,
 ) -> Result<Transfer> {
-    let tasks: Vec<_> = parts.iter().filter_map(Part::task).collect();
-    gpu.on_graph_destroyed(capture, Monitor::hold_for_graph(engine, Box::new(tasks.clone())))?;
+    let tasks = try_gather(parts.iter().filter_map(Part::task), "copies")?;
+    let held = try_collect(tasks.iter().cloned(), "copies")?;
+    gpu.on_graph_destroyed(capture, Monitor::hold_for_graph(engine, Box::new(held)))?;
     for task in tasks.iter().filter_map(|task| task.as_gpu()) {
         task.queue_direct(engine, gpu, 0..task.piece_count(), stream)?;
     }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::host::Mapping;
 use super::{Detector, Extent};
 use crate::cuda::{Entered, Registration};
-use crate::error::{Error, Result, error, require};
+use crate::error::{Error, Result, error, require, try_push};
 use crate::limits::MAX_BYTES;
 use crate::sync::Mutex;
 
@@ -246,7 +246,7 @@ unsafe fn register(
         // Seams fall between pages, since a page belongs to one registration.
         let stop = end.min((start + piece).next_multiple_of(page));
         // SAFETY: the caller vouches for the range.
-        registrations.push(unsafe { gpu.register(start, stop - start, read_only) }?);
+        try_push(&mut registrations, unsafe { gpu.register(start, stop - start, read_only) }?, "registrations")?;
         start = stop;
     }
     Ok((Detector::new(Some(gpu)).detect(address, bytes, Some(Tier::Pinned))?, registrations))

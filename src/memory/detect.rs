@@ -7,7 +7,7 @@ use rustix::mm::{MsyncFlags, msync};
 
 use super::Tier;
 use crate::cuda::{Entered, Pointee};
-use crate::error::{Result, error, require};
+use crate::error::{Result, error, require, try_push};
 use crate::limits::MAX_BYTES;
 
 /// A range of memory of one kind.
@@ -117,12 +117,18 @@ impl<'a> Detector<'a> {
                 _ => return Ok(None),
             };
             even &= piece.device_address == first.device_address + (seam - address);
-            seams.push(seam);
+            try_push(&mut seams, seam, "registrations")?;
         }
         let Some(ordinal) = first.device else {
             let device_address = even.then_some(first.device_address);
             return Ok(Some(Extent { tier: Tier::Pinned, device_address, seams, ..Extent::system(address, bytes) }));
         };
+        // A kernel that touched such memory would ruin the context for the whole process.
+        require!(
+            first.device_address != 0 || self.gpu.is_none_or(|gpu| gpu.device.ordinal != ordinal),
+            "the GPU's primary context cannot reach the device memory at {address:#x}; allocate it in that context, \
+             or open it with cuMemSetAccess"
+        );
         match self.pointee(address + bytes - 1)? {
             Some(_) => Ok(Some(Extent::device(ordinal, address, bytes))),
             None => Err(error!(InvalidArgument, "the {bytes} bytes at {address:#x} run past the mapped device memory")),

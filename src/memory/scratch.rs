@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{AllocateOptions, Buffer, Tier};
 use crate::cuda::Entered;
-use crate::error::Result;
+use crate::error::{Result, error};
 use crate::sync::{Mutex, Process};
 
 const SMALLEST: u64 = 4096;
@@ -32,6 +32,9 @@ impl ScratchPool {
         };
         let buffer =
             idle.map_or_else(|| Buffer::allocate(Some(gpu), tier, bytes, &AllocateOptions::default(), 1), Ok)?;
+        if buffer.extent().device_address.is_none() {
+            return Err(error!(Unsupported, "this GPU's kernels cannot address pinned memory"));
+        }
         Ok(Scratch { buffer, pool: self.0.clone(), process: Process::current() })
     }
 }
@@ -41,7 +44,7 @@ impl Scratch {
         self.buffer.extent().address
     }
 
-    /// The address for kernels. Our own pinned memory is one registration, so it always has one.
+    /// The address for kernels. `take` has checked that there is one.
     pub fn device_address(&self) -> u64 {
         self.buffer.extent().device_address.unwrap_or_default()
     }

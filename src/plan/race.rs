@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use super::{IdList, Nesting, SRC, Selection, nests};
-use crate::error::{Error, Result, error, try_collect, try_vec};
+use crate::error::{Error, Result, error, try_collect, try_gather, try_push, try_vec};
 use crate::layout::{Axis, Placement};
 
 /// One side of one copy.
@@ -48,10 +48,12 @@ struct Touch {
 /// Refuses a transfer with a race. Ids on the device are not known here, and are not checked.
 pub(crate) fn check_races(mut accesses: Vec<Access<'_>>) -> Result<()> {
     accesses.retain(|access| !access.selection.ids.on_device() && access.selection.bytes() > 0);
-    accesses.sort_by_key(|access| (access.placement.hull().start, access.placement.id(), access.layers().start));
-    let caches: Vec<_> = accesses.chunk_by(|a, b| a.placement.id() == b.placement.id()).collect();
+    accesses.sort_unstable_by_key(|access| {
+        (access.placement.hull().start, access.placement.id(), access.layers().start, access.copy, access.writes)
+    });
+    let caches = try_gather(accesses.chunk_by(|a, b| a.placement.id() == b.placement.id()), "caches")?;
     let written = |cache: &[Access<'_>]| cache.iter().any(|access| access.writes);
-    let mut by_bytes = vec![false; caches.len()];
+    let mut by_bytes = try_collect(std::iter::repeat_n(false, caches.len()), "caches")?;
     for (index, &cache) in caches.iter().enumerate() {
         let placement = cache[0].placement;
         if written(cache) {
@@ -66,7 +68,7 @@ pub(crate) fn check_races(mut accesses: Vec<Access<'_>>) -> Result<()> {
         }
     }
     let suspects = caches.iter().zip(by_bytes).filter(|(_, suspect)| *suspect).flat_map(|(cache, _)| *cache);
-    check_bytes(&suspects.collect::<Vec<_>>())
+    check_bytes(&try_gather(suspects, "copies")?)
 }
 
 /// Cuts accesses, sorted by first layer, into groups that share no layer. One copy a layer then costs no more than
@@ -120,8 +122,10 @@ fn check_slots(accesses: &[Access<'_>]) -> Result<()> {
 }
 
 fn check_bytes(accesses: &[&Access<'_>]) -> Result<()> {
-    let planned = accesses.iter().map(|access| nests([access.selection; 2], Nesting::Following(SRC), [0; 2]));
-    let planned = planned.collect::<Result<Vec<_>>>()?;
+    let mut planned = try_vec(accesses.len(), "copies")?;
+    for access in accesses {
+        planned.push(nests([access.selection; 2], Nesting::Following(SRC), [0; 2])?);
+    }
     let count = planned.iter().flatten().map(|nest| nest.runs() as usize).fold(0, usize::saturating_add);
     let mut touches = try_vec(count, "runs to check in caches that share memory")?;
     for (index, (Access { selection, placement, .. }, nests)) in accesses.iter().copied().zip(planned).enumerate() {
@@ -156,9 +160,9 @@ fn sweep<'a, 'b: 'a>(
             return Err(race(access(rival.access).describe(rival.position), this.describe(touch.position)));
         }
         match reads.last_mut() {
-            _ if this.writes => writes.push(touch),
+            _ if this.writes => try_push(&mut writes, touch, "ids to check")?,
             Some(last) if last.access == touch.access && last.range.end <= touch.range.end => *last = touch,
-            _ => reads.push(touch),
+            _ => try_push(&mut reads, touch, "ids to check")?,
         }
     }
     Ok(())

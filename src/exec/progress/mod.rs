@@ -17,7 +17,7 @@ use std::time::Instant;
 use super::outcome::Outcome;
 use super::{Counter, Engine, LogLevel, Order, Queue, Task, TransferOptions, Worker};
 use crate::cuda::Event;
-use crate::error::{Error, ErrorKind, Result, catch, error};
+use crate::error::{Error, ErrorKind, Result, catch, error, try_collect, try_vec};
 use crate::plan::Route;
 use crate::sync::{Condvar, Mutex, MutexGuard, Startup};
 
@@ -94,6 +94,8 @@ struct Mark {
 struct State {
     /// In order of stage.
     parts: Vec<Part>,
+    /// Room for their tasks, so that ending allocates nothing.
+    spent: Vec<Arc<dyn Task>>,
     stages: Vec<Stage>,
     /// The stage number of each copy.
     stage_of: Vec<u32>,
@@ -169,12 +171,12 @@ impl Progress {
         mut parts: Vec<Part>,
         stage_of: Vec<u32>,
         outcome: Outcome,
-    ) -> Arc<Self> {
+    ) -> Result<Arc<Self>> {
         static NEXT_NUMBER: AtomicU64 = AtomicU64::new(0);
-        let mut numbers = stage_of.clone();
+        let mut numbers = try_collect(stage_of.iter().copied(), "copies")?;
         numbers.sort_unstable();
         numbers.dedup();
-        parts.sort_by_key(|part| stage_of[part.copy]);
+        parts.sort_unstable_by_key(|part| (stage_of[part.copy], part.copy));
         let mut next = 0;
         let stages = numbers.into_iter().enumerate().map(|(index, number)| {
             let (first, mut unqueued) = (next, 0);
@@ -186,10 +188,10 @@ impl Progress {
             let (held, after, gates) = (options.held, order.stream(), gate.iter().cloned().collect());
             Stage { number, parts: first..next, held, after, gates, unqueued, ..Stage::default() }
         });
-        let stages: Vec<_> = stages.collect();
+        let (stages, spent) = (try_collect(stages, "stages")?, try_vec(parts.len(), "copies")?);
         let left = stages.iter().map(|stage| stage.unqueued).sum();
         engine.transfer_began();
-        Arc::new(Self {
+        Ok(Arc::new(Self {
             engine: engine.clone(),
             priority: options.priority,
             number: NEXT_NUMBER.fetch_add(1, Ordering::Relaxed),
@@ -200,6 +202,7 @@ impl Progress {
             changed: Condvar::new(),
             state: Mutex::new(State {
                 parts,
+                spent,
                 stages,
                 stage_of,
                 offered: Vec::new(),
@@ -212,7 +215,7 @@ impl Progress {
                 signals: Vec::new(),
                 on_end: Vec::new(),
             }),
-        })
+        }))
     }
 
     /// The next piece for `queue`, and whether there may be more.
@@ -241,7 +244,7 @@ impl Progress {
     pub fn work(self: &Arc<Self>, piece: Piece) {
         if let Some(event) = self.run(piece) {
             // A failure shows again in the poll.
-            _ = self.engine.enter().and_then(|gpu| event.wait(&gpu));
+            _ = self.engine.enter_to_wait().map(|gpu| event.wait(&gpu));
             self.poll(&mut self.state.lock());
         }
     }
@@ -324,8 +327,9 @@ impl Progress {
             return;
         }
         (0..state.parts.len()).for_each(|part| state.collect_reports(part));
-        let State { parts, outcome, .. } = &mut **state;
-        let tasks: Vec<_> = parts.iter_mut().map(|part| part.task.take()).collect();
+        let State { parts, spent, outcome, .. } = &mut **state;
+        let mut tasks = std::mem::take(spent);
+        tasks.extend(parts.iter_mut().filter_map(|part| part.task.take()));
         let end = outcome.summary(|_| true).map_err(|error| error.labelled(self.label.as_deref()));
         self.count(parts, outcome);
         let on_end = std::mem::take(&mut state.on_end);
@@ -343,18 +347,14 @@ impl Progress {
     }
 
     fn count(&self, parts: &[Part], outcome: &Outcome) {
-        let (counters, failed) = (&self.engine.counters, outcome.failed_copies());
+        let (counters, failed) = (&self.engine.counters, |part: &Part| outcome.has_failed(part.copy));
         let nanoseconds = self.began.elapsed().as_nanos() as u64;
         for route in Route::ALL.into_iter().filter(|&route| parts.iter().any(|part| part.route == route)) {
             let on_route = || parts.iter().filter(|part| part.route == route);
             counters.add(Counter::Transfers, route, 1);
             counters.add(Counter::Nanoseconds, route, nanoseconds);
-            counters.add(Counter::Failures, route, on_route().any(|part| failed[part.copy]).into());
-            counters.add(
-                Counter::Bytes,
-                route,
-                on_route().filter(|part| !failed[part.copy]).map(|part| part.bytes).sum(),
-            );
+            counters.add(Counter::Failures, route, on_route().any(failed).into());
+            counters.add(Counter::Bytes, route, on_route().filter(|part| !failed(part)).map(|part| part.bytes).sum());
         }
     }
 

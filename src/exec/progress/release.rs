@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::{Mark, Part, Piece, Progress, State};
 use crate::cuda::{Entered, Event, Stream};
-use crate::error::{Result, require};
+use crate::error::{Result, error, require};
 use crate::exec::Order;
 use crate::exec::lanes::Placing;
 use crate::plan::Direction;
@@ -15,6 +15,8 @@ use crate::sync::MutexGuard;
 /// Up to this much crosses the link without a worker's help, which saves two thread wake-ups. It takes under a
 /// millisecond, so priority and cancel lose little.
 const EAGER_BYTES: u64 = 32 << 20;
+/// Keeps the lists of a mark short, since there is no way to refuse a transfer here for want of memory.
+const PARTS_A_MARK: usize = 1024;
 
 type Locked<'a> = MutexGuard<'a, State>;
 
@@ -100,11 +102,12 @@ impl Progress {
         stage: usize,
         wanted: impl Fn(Direction) -> bool,
     ) {
-        for way in
-            [Direction::Local, Direction::Up, Direction::Down, Direction::Host].into_iter().filter(|&way| wanted(way))
-        {
+        let Range { start, end } = state.stages[stage].parts;
+        let ways =
+            [Direction::Local, Direction::Up, Direction::Down, Direction::Host].into_iter().filter(|&way| wanted(way));
+        for (way, first) in ways.flat_map(|way| (start..end).step_by(PARTS_A_MARK).map(move |first| (way, first))) {
             let (mut pieces, mut tasks) = (Vec::new(), Vec::new());
-            for index in state.stages[stage].parts.clone() {
+            for index in first..end.min(first + PARTS_A_MARK) {
                 let part = &mut state.parts[index];
                 if !part.unclaimed.is_empty() && direction(part) == Some(way) {
                     pieces.push((index, std::mem::take(&mut part.unclaimed)));
@@ -207,8 +210,11 @@ impl Progress {
                 state.offered.len() - 1
             });
             let line = &mut state.offered[at].1;
-            line.insert(line.partition_point(|&other| other < part), part);
-            if let Err(error) = MutexGuard::unlocked(state, || self.engine.workers.offer(queue, self)) {
+            let offered = line.try_reserve(1).map_err(|_| error!(OutOfMemory, "out of memory for the queue of copies"));
+            let offered = offered.map(|()| line.insert(line.partition_point(|&other| other < part), part));
+            if let Err(error) =
+                offered.and_then(|()| MutexGuard::unlocked(state, || self.engine.workers.offer(queue, self)))
+            {
                 self.abandon(state, &error, |_| true);
             }
         }
@@ -219,8 +225,7 @@ impl Progress {
         if state.events == 0 {
             return;
         }
-        // If the context cannot be entered, nothing is known about the work, so it still counts as in flight.
-        if let Ok(gpu) = self.engine.enter() {
+        if let Some(gpu) = self.engine.enter_to_wait() {
             self.poll_entered(state, &gpu);
         }
     }

@@ -41,7 +41,7 @@ impl Progress {
         let (mut started, deadline, mut gpu) = (Instant::now(), deadline(timeout), None);
         loop {
             if state.events > 0 {
-                gpu = gpu.or_else(|| self.engine.enter().ok());
+                gpu = gpu.or_else(|| self.engine.enter_to_wait());
                 gpu.iter().for_each(|gpu| self.poll_entered(state, gpu));
             }
             if reached(state) {
