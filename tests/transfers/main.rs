@@ -7,6 +7,7 @@
 mod common;
 
 mod driver_faults;
+mod driver_rules;
 mod engines;
 mod graphs;
 mod guest;

@@ -2,15 +2,14 @@
 
 use std::sync::mpsc;
 
-use kvferry::{AllocateOptions, Buffer, Cache, CacheCopy, ErrorKind, Order, Side, Tier, limits};
+use kvferry::{AllocateOptions, Cache, CacheCopy, ErrorKind, Order, Side, Tier, limits};
 
-use crate::common::driver::{Lane, has_gpu, raw, sim};
+use crate::common::driver::{Lane, raw, sim};
 use crate::common::oracle::{Pick, Shape};
-use crate::common::pool::{Listed, Pool, allocate, assert_same, layout_of, noise, read, run, submit, write};
+use crate::common::pool::{Pool, allocate, assert_same, layout_of, noise, read, run, submit, write};
 use crate::common::rig::{
     MIB, PATIENCE, Rig, eventually, host_context, in_child, invalid, process_status, refused, scaled, skip, tiers,
 };
-use crate::heap;
 use crate::support::{ENGINE, Pair, Releases, TINY, borrow, borrow_options, every_route, held, lend, mebibytes};
 
 fn allocate_options(alignment: u64, numa_node: Option<u32>) -> AllocateOptions {
@@ -261,36 +260,6 @@ fn a_release_callback_may_submit_free_the_context_or_panic() {
     transfer.ready(0, None).unwrap();
     transfer.wait(PATIENCE).unwrap();
     eventually("the callback ran", || releases.count() == 1);
-}
-
-#[test]
-fn a_failed_allocation_the_size_of_the_input_is_an_error() {
-    const COUNT: u64 = 100_000;
-    in_child(&[], || {
-        let rig = Rig::shared();
-        let each_refusal = |what: &str, work: &dyn Fn() -> kvferry::Result<()>| {
-            let results: Vec<_> = (1..).map_while(|nth| heap::refusing(nth, work)).collect();
-            assert!(!results.is_empty(), "{what} made no large allocation");
-            results.into_iter().for_each(|result| refused(result, ErrorKind::OutOfMemory, &["out of memory"]));
-        };
-        let shape = Shape::dense("block / dim", 1, [COUNT, 1, 1, 1, 1, 4]);
-        let (layout, memory) = (layout_of(&shape), allocate(&rig, Tier::System, 8 * COUNT));
-        let group = |first| -> Vec<(Buffer, u64)> { (0..COUNT).map(|at| (memory.clone(), first + 8 * at)).collect() };
-        let (even, odd, ids) = (group(0), group(4), Vec::from_iter(0..COUNT as i64));
-        each_refusal("binding", &|| Cache::bind(&layout, &even).map(drop));
-        each_refusal("allocating", &|| Cache::allocate(&rig, &layout, Tier::System, &Default::default()).map(drop));
-        let [src, dst] = [&even, &odd].map(|buffers| Cache::bind(&layout, buffers).unwrap());
-        each_refusal("a copy", &|| run(&rig, Side::blocks(&src, &ids), Side::blocks(&dst, &ids)));
-        let mut spaced = Shape::dense("block dim", 1, [COUNT, 1, 1, 1, 1, 4]);
-        spaced.parts[0].stride = 8;
-        let [src, dst] = [0, 4].map(|offset| Cache::bind(&layout_of(&spaced), &[(memory.clone(), offset)]).unwrap());
-        each_refusal("a copy within a buffer", &|| run(&rig, Side::blocks(&src, &ids), Side::blocks(&dst, &ids)));
-        if has_gpu() {
-            let pick = Pick { on_device: true, ..Pick::blocks(0..COUNT as i64) };
-            let listed = Listed::new(&rig, &pick);
-            each_refusal("fetching ids", &|| run(&rig, listed.side(&src), Side::blocks(&dst, &ids)));
-        }
-    });
 }
 
 #[test]

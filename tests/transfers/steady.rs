@@ -10,7 +10,7 @@ use crate::common::oracle::{Pick, Shape};
 use crate::common::pool::{Listed, allocate, layout_of, run, submit};
 use crate::common::rig::{PATIENCE, Rig, in_child, process_status, scaled, tiers};
 use crate::heap;
-use crate::support::{Pair, TINY, borrow, every_route, needs_host_threads, options};
+use crate::support::{Pair, borrow, every_route, needs_host_threads, options};
 
 #[test]
 fn a_warm_submit_neither_allocates_from_the_driver_nor_waits_for_it() {
@@ -152,18 +152,5 @@ fn a_hundred_thousand_mixed_transfers_leave_everything_flat() {
             assert!(flat >= 2, "figure {index} keeps growing: {levels:?}");
         }
         ways.iter_mut().for_each(|(pair, route)| pair.check_arrived(*route));
-    });
-}
-
-#[test]
-fn a_freed_context_gives_the_driver_everything_back() {
-    let Some(rig) = Rig::alone().simulated() else { return };
-    // The tests' own stream is made at its first use.
-    Pair::new(&rig, [Tier::Device; 2], TINY);
-    crate::driver_faults::leaving_nothing("every route", || {
-        let context = crate::common::rig::context(|_| {});
-        for (tiers, route) in every_route() {
-            Pair::warm(&context, tiers, TINY, route);
-        }
     });
 }

@@ -4,7 +4,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, mpsc};
 
 use kvferry::{
-    BorrowOptions, Buffer, Cache, CacheCopy, Context, Order, Result, Route, Side, Tier, Transfer, TransferOptions,
+    BorrowOptions, Buffer, Cache, CacheCopy, Context, ErrorKind, Order, Result, Route, Side, Tier, Transfer,
+    TransferOptions,
 };
 
 use crate::common::oracle::{Extents, Shape};
@@ -89,7 +90,13 @@ impl Pair {
     /// Checks the blocks that an ended transfer of [`Self::copy`] says arrived, and counts them.
     #[track_caller]
     pub fn check_statuses(&mut self, transfer: &Transfer, what: impl std::fmt::Debug) -> usize {
-        let (statuses, found) = (transfer.statuses(0).unwrap(), self.dst.contents());
+        self.check_against(&transfer.statuses(0).unwrap(), what)
+    }
+
+    /// The same, given its statuses.
+    #[track_caller]
+    pub fn check_against(&mut self, statuses: &[Option<ErrorKind>], what: impl std::fmt::Debug) -> usize {
+        let found = self.dst.contents();
         self.dst.expect_blocks(&self.src, &self.ids[0], &self.ids[1]);
         let bytes = self.dst.cache.layout().block_bytes() as usize;
         for (_, &id) in statuses.iter().zip(&self.ids[1]).filter(|(status, _)| status.is_some()) {
