@@ -7,5 +7,5 @@
 //
 // A failure is an [*Error], and errors.Is matches it with its [Status]. Nil options are all defaults.
 //
-// A method that takes a context.Context returns that context's error when it ends first.
+// A method that takes a context.Context returns an error that matches ctx.Err() when that ends first.
 package kvferry
