@@ -59,31 +59,49 @@ pub(super) struct Span {
 
 /// Refuses a batch in which a destination shares a byte with another, or with any source.
 pub(super) fn check_overlap(spans: &[Span]) -> Result<()> {
-    let overlap = |side: &str, span: &Span, written: &Span| {
-        let (start, Span { index, dst, bytes, .. }) = (if side == "src" { span.src } else { span.dst }, written);
-        Err(error!(
-            InvalidArgument,
-            "{side}[{}] ({} bytes at {start:#x}) overlaps dst[{index}] ({bytes} bytes at {dst:#x}); the copies of a \
-             batch run in any order, so put these in separate calls",
-            span.index,
-            span.bytes
-        ))
+    let sorted = |edge: fn(&Span) -> u64| {
+        try_collect(spans.iter().map(edge), "pairs to check").map(|mut edges| {
+            edges.sort_unstable();
+            edges
+        })
     };
-    let mut written = try_collect(spans.iter().map(|span| (span.dst, span)), "pairs to check")?;
-    written.sort_unstable_by_key(|&(start, _)| start);
-    let end = |&(start, span): &(u64, &Span)| start + span.bytes;
-    if let Some(near) = written.windows(2).find(|near| end(&near[0]) > near[1].0) {
-        return overlap("dst", near[1].1, near[0].1);
+    // Sorting bare addresses takes half as long as sorting spans, and spans of one size end in the order that they
+    // start (`scatter`).
+    let starts = sorted(|span| span.dst)?;
+    let ends = match spans {
+        [] => return Ok(()),
+        [first, rest @ ..] if rest.iter().all(|span| span.bytes == first.bytes) => {
+            try_collect(starts.iter().map(|start| start + first.bytes), "pairs to check")?
+        }
+        _ => sorted(|span| span.dst + span.bytes)?,
+    };
+    let writers = |byte: u64| spans.iter().filter(move |span| (span.dst..span.dst + span.bytes).contains(&byte));
+    if let Some((_, &shared)) = ends.iter().zip(&starts[1..]).find(|(end, next)| end > next) {
+        let mut writers = writers(shared);
+        return Err(overlap("dst", writers.next_back(), writers.next()));
     }
-    // Sources are usually in other memory altogether, and then none needs a search (`scatter`).
-    let hull = written.first().map_or(0, |first| first.0)..written.last().map_or(0, end);
-    for span in spans.iter().filter(|span| span.src < hull.end && hull.start < span.src + span.bytes) {
-        let before = written.partition_point(|&(start, _)| start < span.src + span.bytes);
-        if let Some(nearest) = written[..before].last().filter(|nearest| end(nearest) > span.src) {
-            return overlap("src", span, nearest.1);
+    // Sources are usually in other memory altogether, and then none needs a search.
+    for span in spans.iter().filter(|span| span.src < ends[ends.len() - 1] && starts[0] < span.src + span.bytes) {
+        let next = ends.partition_point(|&end| end <= span.src);
+        if starts[next] < span.src + span.bytes {
+            return Err(overlap("src", Some(span), writers(starts[next]).next()));
         }
     }
     Ok(())
+}
+
+fn overlap(side: &str, span: Option<&Span>, written: Option<&Span>) -> Error {
+    let Some((span, Span { index, dst, bytes, .. })) = span.zip(written) else {
+        return error!(Internal, "two pairs overlap, but they cannot be found");
+    };
+    error!(
+        InvalidArgument,
+        "{side}[{}] ({} bytes at {:#x}) overlaps dst[{index}] ({bytes} bytes at {dst:#x}); the copies of a batch run in \
+         any order, so put these in separate calls",
+        span.index,
+        span.bytes,
+        if side == "src" { span.src } else { span.dst }
+    )
 }
 
 #[cfg(test)]
@@ -96,7 +114,8 @@ mod tests {
         for seed in 0..4000 {
             let mut rng = fastrand::Rng::with_seed(seed);
             let span = |index| {
-                let (src, dst, bytes) = (rng.u64(0..90), rng.u64(0..90), rng.u64(1..10));
+                let bytes = if seed % 5 == 0 { 5 } else { rng.u64(1..10) };
+                let (src, dst) = (rng.u64(0..90), rng.u64(0..90));
                 Span { src, dst, bytes, for_kernels: [0; 2], index }
             };
             let spans: Vec<_> = (0..seed as usize % 6).map(span).collect();
@@ -106,7 +125,8 @@ mod tests {
                 writes[(span.dst + byte) as usize] += 1;
             }
             let races = reads.iter().zip(writes).any(|(read, writes)| read + writes > 1);
-            assert_eq!(check_overlap(&spans).is_err(), races, "seed {seed}");
+            let refusal = check_overlap(&spans).err().map(|error| error.kind());
+            assert_eq!(refusal, races.then_some(crate::ErrorKind::InvalidArgument), "seed {seed}");
             refused += u32::from(races);
         }
         assert!((1000..3000).contains(&refused), "only one outcome was tried: {refused} refused");

@@ -117,7 +117,12 @@ impl Spans {
     }
 
     /// Adds a pair, cut at its seams, since one driver copy cannot cross them.
+    #[inline]
     fn add(&mut self, pair: Span, seams: &mut Vec<u64>) -> Result<()> {
+        if seams.is_empty() && self.spans.len() < self.spans.capacity() {
+            self.spans.push(pair);
+            return Ok(());
+        }
         seams.sort_unstable();
         seams.dedup();
         self.spans.try_reserve(seams.len() + 1).map_err(|_| error!(OutOfMemory, "out of memory for the pairs"))?;
