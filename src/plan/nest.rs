@@ -78,11 +78,11 @@ pub(crate) fn nests(sides: [&Selection; 2], nesting: Nesting, scale_steps: [u64;
             Axis::Kv => scale_steps[1],
             _ => 0,
         };
-        let stretches = stretches(sides, axis, MAX_NESTS / nests.len() as u64)?;
-        if let [only] = stretches[..] {
-            nests.iter_mut().for_each(|nest| extend(nest, sides, axis, only, scale));
+        let Some(stretches) = stretches(sides, axis, MAX_NESTS / nests.len() as u64)? else {
+            let whole = Stretch { offset: 0, length: sides[SRC].window.count(axis), repeats: 1 };
+            nests.iter_mut().for_each(|nest| extend(nest, sides, axis, whole, scale));
             continue;
-        }
+        };
         let pairs = nests.iter().flat_map(|nest| stretches.iter().map(move |&stretch| (nest.clone(), stretch)));
         nests = pairs
             .map(|(mut nest, stretch)| {
@@ -115,12 +115,13 @@ fn gcd(a: u64, b: u64) -> u64 {
     if b == 0 { a } else { gcd(b, a % b) }
 }
 
-fn stretches(sides: [&Selection; 2], axis: Axis, most: u64) -> Result<Vec<Stretch>> {
+/// None where both sides step evenly all along the axis.
+fn stretches(sides: [&Selection; 2], axis: Axis, most: u64) -> Result<Option<Vec<Stretch>>> {
     let count = sides[SRC].window.count(axis);
     let starts = sides.map(|side| side.window.start(axis));
     let periods = sides.map(|side| period(side, axis));
     let (length, start) = match periods {
-        [None, None] => return Ok(vec![Stretch { offset: 0, length: count, repeats: 1 }]),
+        [None, None] => return Ok(None),
         [Some(period), None] => (period, starts[SRC]),
         [None, Some(period)] => (period, starts[DST]),
         [Some(a), Some(b)] => (gcd(gcd(a, b), starts[SRC].abs_diff(starts[DST])), starts[SRC]),
@@ -142,7 +143,7 @@ fn stretches(sides: [&Selection; 2], axis: Axis, most: u64) -> Result<Vec<Stretc
     }
     stretches.push(Stretch { offset: tail, length: count - tail, repeats: 1 });
     stretches.retain(|stretch| stretch.length * stretch.repeats > 0);
-    Ok(stretches)
+    Ok(Some(stretches))
 }
 
 /// Adds one stretch of one axis to a nest. `scale` is how far one coordinate moves the scale.
