@@ -5,7 +5,7 @@ use kvferry::{CacheCopy, Counter, ErrorKind, Order, Route, Side, Tier};
 use crate::common::driver::Lane;
 use crate::common::oracle::Pick;
 use crate::common::pool::{Listed, run, submit};
-use crate::common::rig::{PATIENCE, Rig, context, eventually, refused};
+use crate::common::rig::{PATIENCE, Rig, context, eventually, is_brief, refused};
 use crate::support::{Pair, Releases, TINY, every_route, held, lend};
 
 const DOWN: [Tier; 2] = [Tier::Device, Tier::Pinned];
@@ -21,11 +21,17 @@ fn each_replay_moves_the_bytes_that_are_there_then() {
         None,
         [9000, 1, 1, 1, 2, 4],
     )]);
+    // Destroying a graph frees memory on another thread, and under compute-sanitizer that would fall in the next capture.
+    let mut graphs = Vec::new();
     for (tiers, route, extents) in cases {
         // The context is new, so the capture also holds its first use of every kernel and table.
         let context = context(|_| {});
         let [mut pair, mut other] = [0, 1].map(|_| Pair::new(&context, tiers, extents));
         other.ids[1].reverse();
+        if is_brief() {
+            // The sanitizer makes calls of its own when it first sees a kernel, which a capture may not allow.
+            submit(&context, &[other.copy()], Order::Unordered).unwrap().wait(PATIENCE).unwrap();
+        }
         let graph = lane.capture(|| {
             let copy = route.into_iter().fold(pair.copy(), CacheCopy::route);
             let transfer = submit(&context, &[copy], Order::On(lane.stream())).unwrap();
@@ -45,6 +51,7 @@ fn each_replay_moves_the_bytes_that_are_there_then() {
             pair.check_arrived((route, replay));
         }
         other.check_arrived("between replays");
+        graphs.push(graph);
     }
 }
 
