@@ -5,55 +5,37 @@ use std::fmt;
 use std::str::FromStr;
 
 use crate::error::{Error, error};
-use crate::layout::Dtype;
+use crate::layout::{Dtype, with_dtypes};
 
-/// The type of a tensor's elements. Each value is also the C ABI's constant for it, and equals that of the
-/// [`Dtype`] with the same name.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-#[allow(missing_docs)]
-pub enum TensorDtype {
-    F16 = 1,
-    BF16 = 2,
-    F32 = 3,
-    F64 = 4,
-    F8E4M3 = 5,
-    F8E5M2 = 6,
-    U8 = 7,
-    I8 = 8,
-    U16 = 9,
-    I16 = 10,
-    U32 = 11,
-    I32 = 12,
-    U64 = 13,
-    I64 = 14,
-    // The gap leaves `Dtype` room to grow.
-    Bool = 64,
-    C64 = 65,
-    F8E8M0 = 66,
-    F8E4M3Fnuz = 67,
-    F8E5M2Fnuz = 68,
-    F6E2M3 = 69,
-    F6E3M2 = 70,
-    F4 = 71,
+/// Declares [`TensorDtype`] from the list of a cache's dtypes.
+macro_rules! declare {
+    ($($(#[$doc:meta])* $name:ident = $value:literal, $text:literal, $size:literal;)+) => {
+        /// The type of a tensor's elements. Each value is also the C ABI's constant for it, and equals that of the
+        /// [`Dtype`] with the same name.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[non_exhaustive]
+        #[allow(missing_docs)]
+        pub enum TensorDtype {
+            $($(#[$doc])* $name = $value,)+
+            // The gap leaves `Dtype` room to grow.
+            Bool = 64,
+            C64 = 65,
+            F8E8M0 = 66,
+            F8E4M3Fnuz = 67,
+            F8E5M2Fnuz = 68,
+            F6E2M3 = 69,
+            F6E3M2 = 70,
+            F4 = 71,
+        }
+
+        const SHARED: &[(TensorDtype, &CStr, u64)] = &[$((TensorDtype::$name, $text, $size * 8),)+];
+    };
 }
 
-/// Each dtype with its safetensors name and its width in bits.
-const DTYPES: [(TensorDtype, &CStr, u64); 22] = [
-    (TensorDtype::BF16, c"BF16", 16),
-    (TensorDtype::F16, c"F16", 16),
-    (TensorDtype::F32, c"F32", 32),
-    (TensorDtype::F64, c"F64", 64),
-    (TensorDtype::F8E4M3, c"F8_E4M3", 8),
-    (TensorDtype::F8E5M2, c"F8_E5M2", 8),
-    (TensorDtype::U8, c"U8", 8),
-    (TensorDtype::I8, c"I8", 8),
-    (TensorDtype::U16, c"U16", 16),
-    (TensorDtype::I16, c"I16", 16),
-    (TensorDtype::U32, c"U32", 32),
-    (TensorDtype::I32, c"I32", 32),
-    (TensorDtype::U64, c"U64", 64),
-    (TensorDtype::I64, c"I64", 64),
+with_dtypes!(declare);
+
+/// The dtypes that no cache holds, each with its safetensors name and its width in bits.
+const OWN: [(TensorDtype, &CStr, u64); 8] = [
     (TensorDtype::Bool, c"BOOL", 8),
     (TensorDtype::C64, c"C64", 64),
     (TensorDtype::F8E8M0, c"F8_E8M0", 8),
@@ -64,9 +46,14 @@ const DTYPES: [(TensorDtype, &CStr, u64); 22] = [
     (TensorDtype::F4, c"F4", 4),
 ];
 
+/// Every dtype likewise.
+fn rows() -> impl Iterator<Item = &'static (TensorDtype, &'static CStr, u64)> {
+    SHARED.iter().chain(&OWN)
+}
+
 impl TensorDtype {
     fn row(self) -> &'static (Self, &'static CStr, u64) {
-        DTYPES.iter().find(|row| row.0 == self).expect("every dtype has a row")
+        rows().find(|row| row.0 == self).expect("every dtype has a row")
     }
 
     /// Bits in one element. Elements narrower than a byte are packed.
@@ -90,10 +77,8 @@ impl TensorDtype {
 
     /// The bytes that a tensor of this shape takes, or why it cannot be stored.
     pub(super) fn bytes_of(self, shape: &[u64]) -> Result<u64, &'static str> {
-        if shape.contains(&0) {
-            return Ok(0);
-        }
-        let bits = shape.iter().try_fold(self.bits(), |bits, &extent| bits.checked_mul(extent));
+        // In this order, as in the safetensors package: an extent of 0 excuses only the overflows after it.
+        let bits = shape.iter().chain(&[self.bits()]).try_fold(1u64, |bits, &extent| bits.checked_mul(extent));
         match bits {
             None => Err("overflows 64 bits"),
             Some(bits) if bits % 8 != 0 => Err("is not a whole number of bytes"),
@@ -106,7 +91,7 @@ impl TryFrom<u32> for TensorDtype {
     type Error = Error;
 
     fn try_from(value: u32) -> Result<Self, Error> {
-        let found = DTYPES.iter().map(|row| row.0).find(|&dtype| dtype as u32 == value);
+        let found = rows().map(|row| row.0).find(|&dtype| dtype as u32 == value);
         found.ok_or_else(|| error!(InvalidArgument, "dtype is {value}, which names no tensor dtype"))
     }
 }
@@ -115,8 +100,8 @@ impl FromStr for TensorDtype {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self, Error> {
-        let names = || DTYPES.map(|row| row.0.name()).join(", ");
-        let found = DTYPES.iter().find(|row| row.1.to_bytes() == name.as_bytes()).map(|row| row.0);
+        let names = || rows().map(|row| row.0.name()).collect::<Vec<_>>().join(", ");
+        let found = rows().find(|row| row.1.to_bytes() == name.as_bytes()).map(|row| row.0);
         found.ok_or_else(|| error!(InvalidArgument, "dtype {name:?} is unknown; the dtypes are {}", names()))
     }
 }
@@ -124,20 +109,5 @@ impl FromStr for TensorDtype {
 impl fmt::Display for TensorDtype {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(self.name())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_cache_dtype_has_the_same_value_name_and_size_as_a_tensor_dtype() {
-        let shared: Vec<Dtype> = (0..256).filter_map(|value| Dtype::try_from(value).ok()).collect();
-        assert!(shared.len() >= 14);
-        for dtype in shared {
-            let tensor = TensorDtype::try_from(dtype as u32).unwrap();
-            assert_eq!((tensor.name(), tensor.bits()), (dtype.name(), dtype.size() * 8));
-        }
     }
 }

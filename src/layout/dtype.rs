@@ -1,49 +1,58 @@
 //! Element types.
 
+use std::ffi::CStr;
 use std::fmt;
 use std::str::FromStr;
 
 use crate::error::{Error, error};
 
-/// The type of a cache's elements. Each value is also the C ABI's constant for it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-#[allow(missing_docs)]
-pub enum Dtype {
-    F16 = 1,
-    BF16 = 2,
-    F32 = 3,
-    F64 = 4,
-    /// The finite-only form, PyTorch's `float8_e4m3fn`.
-    F8E4M3 = 5,
-    F8E5M2 = 6,
-    U8 = 7,
-    I8 = 8,
-    U16 = 9,
-    I16 = 10,
-    U32 = 11,
-    I32 = 12,
-    U64 = 13,
-    I64 = 14,
+/// Hands a macro each dtype with its value, its safetensors name and its size, in the order of their values.
+macro_rules! with_dtypes {
+    ($declare:ident) => {
+        $declare! {
+            F16 = 1, c"F16", 2;
+            BF16 = 2, c"BF16", 2;
+            F32 = 3, c"F32", 4;
+            F64 = 4, c"F64", 8;
+            /// The finite-only form, PyTorch's `float8_e4m3fn`.
+            F8E4M3 = 5, c"F8_E4M3", 1;
+            F8E5M2 = 6, c"F8_E5M2", 1;
+            U8 = 7, c"U8", 1;
+            I8 = 8, c"I8", 1;
+            U16 = 9, c"U16", 2;
+            I16 = 10, c"I16", 2;
+            U32 = 11, c"U32", 4;
+            I32 = 12, c"I32", 4;
+            U64 = 13, c"U64", 8;
+            I64 = 14, c"I64", 8;
+        }
+    };
 }
 
-/// Each dtype with its safetensors name and its size, in the order of their values.
-const DTYPES: [(Dtype, &str, u64); 14] = [
-    (Dtype::F16, "F16", 2),
-    (Dtype::BF16, "BF16", 2),
-    (Dtype::F32, "F32", 4),
-    (Dtype::F64, "F64", 8),
-    (Dtype::F8E4M3, "F8_E4M3", 1),
-    (Dtype::F8E5M2, "F8_E5M2", 1),
-    (Dtype::U8, "U8", 1),
-    (Dtype::I8, "I8", 1),
-    (Dtype::U16, "U16", 2),
-    (Dtype::I16, "I16", 2),
-    (Dtype::U32, "U32", 4),
-    (Dtype::I32, "I32", 4),
-    (Dtype::U64, "U64", 8),
-    (Dtype::I64, "I64", 8),
-];
+pub(crate) use with_dtypes;
+
+macro_rules! declare {
+    ($($(#[$doc:meta])* $name:ident = $value:literal, $text:literal, $size:literal;)+) => {
+        /// The type of a cache's elements. Each value is also the C ABI's constant for it.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[non_exhaustive]
+        #[allow(missing_docs)]
+        pub enum Dtype {
+            $($(#[$doc])* $name = $value,)+
+        }
+
+        const DTYPES: &[(Dtype, &str, u64)] = &[$((Dtype::$name, text($text), $size),)+];
+    };
+}
+
+with_dtypes!(declare);
+
+const fn text(name: &CStr) -> &str {
+    match name.to_str() {
+        Ok(name) => name,
+        Err(_) => panic!("a dtype's name is ASCII"),
+    }
+}
 
 impl Dtype {
     /// Bytes in one element.
@@ -80,7 +89,11 @@ impl FromStr for Dtype {
 
     fn from_str(name: &str) -> Result<Self, Error> {
         DTYPES.iter().find(|entry| entry.1 == name).map(|entry| entry.0).ok_or_else(|| {
-            error!(InvalidArgument, "dtype is {name:?}; use one of {}", DTYPES.map(|entry| entry.1).join(", "))
+            error!(
+                InvalidArgument,
+                "dtype is {name:?}; use one of {}",
+                DTYPES.iter().map(|entry| entry.1).collect::<Vec<_>>().join(", ")
+            )
         })
     }
 }

@@ -10,6 +10,7 @@ use std::sync::Arc;
 
 pub use axis::{Axis, Geometry, Stride};
 pub use dtype::Dtype;
+pub(crate) use dtype::with_dtypes;
 pub(crate) use placement::Placement;
 
 use crate::error::{Result, error, require};
@@ -100,6 +101,9 @@ impl Layout {
     /// be 0. An axis that appears twice is split, its first part the more significant. One left out has extent 1.
     pub fn from_strides(dtype: Dtype, strides: &[Stride], buffer_axes: usize) -> Result<Self> {
         require!(buffer_axes <= strides.len(), "buffer_axes is {buffer_axes}, but there are {} axes", strides.len());
+        // No axis string spells an empty list.
+        let single = [Stride { axis: Axis::Dim, extent: 1, bytes: dtype.size() }];
+        let strides = if strides.is_empty() { &single } else { strides };
         let mut seen = [0; 6];
         let mut extents = [1u64; 6];
         let mut maps = [AxisMap::default(); 6];

@@ -109,3 +109,15 @@ impl fmt::Display for Layout {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_layout_of_no_axes_parses_back() {
+        let layout = Layout::from_strides(Dtype::F32, &[], 0).unwrap();
+        assert_eq!(layout.to_string(), "dim:1");
+        assert_eq!(Layout::parse("dim:1", Dtype::F32, layout.geometry()), Ok(layout));
+    }
+}
