@@ -1,16 +1,16 @@
 //! A checkpoint: the validated list of what its files hold.
 
-use std::collections::{HashMap, HashSet};
 use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
 use super::folder::{self, Source};
-use super::index::{self, Index, Listed};
+use super::index::{self, Listed};
+use super::names::Names;
 use super::shard::{self, Shard};
 use super::text::Text;
 use super::{MAX_TENSORS, TensorDtype};
-use crate::error::{Result, error};
+use crate::error::{Result, error, try_collect};
 
 /// A tensor as a checkpoint stores it.
 #[derive(Clone, Debug)]
@@ -54,7 +54,7 @@ pub struct Checkpoint(Arc<Catalog>);
 struct Catalog {
     shards: Vec<Shard>,
     tensors: Vec<TensorInfo>,
-    positions: HashMap<Text, usize>,
+    names: Names,
     metadata: Vec<(Text, Text)>,
 }
 
@@ -65,10 +65,10 @@ impl Checkpoint {
         match folder::locate(path.as_ref())? {
             Source::Files(files) => files.iter().try_for_each(|file| catalog.add(file, None))?,
             Source::Index(path) => {
-                let index = shard::read_index(&path).and_then(|bytes| index::parse(&bytes));
-                let index = index.map_err(|cause| cause.within(format_args!("{path:?}")))?;
-                for (file, &listed) in &index.shards {
-                    catalog.add(&path.with_file_name(file), Some((&index, listed)))?;
+                let in_index = |cause: crate::Error| cause.within(format_args!("{path:?}"));
+                let text = shard::read_index(&path).and_then(index::decode).map_err(in_index)?;
+                for (file, listed) in index::parse(&text).map_err(in_index)? {
+                    catalog.add(&path.with_file_name(file), Some(listed))?;
                 }
             }
         }
@@ -98,7 +98,7 @@ impl Checkpoint {
     }
 
     pub(crate) fn position(&self, name: &str) -> Result<usize> {
-        self.0.positions.get(name).copied().ok_or_else(|| self.absent(name))
+        self.0.names.find(name, |position| self.0.tensors[position].name()).ok_or_else(|| self.absent(name))
     }
 
     pub(super) fn shards(&self) -> &[Shard] {
@@ -124,19 +124,25 @@ impl fmt::Debug for Checkpoint {
     }
 }
 
+/// Drops the tensors that an index does not assign to their shard.
+fn keep_listed(tensors: &mut Vec<TensorInfo>, listed: &Listed<'_>) -> Result<()> {
+    let name_at = |position: usize| &*listed[position];
+    let names = Names::new(listed.len(), name_at)?;
+    let mut found = try_collect(listed.iter().map(|_| false), "names")?;
+    tensors.retain(|tensor| names.find(tensor.name(), name_at).inspect(|&at| found[at] = true).is_some());
+    match found.iter().position(|found| !found).map(name_at) {
+        Some(name) => Err(error!(NotFound, "the index puts tensor {name:?} in this file, which lacks it")),
+        None => Ok(()),
+    }
+}
+
 impl Catalog {
     /// Adds a file's tensors: all of them, or those that an index assigns to it.
-    fn add(&mut self, path: &Path, assigned: Option<(&Index, Listed)>) -> Result<()> {
+    fn add(&mut self, path: &Path, assigned: Option<Listed<'_>>) -> Result<()> {
         let in_file = |cause: crate::Error| cause.within(format_args!("{path:?}"));
         let (shard, mut header) = Shard::open(path, self.shards.len()).map_err(in_file)?;
-        if let Some((index, listed)) = assigned {
-            header.tensors.retain(|tensor| index.tensors.get(tensor.name()) == Some(&listed.id));
-            if header.tensors.len() < listed.tensors {
-                let present: HashSet<_> = header.tensors.iter().map(TensorInfo::name).collect();
-                let absent = index.tensors.iter().filter(|&(name, &id)| id == listed.id && !present.contains(&**name));
-                let name = absent.map(|(name, _)| &**name).min().unwrap_or_default();
-                return Err(in_file(error!(NotFound, "the index puts tensor {name:?} in this file, which lacks it")));
-            }
+        if let Some(listed) = assigned {
+            keep_listed(&mut header.tensors, &listed).map_err(in_file)?;
         }
         let count = self.tensors.len() + header.tensors.len();
         if count.max(self.metadata.len() + header.metadata.len()) > MAX_TENSORS {
@@ -145,24 +151,23 @@ impl Catalog {
         let reserved = self.tensors.try_reserve(header.tensors.len());
         reserved.map_err(|_| error!(OutOfMemory, "out of memory for {count} tensors"))?;
         self.tensors.append(&mut header.tensors);
-        self.metadata.append(&mut header.metadata);
+        // Within a file the last of a repeated key stands, as in the safetensors package.
+        self.metadata.extend(header.metadata.into_iter().rev());
         self.shards.push(shard);
         Ok(())
     }
 
     fn number_tensors(&mut self) -> Result<()> {
-        let count = self.tensors.len();
-        self.positions.try_reserve(count).map_err(|_| error!(OutOfMemory, "out of memory for {count} names"))?;
-        for (position, tensor) in self.tensors.iter().enumerate() {
-            if let Some(earlier) = self.positions.insert(tensor.name.clone(), position) {
-                let [first, second] = [&self.tensors[earlier], tensor].map(|tensor| &self.shards[tensor.shard].path);
-                let name = &tensor.name;
-                return Err(match first == second {
-                    true => error!(Corrupt, "{first:?}: the header repeats the tensor name {name:?}"),
-                    false => error!(Corrupt, "tensor {name:?} is repeated, in {first:?} and {second:?}; pass one file"),
-                });
-            }
+        let name_at = |position: usize| self.tensors[position].name();
+        let names = Names::new(self.tensors.len(), name_at)?;
+        if let Some(both) = names.repeated(name_at) {
+            let ([first, second], name) = (both.map(|at| &self.shards[self.tensors[at].shard].path), name_at(both[0]));
+            return Err(match first == second {
+                true => error!(Corrupt, "{first:?}: the header repeats the tensor name {name:?}"),
+                false => error!(Corrupt, "tensor {name:?} is repeated, in {first:?} and {second:?}; pass one file"),
+            });
         }
+        self.names = names;
         Ok(())
     }
 

@@ -1,5 +1,6 @@
 //! The header of one safetensors file: parsed, and checked against the file's length.
 
+use std::borrow::Cow;
 use std::fmt;
 
 use serde::Deserialize;
@@ -108,7 +109,7 @@ struct Reader {
 impl<'de> Members<'de> for Reader {
     const WHAT: &'static str = "an object of tensors";
 
-    fn member<A: MapAccess<'de>>(&mut self, key: &str, map: &mut A) -> Result<(), A::Error> {
+    fn member<A: MapAccess<'de>>(&mut self, key: Cow<'de, str>, map: &mut A) -> Result<(), A::Error> {
         if key == "__metadata__" {
             if std::mem::replace(&mut self.seen_metadata, true) {
                 return Err(A::Error::duplicate_field("__metadata__"));
@@ -117,7 +118,7 @@ impl<'de> Members<'de> for Reader {
         }
         let named = |cause: &dyn fmt::Display| A::Error::custom(format_args!("tensor {key:?}: {cause}"));
         let record = map.next_value().map_err(|cause| named(&cause))?;
-        let tensor = self.tensor(key, record).map_err(|cause| named(&cause))?;
+        let tensor = self.tensor(&key, record).map_err(|cause| named(&cause))?;
         json::push(&mut self.header.tensors, tensor, MAX_TENSORS, "tensors")
     }
 }
@@ -177,10 +178,10 @@ struct Metadata<'a>(&'a mut Vec<(Text, Text)>);
 impl<'de> Members<'de> for Metadata<'_> {
     const WHAT: &'static str = "__metadata__ to be an object of strings";
 
-    fn member<A: MapAccess<'de>>(&mut self, key: &str, map: &mut A) -> Result<(), A::Error> {
+    fn member<A: MapAccess<'de>>(&mut self, key: Cow<'de, str>, map: &mut A) -> Result<(), A::Error> {
         let Str(value) =
             map.next_value().map_err(|cause| A::Error::custom(format_args!("metadata {key:?}: {cause}")))?;
-        json::push(self.0, (key.into(), (*value).into()), MAX_TENSORS, "metadata entries")
+        json::push(self.0, ((*key).into(), (*value).into()), MAX_TENSORS, "metadata entries")
     }
 }
 

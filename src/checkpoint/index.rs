@@ -1,55 +1,60 @@
 //! `model.safetensors.index.json`: which shard holds each tensor.
 
 use std::borrow::Cow;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::path::{Component, Path, PathBuf};
 
 use serde::de::{Error as _, IgnoredAny, MapAccess};
 
 use super::json::{self, Members, Object, Str};
+use super::names::Names;
 use super::{MAX_SHARDS, MAX_TENSORS, header};
-use crate::error::{Result, error, require};
+use crate::error::{Result, error, require, try_vec};
+
+/// The names of the tensors that an index assigns to one shard.
+pub(super) type Listed<'a> = Vec<Cow<'a, str>>;
 
 #[derive(Default)]
-pub(super) struct Index {
-    /// By path inside the folder.
-    pub shards: BTreeMap<PathBuf, Listed>,
-    /// Each tensor's shard, by its id.
-    pub tensors: HashMap<Box<str>, usize>,
+struct Index<'a> {
+    shards: BTreeMap<PathBuf, Listed<'a>>,
+    tensors: usize,
 }
 
-/// A shard as the index lists it.
-#[derive(Clone, Copy)]
-pub(super) struct Listed {
-    pub id: usize,
-    pub tensors: usize,
-}
-
-pub(super) fn parse(bytes: &[u8]) -> Result<Index> {
-    let bytes = decode(bytes)?;
-    if bytes.trim_ascii().is_empty() {
+/// Each shard's tensors, by its path inside the folder. `text` comes from [`decode`].
+pub(super) fn parse(text: &[u8]) -> Result<BTreeMap<PathBuf, Listed<'_>>> {
+    let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text);
+    if text.trim_ascii().is_empty() {
         return Err(error!(Corrupt, "the index is empty; download it again"));
     }
-    if let Some(impostor) = header::impostor(&bytes) {
+    if let Some(impostor) = header::impostor(text) {
         return Err(error!(Corrupt, "the index is {impostor}"));
     }
     let mut top = Top(None);
-    json::read(&bytes, "index", &mut top)?;
+    json::read(text, "index", &mut top)?;
     let absent =
         || error!(Corrupt, "the file has no \"weight_map\", so it is not a safetensors index; pass its folder");
-    top.0.ok_or_else(absent)
+    let index = top.0.ok_or_else(absent)?;
+    let mut all = try_vec(index.tensors, "names")?;
+    all.extend(index.shards.values().flatten());
+    match Names::new(all.len(), |at| all[at])?.repeated(|at| all[at]) {
+        Some([at, _]) => Err(error!(Corrupt, "the index repeats the tensor name {:?}", all[at])),
+        None => Ok(index.shards),
+    }
 }
 
-/// Editors on Windows add a byte-order mark, and PowerShell writes UTF-16.
-fn decode(bytes: &[u8]) -> Result<Cow<'_, [u8]>> {
-    let (rest, unit): (_, fn([u8; 2]) -> u16) = match bytes {
+/// An index file as UTF-8. Editors on Windows add a byte-order mark, and PowerShell writes UTF-16.
+pub(super) fn decode(bytes: Vec<u8>) -> Result<Vec<u8>> {
+    let (rest, unit): (_, fn([u8; 2]) -> u16) = match &bytes[..] {
         [0xff, 0xfe, rest @ ..] => (rest, u16::from_le_bytes),
         [0xfe, 0xff, rest @ ..] => (rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => return Ok(rest.into()),
+        _ => return Ok(bytes),
     };
-    let units = rest.as_chunks().0.iter().map(|&pair| unit(pair));
-    let text: Result<String, _> = char::decode_utf16(units).collect();
-    Ok(text.map_err(|cause| error!(Corrupt, "the index is not valid UTF-16: {cause}"))?.into_bytes().into())
+    let mut text = try_vec(rest.len() / 2 * 3, "bytes of index")?;
+    for character in char::decode_utf16(rest.as_chunks().0.iter().map(|&pair| unit(pair))) {
+        let character = character.map_err(|cause| error!(Corrupt, "the index is not valid UTF-16: {cause}"))?;
+        text.extend(character.encode_utf8(&mut [0; 4]).as_bytes());
+    }
+    Ok(text)
 }
 
 /// The check is on the spelling alone: a Hugging Face snapshot is made of links that lead out of its folder.
@@ -67,13 +72,13 @@ fn inside_folder(shard: &str) -> Result<PathBuf> {
     }
 }
 
-struct Top(Option<Index>);
+struct Top<'a>(Option<Index<'a>>);
 
-impl<'de> Members<'de> for Top {
+impl<'de> Members<'de> for Top<'de> {
     const WHAT: &'static str = "an object with a \"weight_map\"";
 
-    fn member<A: MapAccess<'de>>(&mut self, key: &str, map: &mut A) -> Result<(), A::Error> {
-        match (key, &self.0) {
+    fn member<A: MapAccess<'de>>(&mut self, key: Cow<'de, str>, map: &mut A) -> Result<(), A::Error> {
+        match (&*key, &self.0) {
             ("weight_map", None) => map.next_value_seed(Object(self.0.insert(Index::default()))),
             ("weight_map", Some(_)) => Err(A::Error::duplicate_field("weight_map")),
             _ => map.next_value().map(|IgnoredAny| ()),
@@ -81,25 +86,25 @@ impl<'de> Members<'de> for Top {
     }
 }
 
-impl<'de> Members<'de> for Index {
+impl<'de> Members<'de> for Index<'de> {
     const WHAT: &'static str = "\"weight_map\" to be an object of file names";
 
-    fn member<A: MapAccess<'de>>(&mut self, key: &str, map: &mut A) -> Result<(), A::Error> {
+    fn member<A: MapAccess<'de>>(&mut self, key: Cow<'de, str>, map: &mut A) -> Result<(), A::Error> {
         let named = |cause: &dyn std::fmt::Display| A::Error::custom(format_args!("tensor {key:?}: {cause}"));
         let Str(shard) = map.next_value().map_err(|cause| named(&cause))?;
-        self.add(key, &shard).map_err(|cause| named(&cause))
+        let listed = self.shard(&shard).map_err(|cause| named(&cause))?;
+        json::push(listed, key, MAX_TENSORS, "tensors")
     }
 }
 
-impl Index {
-    fn add(&mut self, name: &str, shard: &str) -> Result<()> {
-        let (id, count) = (self.shards.len(), self.tensors.len());
-        require!(count < MAX_TENSORS, "the index passes the limit of {MAX_TENSORS} tensors");
-        let listed = self.shards.entry(inside_folder(shard)?).or_insert(Listed { id, tensors: 0 });
-        require!(listed.id < MAX_SHARDS, "the index passes the limit of {MAX_SHARDS} shards");
-        listed.tensors += 1;
-        self.tensors.try_reserve(1).map_err(|_| error!(OutOfMemory, "out of memory for {count} names"))?;
-        require!(self.tensors.insert(name.into(), listed.id).is_none(), "the index repeats this name");
-        Ok(())
+impl<'a> Index<'a> {
+    /// The list that one more tensor of this shard goes into.
+    fn shard(&mut self, shard: &str) -> Result<&mut Listed<'a>> {
+        let path = inside_folder(shard)?;
+        self.tensors += 1;
+        require!(self.tensors <= MAX_TENSORS, "the index passes the limit of {MAX_TENSORS} tensors");
+        let has_room = self.shards.len() < MAX_SHARDS || self.shards.contains_key(&path);
+        require!(has_room, "the index passes the limit of {MAX_SHARDS} shards");
+        Ok(self.shards.entry(path).or_default())
     }
 }

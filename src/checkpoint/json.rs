@@ -6,7 +6,7 @@ use std::fmt;
 use serde::Deserialize;
 use serde::de::{self, Deserializer, MapAccess, Visitor};
 
-use super::MAX_NESTING;
+use super::{MAX_NESTING, MAX_TENSORS};
 use crate::error::{Error, Result, error};
 
 /// A string, borrowed from the input unless it holds escapes.
@@ -18,7 +18,7 @@ pub(super) trait Members<'de> {
     /// What the object is, for the message when something else stands in its place.
     const WHAT: &'static str;
 
-    fn member<A: MapAccess<'de>>(&mut self, key: &str, map: &mut A) -> Result<(), A::Error>;
+    fn member<A: MapAccess<'de>>(&mut self, key: Cow<'de, str>, map: &mut A) -> Result<(), A::Error>;
 }
 
 /// Drives a [`Members`] over one object.
@@ -33,7 +33,7 @@ impl<'de, M: Members<'de>> Visitor<'de> for Object<'_, M> {
 
     fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<(), A::Error> {
         while let Some(Str(key)) = map.next_key()? {
-            self.0.member(&key, &mut map)?;
+            self.0.member(key, &mut map)?;
         }
         Ok(())
     }
@@ -50,7 +50,7 @@ impl<'de, M: Members<'de>> de::DeserializeSeed<'de> for Object<'_, M> {
 /// Reads `bytes`, which must hold one object and nothing else. `what` names it in messages.
 pub(super) fn read<'de>(bytes: &'de [u8], what: &str, members: &mut impl Members<'de>) -> Result<()> {
     let text = str::from_utf8(bytes).map_err(|cause| error!(Corrupt, "the {what} is not UTF-8: {cause}"))?;
-    check_nesting(bytes, what)?;
+    check_limits(bytes, what)?;
     let mut input = serde_json::Deserializer::from_str(text);
     input.deserialize_map(Object(members)).and_then(|()| input.end()).map_err(|cause| refusal(what, &cause))
 }
@@ -62,9 +62,10 @@ fn refusal(what: &str, cause: &serde_json::Error) -> Error {
     }
 }
 
-/// The parser skips unknown values at any depth, so the limit needs a pass of its own.
-fn check_nesting(bytes: &[u8], what: &str) -> Result<()> {
+/// A pass of its own, because the parser skips unknown values at any depth, and stores each member as it comes.
+fn check_limits(bytes: &[u8], what: &str) -> Result<()> {
     let (mut depth, mut quoted, mut escaped) = (0usize, false, false);
+    let mut members = [0; MAX_NESTING + 1];
     for &byte in bytes {
         match byte {
             _ if escaped => escaped = false,
@@ -73,7 +74,15 @@ fn check_nesting(bytes: &[u8], what: &str) -> Result<()> {
             b'{' | b'[' if !quoted && depth == MAX_NESTING => {
                 return Err(error!(Corrupt, "the {what}'s nesting is deeper than the limit of {MAX_NESTING} levels"));
             }
-            b'{' | b'[' if !quoted => depth += 1,
+            b'{' | b'[' if !quoted => {
+                depth += 1;
+                members[depth] = 0;
+            }
+            // The one member more is a header's metadata.
+            b':' if !quoted && members[depth] > MAX_TENSORS => {
+                return Err(error!(Corrupt, "the {what} holds more than the limit of {MAX_TENSORS} tensors or keys"));
+            }
+            b':' if !quoted => members[depth] += 1,
             b'}' | b']' if !quoted => depth = depth.saturating_sub(1),
             _ => {}
         }

@@ -7,6 +7,7 @@ mod folder;
 mod header;
 mod index;
 mod json;
+mod names;
 mod overlap;
 mod pieces;
 mod reader;

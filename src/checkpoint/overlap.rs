@@ -1,5 +1,7 @@
 //! Whether strided destinations share a byte. Exact, because column slices of one matrix interleave. Pure.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use super::select::Selection;
 use crate::error::{Result, error, require};
 
@@ -56,6 +58,16 @@ impl Placed<'_> {
         self.levels.first().map_or(0, |level| level.stride)
     }
 
+    /// Where it starts within its outer stride.
+    fn column(&self) -> i128 {
+        self.start.checked_rem(self.stride()).unwrap_or(0)
+    }
+
+    /// What one step of the outer level spans.
+    fn width(&self) -> i128 {
+        self.levels.first().map_or(self.span, |level| level.inner)
+    }
+
     fn step(&self, index: i128) -> Self {
         let level = self.levels[0];
         Self { start: self.start + index * level.stride, span: level.inner, levels: &self.levels[1..] }
@@ -86,17 +98,52 @@ impl Placed<'_> {
     }
 }
 
+/// Destinations of one outer stride whose spans reach the sweep's place.
+#[derive(Default)]
+struct Open {
+    /// Each one's column, and its index.
+    columns: BTreeSet<(i128, usize)>,
+    /// The most that one step of any spans.
+    widest: i128,
+}
+
+impl Open {
+    /// Those that `placed` may meet. With the same stride, they are only those in the columns beside its own.
+    fn near(&self, stride: i128, placed: &Placed<'_>) -> impl Iterator<Item = usize> {
+        let (column, same) = (placed.column(), stride == placed.stride() && stride > 0);
+        let beside = |turn: i128| column + turn * stride - self.widest..column + turn * stride + placed.width();
+        let ranges = if same { [-1, 0, 1].map(beside) } else { [0..i128::MAX, 0..0, 0..0] };
+        ranges.into_iter().flat_map(|range| self.columns.range((range.start, 0)..(range.end, 0))).map(|open| open.1)
+    }
+}
+
 /// The tags of two destinations that share a byte, if any do. Each is an address, a footprint and a tag.
 pub(super) fn find_overlap<T: Copy>(destinations: &mut [(u64, &Footprint, T)]) -> Option<(T, T)> {
     destinations.sort_by_key(|destination| destination.0);
-    let mut open: Vec<(Placed<'_>, T)> = Vec::new();
-    for &(address, footprint, tag) in destinations.iter().filter(|destination| destination.1.span > 0) {
-        let placed = Placed { start: address.into(), span: footprint.span.into(), levels: &footprint.levels };
-        open.retain(|(earlier, _)| earlier.start + earlier.span > placed.start);
-        if let Some((_, earlier)) = open.iter().find(|(earlier, _)| earlier.meets(&placed)) {
-            return Some((*earlier, tag));
+    let place = |index: usize| {
+        let (address, footprint, _) = destinations[index];
+        Placed { start: address.into(), span: footprint.span.into(), levels: &footprint.levels }
+    };
+    let (mut by_stride, mut ends) = (BTreeMap::<i128, Open>::new(), BTreeSet::<(i128, usize)>::new());
+    for (index, placed) in (0..destinations.len()).map(place).enumerate().filter(|(_, placed)| placed.span > 0) {
+        while let Some(&(_, passed)) = ends.first().filter(|(end, _)| *end <= placed.start) {
+            ends.pop_first();
+            let (stride, column) = (place(passed).stride(), place(passed).column());
+            let open = by_stride.entry(stride).or_default();
+            open.columns.remove(&(column, passed));
+            if open.columns.is_empty() {
+                by_stride.remove(&stride);
+            }
         }
-        open.push((placed, tag));
+        let mut near = by_stride.iter().flat_map(|(&stride, open)| open.near(stride, &placed));
+        if let Some(earlier) = near.find(|&earlier| place(earlier).meets(&placed)) {
+            return Some((destinations[earlier].2, destinations[index].2));
+        }
+        drop(near);
+        let open = by_stride.entry(placed.stride()).or_default();
+        open.columns.insert((placed.column(), index));
+        open.widest = open.widest.max(placed.width());
+        ends.insert((placed.start + placed.span, index));
     }
     None
 }

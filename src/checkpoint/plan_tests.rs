@@ -133,6 +133,29 @@ fn overlaps_are_found_exactly() {
 }
 
 #[test]
+fn overlaps_among_columns_of_one_stride_are_found_exactly() {
+    let mut overlapping = 0;
+    for seed in 0..4000 {
+        let mut rng = Rng::with_seed(seed);
+        let placed = [0, 1, 2, 3].map(|_| {
+            let (rows, width, address) = (rng.u64(1..5), rng.u64(1..5), rng.u64(0..48));
+            let bytes: Vec<_> = (0..rows * width).map(|at| address + at / width * 16 + at % width).collect();
+            let tensor = tensor(TensorDtype::U8, &[rows, width], 0);
+            (
+                address,
+                Footprint::new(&Selection::new(&tensor, &[], Cast::None, Some(&[16, 1])).unwrap()).unwrap(),
+                bytes,
+            )
+        });
+        let all = || placed.iter().flat_map(|each| &each.2);
+        let found = find_overlap(&mut placed.each_ref().map(|each| (each.0, &each.1, ())));
+        assert_eq!(found.is_some(), BTreeSet::from_iter(all()).len() < all().count(), "seed {seed}");
+        overlapping += usize::from(found.is_some());
+    }
+    assert!((500..3500).contains(&overlapping), "{overlapping} cases overlap, so one answer is hardly tested");
+}
+
+#[test]
 fn interleaved_destinations_of_any_height_are_checked_at_once() {
     let half = tensor(TensorDtype::F16, &[1 << 40, 4], 0);
     let footprint = Footprint::new(&Selection::new(&half, &[], Cast::None, Some(&[16, 2])).unwrap()).unwrap();

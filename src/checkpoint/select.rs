@@ -8,6 +8,7 @@ use crate::layout::Dtype;
 
 /// What happens to a tensor's elements on the way.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Cast {
     /// Nothing: they load as stored.
     #[default]

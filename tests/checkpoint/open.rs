@@ -87,6 +87,7 @@ fn a_bad_record_is_refused_by_name() {
         (record("t", "F32", "3", "0,8"), "is 12 bytes"),
         (record("t", "F32", "2", "8,0"), "[8, 0]"),
         (record("t", "F32", "4294967296,4294967296", "0,0"), "overflows"),
+        (record("t", "U8", "4294967296,4294967296,0", "0,0"), "overflows"),
         (record("t", "U8", "1", "18446744073709551614,18446744073709551615"), "overflows"),
         (record("t", "F4", "3", "0,2"), "whole number"),
         (record("t", "F3\\u001b", "2", "0,8"), "unknown"),
@@ -108,6 +109,12 @@ fn a_bad_record_is_refused_by_name() {
     refused(open_file(&framed("[]", &[])), &["an object of tensors"]);
     refused(open_file(&framed("{} {}", &[])), &["not valid JSON"]);
     refused(open_file(b"\x02\0\0\0\0\0\0\0{\xff"), &["UTF-8"]);
+}
+
+#[test]
+fn the_last_of_a_repeated_metadata_key_stands_as_in_safetensors() {
+    let checkpoint = open_file(&framed(r#"{"__metadata__":{"k":"1","a":"2","k":"3"}}"#, &[])).unwrap();
+    assert_eq!(Vec::from_iter(checkpoint.metadata()), [("a", "2"), ("k", "3")]);
 }
 
 #[test]

@@ -1,0 +1,66 @@
+//! Finding names in a list that lies elsewhere.
+//!
+//! It is a sorted list of hashes. A hash table misses the CPU's cache at each insertion once it is large, so that ten
+//! times the tensors take far more than ten times as long (`load_open`).
+
+use std::hash::{BuildHasher, RandomState};
+
+use crate::error::{Result, try_collect};
+
+/// Each method takes the same `name_at`, which gives the name at a position in the list.
+#[derive(Default)]
+pub(super) struct Names {
+    /// Random, so that no file can make its names collide.
+    hasher: RandomState,
+    /// 32 bits of a name's hash, above 32 of its position.
+    keys: Vec<u64>,
+}
+
+const POSITION: u64 = u32::MAX as u64;
+
+fn position(key: &u64) -> usize {
+    (key & POSITION) as usize
+}
+
+impl Names {
+    pub fn new<'a>(count: usize, name_at: impl Fn(usize) -> &'a str) -> Result<Self> {
+        let hasher = RandomState::new();
+        let mut keys = try_collect((0..count).map(|at| hasher.hash_one(name_at(at)) & !POSITION | at as u64), "names")?;
+        keys.sort_unstable();
+        Ok(Self { hasher, keys })
+    }
+
+    pub fn find<'a>(&self, name: &str, name_at: impl Fn(usize) -> &'a str) -> Option<usize> {
+        let hash = self.hasher.hash_one(name) & !POSITION;
+        let from = &self.keys[self.keys.partition_point(|&key| key < hash)..];
+        from.iter().take_while(|&&key| key & !POSITION == hash).map(position).find(|&at| name_at(at) == name)
+    }
+
+    /// The first two positions of the name that is first to be repeated.
+    pub fn repeated<'a>(&self, name_at: impl Fn(usize) -> &'a str) -> Option<[usize; 2]> {
+        let repeat_in = |alike: &[u64]| {
+            (1..alike.len()).find_map(|count| {
+                let later = position(&alike[count]);
+                let earlier = alike[..count].iter().map(position).find(|&at| name_at(at) == name_at(later))?;
+                Some([earlier, later])
+            })
+        };
+        self.keys.chunk_by(|a, b| a ^ b <= POSITION).filter_map(repeat_in).min_by_key(|both| both[1])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Among this many, about ten pairs share their 32 bits of hash.
+    #[test]
+    fn names_whose_hashes_collide_stay_apart() {
+        let mut list: Vec<_> = (0..300_000).map(|number| number.to_string()).collect();
+        let names = Names::new(list.len(), |at| &list[at]).unwrap();
+        assert!(list.iter().enumerate().all(|(at, name)| names.find(name, |at| &list[at]) == Some(at)));
+        assert_eq!((names.find("-1", |at| &list[at]), names.repeated(|at| &list[at])), (None, None));
+        list.extend(["9", "3", "9"].map(String::from));
+        assert_eq!(Names::new(list.len(), |at| &list[at]).unwrap().repeated(|at| &list[at]), Some([9, 300_000]));
+    }
+}
