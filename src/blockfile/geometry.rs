@@ -219,20 +219,20 @@ fn tiles(region: &Region, size: Extents) -> impl Iterator<Item = Region> + use<>
 }
 
 fn cut(dimensions: &Dimensions) -> Result<Vec<Chunk>> {
-    let regions = || {
-        let parts = tiles(&Region::whole(dimensions.block), dimensions.part());
-        parts.flat_map(|part| tiles(&part, dimensions.chunk)).take(MAX_CHUNKS as usize + 1)
+    let (part, chunk) = (dimensions.part(), dimensions.chunk);
+    let along = |(axis, extent): (usize, u64)| {
+        extent / part[axis] * part[axis].div_ceil(chunk[axis]) + (extent % part[axis]).div_ceil(chunk[axis])
     };
-    let count = regions().count();
+    let count = dimensions.block.into_iter().enumerate().map(along).fold(1, u64::saturating_mul);
     require!(
-        count as u64 <= MAX_CHUNKS,
+        count <= MAX_CHUNKS,
         "a block of {:?} layers, kv, tokens and heads needs more than {MAX_CHUNKS} chunks; use larger parts or \
          smaller blocks",
         dimensions.block
     );
-    let mut chunks = try_vec(count, "chunks")?;
+    let mut chunks = try_vec(count as usize, "chunks")?;
     let mut offset = 0;
-    for region in regions() {
+    for region in tiles(&Region::whole(dimensions.block), part).flat_map(|rows| tiles(&rows, chunk)) {
         let bytes = region.extents().iter().product::<u64>() * dimensions.dim * dimensions.dtype.size();
         chunks.push(Chunk { region, offset, bytes: bytes as usize });
         offset += bytes.next_multiple_of(PAGE);

@@ -66,6 +66,8 @@ impl Place {
     pub fn decode(self, raw: &RawRecord) -> Record {
         match [0, 8, 16, 24].map(|at| u64::from_le_bytes(array_at(raw, at))) {
             [0, 0, 0, 0] => Record::Empty,
+            // Such a record has a version of its own, which `Version` could not tell from the one with no tag.
+            [generation, tag, ..] if generation & TAGGED == 0 && tag != 0 => Record::Damaged,
             [generation, tag, checksum, seal] if seal == self.seal([generation, tag, checksum]) => Record::Sealed {
                 version: Version::new(generation, (generation & TAGGED != 0).then_some(tag)),
                 checksum,

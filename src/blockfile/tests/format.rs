@@ -3,6 +3,7 @@
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::*;
+use crate::blockfile::record::{Place, Record, Version};
 use crate::error::ErrorKind;
 
 /// Opens a small file after changing its header and making the checksum fit.
@@ -37,6 +38,17 @@ fn a_header_that_claims_huge_sizes_is_refused() {
         assert_eq!(open_with(at, &[0; 8]).err().unwrap().kind(), ErrorKind::Corrupt, "0 at {at}");
     }
     assert_eq!(open_with(48, &[0xff; 96]).err().unwrap().kind(), ErrorKind::Corrupt);
+}
+
+#[test]
+fn a_sealed_record_that_holds_a_tag_without_its_bit_is_damaged() {
+    let place = Place { file_id: 1, block: 2, index: 3 };
+    let decoded = |generation: u64, tag: u64| {
+        let seal = xxh3_64([1, 2, 3, generation, tag, 0].map(u64::to_le_bytes).as_flattened());
+        place.decode([generation, tag, 0, seal].map(u64::to_le_bytes).as_flattened().try_into().unwrap())
+    };
+    assert_eq!(decoded(7, 5), Record::Damaged);
+    assert_eq!(decoded(7 | 1 << 63, 5), Record::Sealed { version: Version::new(7, Some(5)), checksum: 0 });
 }
 
 #[test]
