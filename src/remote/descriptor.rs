@@ -120,12 +120,14 @@ pub(super) trait Descriptor: Serialize + DeserializeOwned {
 
     fn to_bytes(&self) -> Result<Vec<u8>> {
         let body = serde_json::to_vec(self).map_err(|cause| error!(Internal, "cannot encode a descriptor: {cause}"))?;
-        require!(body.len() <= MAX_BYTES, "the descriptor would take {} bytes; export fewer buffers", body.len());
+        let count = HEADER + body.len() + TRAILER;
+        require!(count <= MAX_BYTES, "the descriptor would take {count} bytes, over {MAX_BYTES}; export fewer buffers");
         Ok(frame(Self::MAGIC, VERSION, &body))
     }
 
     fn from_bytes(bytes: &[u8]) -> Result<Self> {
         let count = bytes.len();
+        require!(count <= MAX_BYTES, "the descriptor has {count} bytes, but the limit is {MAX_BYTES}");
         let damaged =
             |how: String| error!(Corrupt, "the descriptor {how}; pass the exported bytes whole and unchanged");
         if !bytes.starts_with(&Self::MAGIC[..count.min(8)]) {
@@ -136,7 +138,7 @@ pub(super) trait Descriptor: Serialize + DeserializeOwned {
             return Err(damaged(format!("is truncated: it has {count} bytes")));
         };
         let stated = u64::from_le_bytes([l0, l1, l2, l3, l4, l5, l6, l7]);
-        if stated != body.len() as u64 || body.len() > MAX_BYTES {
+        if stated != body.len() as u64 {
             let whole = stated.saturating_add((HEADER + TRAILER) as u64);
             return Err(damaged(format!("is truncated or altered: it has {count} bytes, but says {whole}")));
         }

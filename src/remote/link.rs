@@ -27,8 +27,9 @@ pub(super) struct Link {
     writable: bool,
 }
 
-pub(super) fn import(agent: &Agent, layout: &Layout, memory: Served, writable: bool) -> Result<Cache> {
+pub(super) fn import(agent: Option<&Agent>, layout: &Layout, memory: Served, writable: bool) -> Result<Cache> {
     check(layout, &memory)?;
+    let agent = agent.ok_or_else(|| error!(InvalidArgument, "the export used an agent, so the import needs one"))?;
     let session = agent.session()?;
     let peer = session.connect(&memory.address)?;
     if session.nixl().load(&memory.keys)? != peer {

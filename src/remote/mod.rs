@@ -51,6 +51,7 @@ use crate::{Buffer, Cache, Context, Layout, Tier};
 
 /// What the holder of a descriptor may do. Each value is also the C ABI's constant for it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Access {
     /// Use the cache as a source.
     ReadOnly = 1,
@@ -124,11 +125,7 @@ pub fn import(context: &Context, agent: Option<&Agent>, bytes: &[u8], fds: &[Bor
     match memory {
         Memory::Pools { pools, buffers } => bind(&layout, &pools::import(context, &pools, fds, writable)?, &buffers),
         Memory::Device(memory) => bind(&layout, &device::import(context, &memory, fds, writable)?, &memory.buffers),
-        Memory::Served(memory) => {
-            let agent =
-                agent.ok_or_else(|| error!(InvalidArgument, "the export used an agent, so the import needs one"))?;
-            link::import(agent, &layout, memory, writable)
-        }
+        Memory::Served(memory) => link::import(agent, &layout, memory, writable),
     }
 }
 

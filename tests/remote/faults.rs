@@ -13,18 +13,18 @@ use crate::{PATIENCE, agent, assert_fails, copy, host, submit};
 const BRIEFLY: Option<Duration> = Some(Duration::from_millis(100));
 
 /// Eight blocks of one slot each.
-fn shape(seed: u64) -> Shape {
+pub fn shape(seed: u64) -> Shape {
     Shape::new(LAYOUTS[0], [8, 16, 2, 16, 8, 128], seed)
 }
 
-fn connect(context: &Context, agent: &Agent, far: &Shape) -> (Peer, Cache) {
+pub fn connect(context: &Context, agent: &Agent, far: &Shape) -> (Peer, Cache) {
     let peer = Peer::start();
     let imported = peer.export(far, Kind::Served, Access::Writable).import(context, Some(agent)).unwrap();
     (peer, imported)
 }
 
-/// Copies blocks 0 and 1, stops the peer, and leaves the other six in flight to it.
-fn stall_midway(context: &Context, peer: &Peer, src: &Cache, dst: &Cache) -> Transfer {
+/// Copies blocks 0 and 1, stalls the peer or its link, and leaves the other six in flight.
+pub fn stall_midway(context: &Context, stall: impl FnOnce(), src: &Cache, dst: &Cache) -> Transfer {
     let mut options = TransferOptions::default();
     options.held = true;
     let part = |ids: &'static [i32]| CacheCopy::new(Side::blocks(src, ids), Side::blocks(dst, ids));
@@ -32,13 +32,13 @@ fn stall_midway(context: &Context, peer: &Peer, src: &Cache, dst: &Cache) -> Tra
         context.submit(&[part(&[0, 1]), part(&[2, 3, 4, 5, 6, 7]).stage(1)], Order::Unordered, &options).unwrap();
     transfer.ready(0, None).unwrap();
     transfer.wait_stage(0, PATIENCE).unwrap();
-    peer.stop();
+    stall();
     transfer.ready(1, None).unwrap();
     assert_fails(transfer.wait(BRIEFLY), ErrorKind::Timeout, "still in flight");
     transfer
 }
 
-fn assert_only_the_first_part_arrived(transfer: &Transfer, kind: ErrorKind, words: &str) {
+pub fn assert_only_the_first_part_arrived(transfer: &Transfer, kind: ErrorKind, words: &str) {
     assert_fails(transfer.wait(PATIENCE), kind, words);
     assert_eq!(transfer.statuses(0).unwrap(), [None; 2]);
     assert_eq!(transfer.statuses(1).unwrap(), [Some(kind); 6]);
@@ -49,7 +49,7 @@ fn a_stopped_peer_holds_up_no_other_and_its_transfer_ends_once_it_resumes() {
     let (Some(agent), context, far, near) = (agent(None), host(), shape(1), shape(2)) else { return };
     let ((peer, imported), (_other, healthy)) = (connect(&context, &agent, &far), connect(&context, &agent, &shape(3)));
     let local = near.allocate(&context, Tier::System);
-    let transfer = stall_midway(&context, &peer, &imported, &local);
+    let transfer = stall_midway(&context, || peer.stop(), &imported, &local);
     assert_holds_first_contents(&context, &shape(3), &healthy);
     assert_fails(context.drain(BRIEFLY), ErrorKind::Timeout, "in flight");
     peer.resume();
@@ -64,7 +64,7 @@ fn a_killed_peer_fails_reads_and_writes_by_position_and_other_copies_arrive() {
     for reading in [true, false] {
         let ((peer, imported), local) = (connect(&context, &agent, &far), near.allocate(&context, Tier::System));
         let (src, dst) = if reading { (&imported, &local) } else { (&local, &imported) };
-        let transfer = stall_midway(&context, &peer, src, dst);
+        let transfer = stall_midway(&context, || peer.stop(), src, dst);
         drop(peer);
         assert_only_the_first_part_arrived(&transfer, ErrorKind::Remote, "the peer has exited");
 
@@ -113,7 +113,7 @@ fn late_data_never_reaches_the_caller_after_a_timeout_or_a_cancel() {
         let timeout = (!cancel).then_some(Duration::from_secs(3));
         let (Some(agent), context, far, near) = (agent(timeout), host(), shape(1), shape(2)) else { return };
         let ((peer, imported), local) = (connect(&context, &agent, &far), near.allocate(&context, Tier::System));
-        let transfer = stall_midway(&context, &peer, &imported, &local);
+        let transfer = stall_midway(&context, || peer.stop(), &imported, &local);
         if cancel {
             transfer.cancel().unwrap();
             assert_only_the_first_part_arrived(&transfer, ErrorKind::Cancelled, "cancelled");
@@ -178,7 +178,7 @@ fn vanish(reading: bool) {
     let descriptor = peer.export(&far, Kind::Served, Access::Writable);
     let [gone, stays] = [&first, &second].map(|agent| descriptor.import(&context, Some(agent)).unwrap());
     let (src, dst) = if reading { (&gone, &twin) } else { (&twin, &gone) };
-    let transfer = stall_midway(&context, &peer, src, dst);
+    let transfer = stall_midway(&context, || peer.stop(), src, dst);
     transfer.cancel().unwrap();
     assert_fails(transfer.wait(PATIENCE), ErrorKind::Cancelled, "cancelled");
     drop((gone, first));

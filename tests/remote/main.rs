@@ -3,6 +3,7 @@
 mod descriptors;
 mod device;
 mod faults;
+mod links;
 mod model;
 mod network;
 mod peer;
@@ -15,6 +16,9 @@ use kvferry::{CacheCopy, Context, Error, ErrorKind, Order, Side, Transfer};
 
 /// For waits that must end. Only a failing test takes this long.
 const PATIENCE: Option<Duration> = Some(Duration::from_secs(60));
+
+/// Names a network device to use in place of loopback.
+const DEVICE: &str = "KVFERRY_TEST_DEVICE";
 
 fn host() -> Context {
     Context::new(None, &Default::default()).unwrap()
@@ -32,10 +36,12 @@ fn agent(timeout: Option<Duration>) -> Option<Agent> {
     options.timeout = timeout;
     let required =
         |cause: &Error| std::env::var_os("KVFERRY_NIXL_LIB").is_some() || cause.kind() != ErrorKind::Unsupported;
-    Agent::new("lo", &options).inspect_err(|cause| skip(required(cause), cause)).ok()
+    Agent::new(std::env::var(DEVICE).as_deref().unwrap_or("lo"), &options)
+        .inspect_err(|cause| skip(required(cause), cause))
+        .ok()
 }
 
-fn skip(required: bool, cause: &Error) {
+fn skip(required: bool, cause: &dyn std::fmt::Display) {
     assert!(!required, "{cause}");
     // Past the harness's capture, so that it shows for a test that passes.
     let line = format!("skipped: {}: {cause}\n", std::thread::current().name().unwrap_or_default());

@@ -90,7 +90,14 @@ pub struct Peer {
 
 /// This program, set to run one test of its own.
 pub fn rerun(test: &str) -> Command {
-    let mut command = Command::new(std::env::current_exe().unwrap());
+    rerun_under(&[], test)
+}
+
+/// The same, started by a `launcher` that ends by replacing itself with its arguments.
+pub fn rerun_under(launcher: &[&str], test: &str) -> Command {
+    let mut words = launcher.iter().map(Into::into).chain([std::env::current_exe().unwrap()]);
+    let mut command = Command::new(words.next().unwrap());
+    command.args(words);
     command.args(["--exact", test, "--ignored", "--nocapture"]).env(ROLE, "1").stdout(Stdio::null());
     // SAFETY: these are two system calls.
     unsafe {
@@ -110,9 +117,13 @@ pub fn is_rerun() -> bool {
 
 impl Peer {
     pub fn start() -> Self {
+        Self::start_under(&[])
+    }
+
+    pub fn start_under(launcher: &[&str]) -> Self {
         let (socket, theirs) = UnixStream::pair().unwrap();
         socket.set_read_timeout(PATIENCE).unwrap();
-        Self { child: rerun("peer::serve").stdin(OwnedFd::from(theirs)).spawn().unwrap(), socket }
+        Self { child: rerun_under(launcher, "peer::serve").stdin(OwnedFd::from(theirs)).spawn().unwrap(), socket }
     }
 
     pub fn ask(&self, request: Request) -> Message {

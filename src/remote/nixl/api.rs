@@ -33,11 +33,15 @@ macro_rules! functions {
     ($($name:ident($($argument:ty),*);)+) => {
         pub(super) struct Api {
             $(pub $name: unsafe extern "C" fn($($argument),*) -> c_int,)+
+            /// Releases what NIXL hands over. Releases that lack `nixl_capi_mem_free` use malloc.
+            pub free: unsafe extern "C" fn(*mut c_void),
         }
 
         impl Api {
             fn resolve(library: &Library) -> Result<Self, String> {
-                Ok(Self {$($name: {
+                // SAFETY: the type is the one that NIXL's header declares for this name.
+                let free = unsafe { library.get("nixl_capi_mem_free") }.map_or(libc::free as _, |free| *free);
+                Ok(Self {free, $($name: {
                     let name = concat!("nixl_capi_", stringify!($name));
                     // SAFETY: the type is the one that NIXL's header declares for this name.
                     *unsafe { library.get(name) }.map_err(|_| format!("it has no {name}, so it is too old or not NIXL"))?

@@ -19,7 +19,8 @@ use crate::error::{Error, Result, error, require};
 /// - `cma` reads and writes another process with no part played by it, so nothing could make freeing memory safe.
 /// - The default TCP segments of 8 KiB cost two thirds of the speed, and spin locks starve the progress thread
 ///   when cores are few (benchmark `remote`).
-const UCX_SETTINGS: &str = "TLS=^cma,TCP_TX_SEG_SIZE=256k,TCP_RX_SEG_SIZE=256k,USE_MT_MUTEX=y";
+/// - A blocking `connect` to a host that is cut off would hold the whole agent for minutes.
+const UCX_SETTINGS: &str = "TLS=^cma,TCP_CONN_NB=y,TCP_TX_SEG_SIZE=256k,TCP_RX_SEG_SIZE=256k,USE_MT_MUTEX=y";
 
 /// Host memory (`None`), or the ordinal of a GPU in the process that owns the memory.
 pub(super) type Place = Option<u32>;
@@ -87,6 +88,15 @@ fn check(status: c_int, what: &str) -> Result<()> {
         SUCCESS => Ok(()),
         _ => Err(error!(Remote, "NIXL could not {what} (status {status}; its log on stderr has the cause)")),
     }
+}
+
+/// NIXL may give NULL for no bytes.
+///
+/// # Safety
+/// Any other `data` must point to `len` bytes.
+unsafe fn copied(data: *const u8, len: usize) -> Vec<u8> {
+    // SAFETY: the caller vouches for the bytes.
+    if data.is_null() { Vec::new() } else { unsafe { std::slice::from_raw_parts(data, len) }.to_vec() }
 }
 
 fn lost() -> Error {
@@ -170,12 +180,12 @@ impl Nixl {
     pub fn metadata(&mut self, place: Place, regions: &[Span]) -> Result<Vec<u8>> {
         let list = self.region_list(place, regions)?;
         let (mut data, mut len) = (null_mut(), 0);
-        // SAFETY: on success NIXL hands over `len` bytes from malloc.
+        // SAFETY: on success NIXL hands over `len` bytes.
         unsafe {
             let status = (self.api.get_local_partial_md)(self.agent.0, list.0, &mut data, &mut len, null_mut());
             check(status, "describe this agent")?;
-            let bytes = std::slice::from_raw_parts(data.cast::<u8>(), len).to_vec();
-            libc::free(data);
+            let bytes = copied(data.cast(), len);
+            (self.api.free)(data);
             Ok(bytes)
         }
     }
@@ -183,12 +193,12 @@ impl Nixl {
     /// Takes in another agent's address, which connects to it, or its keys.
     pub fn load(&mut self, metadata: &[u8]) -> Result<Peer> {
         let mut text = null_mut();
-        // SAFETY: NIXL copies the bytes, and on success hands over a string from malloc.
+        // SAFETY: NIXL copies the bytes, and on success hands over a string.
         let name = unsafe {
             let status = (self.api.load_remote_md)(self.agent.0, metadata.as_ptr(), metadata.len(), &mut text);
             check(status, "reach the peer, which may have exited or be on another network")?;
             let name = CStr::from_ptr(text).to_owned();
-            libc::free(text.cast());
+            (self.api.free)(text.cast());
             name
         };
         self.serial += 1;
@@ -288,7 +298,7 @@ impl Nixl {
                 check((api.notif_map_get_notifs_size)(map.0, name, &mut count), WHAT)?;
                 for index in 0..count {
                     check((api.notif_map_get_notif)(map.0, name, index, &mut data, &mut len), WHAT)?;
-                    messages.push((CStr::from_ptr(name).to_owned(), std::slice::from_raw_parts(data, len).to_vec()));
+                    messages.push((CStr::from_ptr(name).to_owned(), copied(data, len)));
                 }
             }
         }
