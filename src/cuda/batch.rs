@@ -57,6 +57,10 @@ pub(super) enum BatchCall {
 impl BatchCall {
     /// This takes the dynamic linker's lock, so it has no place in a submit.
     pub fn find(driver: &Driver) -> Option<Self> {
+        // For tools that do not see the call's writes, and for drivers in which it misbehaves.
+        if std::env::var_os("KVFERRY_NO_BATCH_COPY").is_some() {
+            return None;
+        }
         // SAFETY: each symbol gets the type that its own CUDA version declares.
         unsafe {
             let new = driver.optional("cuMemcpyBatchAsync_v2").map(Self::Of13);
@@ -74,7 +78,10 @@ impl Entered<'_> {
         let (driver, count) = (self.driver(), sizes.len());
         assert!(src.len() == count && dst.len() == count);
         let Some(batch) = self.device.batch_call else {
-            return Err(error!(Unsupported, "the driver has no batch call, which came with CUDA 12.8"));
+            return Err(error!(
+                Unsupported,
+                "the driver has no batch call (CUDA 12.8), or KVFERRY_NO_BATCH_COPY is set"
+            ));
         };
         let (src, dst, sizes) = (src.as_ptr(), dst.as_ptr(), sizes.as_ptr());
         let call = |stream: Stream| {

@@ -16,6 +16,10 @@ const SIZES: [u64; 3] = [300_000, 200_001, 150_000];
 
 /// The rig in the child, where the symbols in `hidden` are gone. In the parent it runs the child and gives `None`.
 fn alone(hidden: &str) -> Option<Rig> {
+    alone_with("KVFERRY_SIMGPU_HIDE", hidden)
+}
+
+fn alone_with(variable: &str, value: &str) -> Option<Rig> {
     if std::env::var_os("KVFERRY_TEST_CHILD").is_some() {
         return Rig::gpu();
     }
@@ -25,7 +29,7 @@ fn alone(hidden: &str) -> Option<Rig> {
     }
     let mut child = Command::new(std::env::current_exe().unwrap());
     child.args([std::thread::current().name().unwrap(), "--exact"]).env("KVFERRY_TEST_CHILD", "1");
-    let output = child.env("KVFERRY_SIMGPU_HIDE", hidden).env("KVFERRY_SIMGPU_DELAY_US", "300").output().unwrap();
+    let output = child.env(variable, value).env("KVFERRY_SIMGPU_DELAY_US", "300").output().unwrap();
     let text = String::from_utf8_lossy(&output.stdout);
     assert!(output.status.success() && text.contains("1 passed"), "{text}{}", String::from_utf8_lossy(&output.stderr));
     None
@@ -91,6 +95,13 @@ fn with_the_batch_call_of_cuda_12() {
 #[test]
 fn with_no_batch_call() {
     let Some(rig) = alone("cuMemcpyBatchAsync,cuMemcpyBatchAsync_v2") else { return };
+    assert!(!DriverInfo::query().unwrap().batch_copy);
+    try_every_mode(&rig, || {}, Some(ErrorKind::Unsupported));
+}
+
+#[test]
+fn with_the_batch_call_turned_off() {
+    let Some(rig) = alone_with("KVFERRY_NO_BATCH_COPY", "1") else { return };
     assert!(!DriverInfo::query().unwrap().batch_copy);
     try_every_mode(&rig, || {}, Some(ErrorKind::Unsupported));
 }
