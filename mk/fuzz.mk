@@ -1,5 +1,7 @@
 # Fuzzing, and the limits. `make test-rust` runs the fuzz targets on seeded bytes, and the limits' tests.
 
+TEST_TARGETS += test-calls
+
 FUZZ_TARGETS ?= $(basename $(notdir $(wildcard fuzz/targets/*.rs)))
 FUZZ_SECONDS ?= 600
 
@@ -9,6 +11,11 @@ fuzz: ## Fuzz each of FUZZ_TARGETS for FUZZ_SECONDS (600) under AddressSanitizer
 		scripts/with fuzz -- $(CARGO) +nightly fuzz run --dev --codegen-units 16 $$target -- \
 			-max_total_time=$(FUZZ_SECONDS) -max_len=1024 -len_control=0 -timeout=60 -print_final_stats=1; \
 	done
+
+test-calls: stage ## Run the fuzz target of the C calls on seeded bytes, under AddressSanitizer
+	$(CXX) -std=c++17 -pthread -Wall -Wextra -Werror -fsanitize=address -I$(STAGE)/include \
+		fuzz/calls/*.cpp fuzz/seeded_calls.cpp -L$(STAGE)/lib -Wl,-rpath,$(STAGE)/lib -lkvferry -o build/seeded_calls
+	build/seeded_calls 0 300 2>build/seeded_calls.log || { tail -n 60 build/seeded_calls.log; false; }
 
 CALLGRIND_OUT := $(CURDIR)/build/limits/callgrind
 CALLGRIND := valgrind --quiet --tool=callgrind --fair-sched=yes --callgrind-out-file=$(CALLGRIND_OUT) \
