@@ -20,3 +20,10 @@ bundle-core: release
 bundle-tests:
 	$(CARGO) test --no-run --message-format=json-render-diagnostics \
 		| scripts/bundle/pack_tests.py $(BUNDLE)/tests
+
+.PHONY: test-gpu test-gpu-sanitizers
+test-gpu: gpu-bundle ## Run the Rust, C, C++, Go and Python tests on this machine's GPU
+	$(BUNDLE)/run tests c native python python-examples processes
+
+test-gpu-sanitizers: gpu-bundle ## Run the GPU tests under compute-sanitizer's memcheck, racecheck and initcheck
+	$(BUNDLE)/run sanitizer
