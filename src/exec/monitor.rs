@@ -5,13 +5,12 @@
 
 use std::any::Any;
 use std::sync::Arc;
-use std::thread::JoinHandle;
 use std::time::Duration;
 
+use super::Engine;
 use super::progress::Progress;
-use super::{Engine, workers};
 use crate::error::Result;
-use crate::sync::{Condvar, Mutex, MutexGuard};
+use crate::sync::{Condvar, Mutex, MutexGuard, Thread};
 
 /// Between polls, when work or a caller depends on the answer.
 const KEEN: Duration = Duration::from_micros(30);
@@ -32,7 +31,7 @@ struct State {
     /// Live graphs. The thread outlasts its context for their sake.
     graphs: usize,
     leftovers: Vec<Box<dyn Any + Send>>,
-    thread: Option<JoinHandle<()>>,
+    thread: Option<Thread>,
     started: bool,
     parked: bool,
     hurried: bool,
@@ -45,7 +44,7 @@ impl Monitor {
         let mut state = self.state.lock();
         if !state.started {
             let engine = engine.clone();
-            state.thread = Some(workers::spawn("kvferry-monitor", move || engine.monitor.serve())?);
+            state.thread = Some(Thread::spawn("kvferry-monitor", move || engine.monitor.serve())?);
             state.started = true;
         }
         Ok(())
@@ -85,7 +84,7 @@ impl Monitor {
         let mut state = self.state.lock();
         let thread = if state.graphs == state.leftovers.len() { state.thread.take() } else { None };
         drop(state);
-        thread.into_iter().for_each(workers::join);
+        thread.into_iter().for_each(Thread::join);
     }
 
     fn serve(&self) {

@@ -5,27 +5,36 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::Arc;
-use std::thread::JoinHandle;
 use std::time::Duration;
 
 use super::progress::Progress;
 use super::{Engine, Queue};
-use crate::error::{Error, Result};
-use crate::sync::{Condvar, Mutex, MutexGuard};
+use crate::error::Result;
+use crate::sync::{Condvar, Mutex, MutexGuard, Thread};
 
 /// How long a thread waits for work before it ends.
 const IDLE: Duration = Duration::from_secs(10);
+/// Errands mostly wait, for the driver or for the caller's callback.
+const ERRAND_THREADS: usize = 8;
 
-#[derive(Default)]
+type Errand = Box<dyn FnOnce() + Send>;
+
 pub(super) struct Workers {
     state: Mutex<State>,
     wake: Condvar,
+    errands: Queue,
+}
+
+impl Default for Workers {
+    fn default() -> Self {
+        Self { state: Mutex::default(), wake: Condvar::new(), errands: Queue::new(ERRAND_THREADS) }
+    }
 }
 
 #[derive(Default)]
 struct State {
     lines: HashMap<Queue, Line>,
-    threads: Vec<JoinHandle<()>>,
+    threads: Vec<Thread>,
     asleep: usize,
     /// Queues that count one of the sleepers as theirs already.
     summons: VecDeque<Queue>,
@@ -37,19 +46,8 @@ struct State {
 struct Line {
     /// By priority, then by age.
     transfers: BTreeMap<(Reverse<i32>, u64), Arc<Progress>>,
+    errands: VecDeque<Errand>,
     threads: usize,
-}
-
-/// Starts one of a context's threads.
-pub(super) fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
-    std::thread::Builder::new().name(name.into()).spawn(work).map_err(|cause| Error::io("starting a thread", cause))
-}
-
-/// Waits for a dismissed thread, unless it is this one, as when a release callback frees the context.
-pub(super) fn join(thread: JoinHandle<()>) {
-    if thread.thread().id() != std::thread::current().id() {
-        _ = thread.join();
-    }
 }
 
 impl Workers {
@@ -62,6 +60,15 @@ impl Workers {
         Ok(())
     }
 
+    /// Has a worker do what might stall this thread, or does it here if none can be started.
+    pub fn send(&self, engine: &Arc<Engine>, errand: Errand) {
+        let mut state = self.state.lock();
+        match self.rouse(&mut state, self.errands, engine) {
+            Ok(()) => state.lines.entry(self.errands).or_default().errands.push_back(errand),
+            Err(_) => MutexGuard::unlocked(&mut state, errand),
+        }
+    }
+
     pub fn dismiss(&self) {
         self.state.lock().dismissed = true;
         self.wake.notify_all();
@@ -69,7 +76,7 @@ impl Workers {
 
     pub fn join(&self) {
         let threads = std::mem::take(&mut self.state.lock().threads);
-        threads.into_iter().for_each(join);
+        threads.into_iter().for_each(Thread::join);
     }
 
     /// Gives a queue that has room an idle thread, or a new one. It fails only if the queue is left with none.
@@ -83,7 +90,7 @@ impl Workers {
             self.wake.notify_one();
         } else {
             let engine = engine.clone();
-            let thread = match spawn("kvferry-worker", move || engine.workers.live(queue, &engine)) {
+            let thread = match Thread::spawn("kvferry-worker", move || engine.workers.live(queue, &engine)) {
                 Ok(thread) => thread,
                 Err(_) if running > 0 => return Ok(()),
                 Err(error) => return Err(error),
@@ -106,10 +113,14 @@ impl Workers {
         }
     }
 
-    /// Runs a queue's pieces until it has none.
+    /// Runs a queue's pieces or errands until it has none.
     fn serve(&self, state: &mut MutexGuard<'_, State>, queue: Queue, engine: &Arc<Engine>) {
         loop {
             let line = state.lines.entry(queue).or_default();
+            if let Some(errand) = line.errands.pop_front() {
+                MutexGuard::unlocked(state, errand);
+                continue;
+            }
             let Some(first) = line.transfers.first_entry() else {
                 line.threads -= 1;
                 if line.threads == 0 {

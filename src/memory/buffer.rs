@@ -2,10 +2,11 @@
 
 use std::any::Any;
 use std::fmt;
+use std::mem::{replace, take};
 use std::sync::Arc;
 
 use super::host::Mapping;
-use super::{Detector, Extent};
+use super::{Deferred, Detector, Extent};
 use crate::cuda::{Entered, Registration};
 use crate::error::{Error, Result, error, require, try_push};
 use crate::limits::MAX_BYTES;
@@ -84,9 +85,17 @@ pub struct Buffer(Arc<Held>);
 struct Held {
     extent: Extent,
     read_only: bool,
-    _registrations: Vec<Registration>,
-    _owner: Box<dyn Any + Send + Sync>,
-    _release: Releaser,
+    registrations: Vec<Registration>,
+    owner: Box<dyn Any + Send + Sync>,
+    release: Releaser,
+}
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        Deferred::offer(|| {
+            (take(&mut self.registrations), replace(&mut self.owner, Box::new(())), self.release.take())
+        });
+    }
 }
 
 /// Runs a release callback when it is dropped.
@@ -96,10 +105,17 @@ impl Releaser {
     pub fn new(release: Option<Release>) -> Self {
         Self(Mutex::new(release))
     }
+
+    fn take(&mut self) -> Self {
+        Self::new(self.0.get_mut().take())
+    }
 }
 
 impl Drop for Releaser {
     fn drop(&mut self) {
+        if self.0.get_mut().is_some() {
+            Deferred::offer(|| self.take());
+        }
         if let Some(release) = self.0.get_mut().take() {
             _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(release));
         }
@@ -185,7 +201,7 @@ impl Buffer {
         options: BorrowOptions,
     ) -> Self {
         let (owner, read_only, release) = (Box::new(owner), options.read_only, Releaser::new(options.release));
-        Self(Arc::new(Held { extent, read_only, _registrations: registrations, _owner: owner, _release: release }))
+        Self(Arc::new(Held { extent, read_only, registrations, owner, release }))
     }
 
     /// The first byte: a host address, or a device address for device memory.

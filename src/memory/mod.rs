@@ -1,6 +1,7 @@
 //! Allocators, borrowed memory and staging.
 
 mod buffer;
+mod deferred;
 mod detect;
 mod file_limit;
 mod host;
@@ -9,6 +10,7 @@ mod staging;
 
 pub(crate) use buffer::Releaser;
 pub use buffer::{AllocateOptions, BorrowOptions, Buffer, Release, Tier};
+pub(crate) use deferred::Deferred;
 pub(crate) use detect::{Detector, Extent};
 pub(crate) use file_limit::check_size_limit;
 pub(crate) use scratch::{Scratch, ScratchPool};

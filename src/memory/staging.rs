@@ -1,5 +1,8 @@
 //! Host staging within a budget: pinned where there is a GPU, allocated on first use and then reused.
 
+#[cfg(all(test, feature = "model-check"))]
+mod model;
+
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};

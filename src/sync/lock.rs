@@ -4,9 +4,11 @@
 //! a forked child finds buckets locked, and entries on stacks that its own threads then reuse.
 
 use std::ops::{Deref, DerefMut};
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
-use std::sync::{self as base, PoisonError, TryLockError};
+use std::sync::{PoisonError, TryLockError};
 use std::time::{Duration, Instant};
+
+use super::base;
+use super::base::atomic::{AtomicU32, Ordering::Relaxed};
 
 /// The longest that [`MutexGuard::unlocked_fair`] stands back, which is ample for a sleeper to wake.
 const COURTESY: Duration = Duration::from_micros(200);
@@ -76,7 +78,7 @@ impl<T> MutexGuard<'_, T> {
             while contenders.load(Relaxed) > 0
                 && Instant::now() < *until.get_or_insert_with(|| Instant::now() + COURTESY)
             {
-                std::thread::yield_now();
+                base::thread::yield_now();
             }
         });
     }
@@ -133,10 +135,10 @@ impl Condvar {
     pub fn wait_for<T>(&self, guard: &mut MutexGuard<'_, T>, timeout: Duration) -> bool {
         self.waiters.fetch_add(1, Relaxed);
         let held = guard.held.take().expect(HELD);
-        let (held, result) = self.inner.wait_timeout(held, timeout).unwrap_or_else(PoisonError::into_inner);
+        let (held, timed_out) = base::wait_for(&self.inner, &guard.mutex.inner, held, timeout);
         guard.held = Some(held);
         self.waiters.fetch_sub(1, Relaxed);
-        result.timed_out()
+        timed_out
     }
 
     /// Says whether the time ran out.

@@ -3,6 +3,9 @@
 //! A piece is claimed once, and then either run to its end on the host, or queued on a stream
 //! under a mark. Whoever sees the last piece done ends the transfer. No callback runs under the lock.
 
+mod end;
+#[cfg(all(test, feature = "model-check"))]
+mod model;
 mod release;
 mod wait;
 
@@ -15,11 +18,11 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Instant;
 
 use super::outcome::Outcome;
-use super::{Counter, Engine, LogLevel, Order, Queue, Task, TransferOptions, Worker};
+use super::{Engine, Order, Queue, Task, TransferOptions, Worker};
 use crate::cuda::Event;
-use crate::error::{Error, ErrorKind, Result, catch, error, try_collect, try_vec};
+use crate::error::{Error, Result, catch, error, try_collect, try_vec};
 use crate::plan::Route;
-use crate::sync::{Condvar, Mutex, MutexGuard, Startup};
+use crate::sync::{Condvar, Mutex, Startup};
 
 pub(super) struct Progress {
     pub engine: Arc<Engine>,
@@ -317,56 +320,6 @@ impl Progress {
         if state.stages.iter().any(|stage| stage.held) {
             self.abandon(&mut state, &error!(Cancelled, "the transfer was freed with stages held"), |stage| stage.held);
             self.settle(&mut state);
-        }
-    }
-
-    /// Tells waiters of a change, and ends the transfer if nothing is left. Memory is released before the end shows.
-    fn settle(&self, state: &mut MutexGuard<'_, State>) {
-        if state.left > 0 || std::mem::replace(&mut state.ending, true) {
-            self.changed.notify_all();
-            return;
-        }
-        (0..state.parts.len()).for_each(|part| state.collect_reports(part));
-        let State { parts, spent, outcome, .. } = &mut **state;
-        let mut tasks = std::mem::take(spent);
-        tasks.extend(parts.iter_mut().filter_map(|part| part.task.take()));
-        let end = outcome.summary(|_| true).map_err(|error| error.labelled(self.label.as_deref()));
-        self.count(parts, outcome);
-        let on_end = std::mem::take(&mut state.on_end);
-        MutexGuard::unlocked(state, || {
-            drop(tasks);
-            on_end.into_iter().for_each(|call| call(end.is_ok()));
-            self.announce(&end);
-        });
-        state.end = Some(end);
-        state.signals.drain(..).for_each(|signal| wait::raise(&signal));
-        self.changed.notify_all();
-        if self.engine.transfer_ended() {
-            MutexGuard::unlocked(state, || self.engine.dismiss_threads());
-        }
-    }
-
-    fn count(&self, parts: &[Part], outcome: &Outcome) {
-        let (counters, failed) = (&self.engine.counters, |part: &Part| outcome.has_failed(part.copy));
-        let nanoseconds = self.began.elapsed().as_nanos() as u64;
-        for route in Route::ALL.into_iter().filter(|&route| parts.iter().any(|part| part.route == route)) {
-            let on_route = || parts.iter().filter(|part| part.route == route);
-            counters.add(Counter::Transfers, route, 1);
-            counters.add(Counter::Nanoseconds, route, nanoseconds);
-            counters.add(Counter::Failures, route, on_route().any(failed).into());
-            counters.add(Counter::Bytes, route, on_route().filter(|part| !failed(part)).map(|part| part.bytes).sum());
-        }
-    }
-
-    fn announce(&self, end: &Result<()>) {
-        match end {
-            Ok(()) => {
-                self.engine.log(LogLevel::Debug, format_args!("{:?}: done", self.label.as_deref().unwrap_or_default()))
-            }
-            Err(error) if error.kind() == ErrorKind::Cancelled => {
-                self.engine.log(LogLevel::Debug, format_args!("{error}"))
-            }
-            Err(error) => self.engine.log(LogLevel::Error, format_args!("{error}")),
         }
     }
 }

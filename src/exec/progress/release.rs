@@ -255,7 +255,7 @@ impl Progress {
         }
 
         if changed {
-            self.settle(state);
+            self.settle_promptly(state);
         }
     }
 
