@@ -1,24 +1,51 @@
-/* A host may dlopen and dlclose the library, even while its threads are still winding down. */
+/* A host may dlclose the library while its threads are still at work, and dlopen it again. */
 #define _POSIX_C_SOURCE 200809L
 #include <dlfcn.h>
 #include <kvferry.h>
+#include <semaphore.h>
 #include <stdio.h>
-#include <time.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { BYTES = 32 << 20 };
+
+static void *library;
+
+static void *find(const char *name) {
+    void *function = dlsym(library, name);
+    if (!function) exit(puts(dlerror()) | 1);
+    return function;
+}
+
+/* Calls a function of the library that was opened last, with the type that the header gives it. */
+#define CALL(name) (__extension__(__typeof__(&name)) find(#name))
+
+static void post(void *semaphore) { sem_post(semaphore); }
+
+/* Frees every handle with the work in flight, so that only the release callback tells of its end. */
+static int start_filling(unsigned char *memory, uint8_t value, sem_t *released) {
+    kvf_borrow_options options = {.size = sizeof options, .release = post, .release_user_data = released};
+    kvf_context *context;
+    kvf_buffer *buffer;
+    kvf_transfer *transfer;
+    if (CALL(kvf_context_create)(KVF_NO_DEVICE, NULL, &context, NULL) ||
+        CALL(kvf_buffer_borrow)(context, memory, BYTES, &options, &buffer, NULL) ||
+        CALL(kvf_buffer_memset)(context, buffer, 0, value, BYTES, KVF_ORDER_NONE, NULL, NULL, &transfer, NULL))
+        return 0;
+    CALL(kvf_transfer_free)(transfer);
+    CALL(kvf_buffer_free)(buffer);
+    CALL(kvf_context_free)(context);
+    return 1;
+}
 
 int main(int argc, char **argv) {
-    for (int round = 0; round < 3 && argc == 2; ++round) {
-        kvf_status (*create)(int32_t, const kvf_context_options *, kvf_context **, kvf_error **);
-        void (*destroy)(kvf_context *);
-        kvf_context *context;
-        struct timespec moment = {0, 20000000};
-        void *library = dlopen(argv[1], RTLD_NOW | RTLD_LOCAL);
-        if (!library) return puts(dlerror()), 1;
-        *(void **)&create = dlsym(library, "kvf_context_create");
-        *(void **)&destroy = dlsym(library, "kvf_context_free");
-        if (create(KVF_NO_DEVICE, NULL, &context, NULL) != KVF_OK) return 1;
-        destroy(context);
-        if (dlclose(library)) return 1;
-        nanosleep(&moment, NULL);
+    static unsigned char memory[BYTES];
+    static sem_t released;
+    if (argc != 2 || sem_init(&released, 0, 0)) return 1;
+    for (uint8_t round = 1; round <= 5; ++round) {
+        if (!(library = dlopen(argv[1], RTLD_NOW | RTLD_LOCAL))) return puts(dlerror()), 1;
+        if (!start_filling(memory, round, &released) || dlclose(library) || sem_wait(&released)) return 1;
+        if (memory[0] != round || memcmp(memory, memory + 1, BYTES - 1)) return puts("wrong bytes"), 1;
     }
-    return argc != 2;
+    return 0;
 }
