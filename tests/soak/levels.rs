@@ -37,6 +37,9 @@ pub struct Levels {
     heap_bytes: i64,
     /// Without the simulated GPU's memory, which is a shared mapping.
     resident_mib: i64,
+    /// What `malloc` has handed out, to the driver too, and what it keeps free. They explain a rise of the above.
+    #[expect(dead_code, reason = "it is only printed")]
+    malloc_mib: [usize; 2],
     /// The library's own.
     threads: i64,
     /// Without those of the GPU's device files.
@@ -68,10 +71,13 @@ impl Levels {
     pub fn now() -> Self {
         // SAFETY: it only returns free pages to the system.
         unsafe { libc::malloc_trim(0) };
+        // SAFETY: it only reads the allocator's totals.
+        let malloc = unsafe { libc::mallinfo2() };
         let kinds = [c"device_allocations", c"registrations", c"events", c"streams"];
         Self {
             heap_bytes: HEAP_BYTES.load(Relaxed),
             resident_mib: process_status("RssAnon") as i64 >> 10,
+            malloc_mib: [malloc.uordblks + malloc.hblkhd, malloc.fordblks].map(|bytes| bytes >> 20),
             threads: count("/proc/self/task", |task| Ok(std::fs::read(task.join("comm"))?.starts_with(b"kvferry"))),
             descriptors: count("/proc/self/fd", |entry| {
                 let target = entry.read_link()?.to_string_lossy().into_owned();
@@ -103,7 +109,8 @@ impl Levels {
 
 /// Pools grow to the most that was ever in use, which has a bound. A leak passes any bound in a long run.
 pub fn check_flat(empty: &Levels, levels: &[Levels]) {
-    let first = &levels[0];
+    // By then, staging and the driver's own queues have mostly been made.
+    let first = &levels[1];
     for now in levels {
         let flat = now.heap_bytes <= first.heap_bytes + (512 << 10)
             && now.resident_mib <= first.resident_mib + 256
