@@ -191,7 +191,7 @@ impl Job {
         let host = self.selections()[direction.host_side()];
         let size = host.layout.dtype().size();
         let longest = |nests: &[Nest]| nests.iter().map(|nest| nest.run * size).max().unwrap_or(0);
-        let nests = self.nests(Nesting::Interleaved)?;
+        let nests = self.nests(Nesting::Any)?;
         Ok(Facts {
             direction,
             reachable: has_gpu && self.operands().iter().all(|side| side.device_bases().is_some()),
@@ -202,7 +202,7 @@ impl Job {
             run_bytes: longest(&nests),
             runs: nests.iter().map(Nest::runs).sum(),
             host_run_bytes: match direction {
-                Direction::Up | Direction::Down => longest(&plan::nests([host; 2], Nesting::Interleaved, [0; 2])?),
+                Direction::Up | Direction::Down => longest(&plan::nests([host; 2], Nesting::Any, [0; 2])?),
                 Direction::Host | Direction::Local => 0,
             },
             setting,

@@ -56,6 +56,8 @@ pub(crate) enum Nesting {
     Interleaved,
     /// This side's address order, one id after another.
     Following(usize),
+    /// As they come, which is quicker where only the runs are of interest.
+    Any,
 }
 
 /// `repeats` equal pieces of `length` coordinates, from `offset` in the window. Inside a piece both sides step evenly.
@@ -93,8 +95,10 @@ pub(crate) fn nests(sides: [&Selection; 2], nesting: Nesting, scale_steps: [u64;
     }
     for nest in &mut nests {
         grow_run(nest, sides);
-        nest.loops.sort_unstable_by_key(|each| depth(each, sides, nesting));
-        fuse_loops(nest);
+        if nesting != Nesting::Any {
+            nest.loops.sort_unstable_by_key(|each| depth(each, sides, nesting));
+            fuse_loops(nest);
+        }
     }
     Ok(nests)
 }
@@ -188,7 +192,7 @@ fn depth(each: &Loop, sides: [&Selection; 2], nesting: Nesting) -> (u64, u64) {
         if step.buffers > 0 { u64::MAX / 2 + step.buffers } else { step.bytes }
     });
     match nesting {
-        Nesting::Interleaved => (distances[SRC].min(distances[DST]), distances[DST]),
+        Nesting::Interleaved | Nesting::Any => (distances[SRC].min(distances[DST]), distances[DST]),
         Nesting::Following(side) => (distances[side], distances[1 - side]),
     }
 }
