@@ -21,9 +21,10 @@ test-c: stage simgpu ## Run the C tests and the C example, also on the simulated
 	$(CTEST) "$(C_TESTS)"
 	$(ON_SIMGPU) $(CTEST) "$(C_TESTS)" -R _gpu
 
-test-c-sanitizers: stage ## Run the C tests under AddressSanitizer, LeakSanitizer and UBSan
+test-c-sanitizers: stage simgpu ## Run the C tests under AddressSanitizer, LeakSanitizer and UBSan
 	$(call build_c_tests,$(C_TESTS)-sanitized,-g -fsanitize=address -fsanitize=undefined -fno-sanitize-recover)
 	$(CTEST) "$(C_TESTS)-sanitized" -E '_gpu|package'
+	$(ON_SIMGPU) $(CTEST) "$(C_TESTS)-sanitized" -R _gpu -E guest
 
 .PHONY: test-c-valgrind
 test-c-valgrind: stage ## Run the C tests under valgrind, which must be installed

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 import kvferry as kf
 import numpy as np
 import pytest
+from kvferry import _dlpack
 from safetensors.numpy import save_file
 from support import AXES, SHAPE, contents, eventually, numbered, stored
 
@@ -61,6 +62,11 @@ def test_tensors_and_their_exports_outlive_their_set(path):
     gc.collect()
     for name, weight in WEIGHTS.items():
         np.testing.assert_array_equal(exported[name], weight, strict=True)
+
+
+def test_an_empty_tensor_exports_no_address(path):
+    capsule = kf.load(path)["empty"].__dlpack__()
+    assert _dlpack.read(capsule)[0].data is None
 
 
 def test_numpy_takes_a_tensor_where_it_lies(path):

@@ -91,9 +91,11 @@ pub(super) fn export(tensor: &Tensor, legacy: bool) -> Result<*mut c_void> {
         0 => (1..=shape.len()).map(|inner| shape[inner..].iter().fold(1, |n: i64, &e| n.saturating_mul(e))).collect(),
         size => signed(tensor.strides(), size).ok_or_else(|| refused("its strides are not whole elements"))?,
     };
+    // Most consumers ignore `byte_offset`.
+    let first = buffer.as_ptr().wrapping_add(tensor.offset() as usize).cast();
     let described = Described {
-        // Most consumers ignore `byte_offset`.
-        data: buffer.as_ptr().wrapping_add(tensor.offset() as usize).cast(),
+        // DLPack asks for NULL where there are no elements.
+        data: if tensor.bytes() == 0 { std::ptr::null_mut() } else { first },
         device_type: if buffer.device().is_some() { CUDA } else { CPU },
         device_id: buffer.device().unwrap_or(0) as i32,
         rank: shape.len() as i32,
