@@ -78,16 +78,7 @@ __device__ inline bool aligned(const Row &row, uint64_t bits, uint32_t width) {
     return !__any_sync(ALL_LANES, row.elements != 0 && (uint32_t(bits) & (width - 1)) != 0);
 }
 
-// Accesses that pass the L1 cache by, since a copy touches each byte once (`permute`).
-template <typename Word>
-__device__ inline Word load_once(const Word *from) {
-#ifdef __CUDA_ARCH__
-    return __ldcg(from);
-#else
-    return *from;
-#endif
-}
-
+// Passes the L1 cache by. Loads are better off using it, where short rows share sectors (`permute`, `permute_worst`).
 template <typename Word>
 __device__ inline void store_once(Word *to, const Word &value) {
 #ifdef __CUDA_ARCH__
@@ -104,7 +95,7 @@ __device__ inline void move_words(const Row &row, uint32_t count, uint32_t bytes
         [&](const Share &share) {
             const Word *from = share_of<const Word>(row.src, share);
             Word value = {};
-            if (share.active) value = load_once(from);
+            if (share.active) value = *from;
             return value;
         },
         [&](const Share &share, const Word &value) {
