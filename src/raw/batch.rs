@@ -12,7 +12,7 @@ use crate::memory::{Detector, Scratch, Tier};
 use crate::plan::{DST, Direction, Route, SRC};
 
 /// Thread blocks that fill the link when reading host memory (`scatter_device`).
-const READING_BLOCKS: u64 = 32;
+const READING_BLOCKS: u64 = 8;
 /// The same when writing it. More only slow the kernels beside them (`beside_decode`).
 const WRITING_BLOCKS: u64 = 2;
 /// A thread block's 16 warps each take at least one pair, or one row of a long pair.
