@@ -17,15 +17,15 @@ use crate::exec::{Counter, Engine, LogLevel, Pending, Queue, Task, Worker};
 use crate::memory::Slot;
 use crate::sync::{Inherited, Mutex};
 
-/// With halves of 1 MiB the threads queue for the driver's lock, and larger ones take longer to pin (`load_tmpfs`).
+/// With halves of 1 MiB the threads queue for the driver's lock, and larger ones fall out of the cache (`load_tmpfs`).
 const SLOT_BYTES: u64 = 4 << 20;
 /// A small budget or a small upload is cut finer, down to this, so that every thread has a share.
 const LEAST_SLOT_BYTES: u64 = 128 << 10;
 /// A pass ends with a wait for the GPU, which this many pieces hide (`load_tmpfs`).
 const MOST_PIECES_PER_PASS: u64 = 8;
 const MOST_THREADS: usize = 64;
-/// More than this add nothing but contention in the driver (`load_tmpfs`).
-const MOST_GPU_THREADS: usize = 12;
+/// Enough to use up the memory's bandwidth, and on 16 cores it leaves one for the driver's thread (`load_tmpfs`).
+const MOST_GPU_THREADS: usize = 15;
 
 /// Bytes that have been written or queued.
 pub(super) type Tally = AtomicU64;
