@@ -3,7 +3,7 @@
 use kvferry::{CacheCopy, Order, Route, Tier};
 
 use super::baseline::best_memcpy;
-use super::timing::{median, middle, once};
+use super::timing::{in_turns, median, middle, once};
 use super::{Bench, Case, LAYER_SEPARATE, Line, Pool, Shape, UNIVERSAL};
 use crate::Result;
 
@@ -29,14 +29,17 @@ pub fn transfer(bench: &Bench, copy: CacheCopy<'_>, order: Order) -> Result {
     Ok(bench.context.submit(&[copy], order, &Default::default())?.wait(None)?)
 }
 
-/// Seconds of a plain copy of the payload between the same tiers, with pinned memory in place of pageable.
-fn limit(bench: &Bench, src: &Pool, dst: &Pool) -> Result<f64> {
+/// Seconds of a plain copy of the payload between the same tiers, with pinned memory in place of pageable, and seconds
+/// of `work`. Afterwards `dst` holds what `work` makes of poison.
+fn beside_limit(bench: &Bench, src: &Pool, dst: &Pool, work: impl Fn() -> Result) -> Result<[f64; 2]> {
     let bytes = src.payload();
-    if ![src, dst].iter().any(|pool| pool.buffer.tier() == Tier::Device) {
-        return best_memcpy(&src.buffer, &dst.buffer, bytes);
-    }
-    let (baseline, from, to) = (bench.baseline()?, pinned(bench, src)?, pinned(bench, dst)?);
-    median(|| baseline.copy(&from, &to, bytes))
+    let seconds = if [src, dst].iter().any(|pool| pool.buffer.tier() == Tier::Device) {
+        let (baseline, from, to) = (bench.baseline()?, pinned(bench, src)?, pinned(bench, dst)?);
+        in_turns(|| baseline.copy(&from, &to, bytes), &work)?
+    } else {
+        [best_memcpy(&src.buffer, &dst.buffer, bytes)?, median(&work)?]
+    };
+    dst.poison().and_then(|()| work()).map(|()| seconds)
 }
 
 fn pinned(bench: &Bench, pool: &Pool) -> Result<kvferry::Buffer> {
@@ -46,11 +49,9 @@ fn pinned(bench: &Bench, pool: &Pool) -> Result<kvferry::Buffer> {
     }
 }
 
-/// Times a plain copy and then the transfer, into a poisoned `dst`, and checks its every byte.
+/// Times a plain copy and the transfer, and checks its every byte.
 pub fn compare(bench: &Bench, case: &str, src: &Pool, dst: &Pool) -> Result<Line> {
-    let limit = limit(bench, src, dst)?;
-    dst.poison()?;
-    let seconds = median(|| transfer(bench, src.copy_to(dst), Order::Unordered))?;
+    let [limit, seconds] = beside_limit(bench, src, dst, || transfer(bench, src.copy_to(dst), Order::Unordered))?;
     let route = bench.context.explain(&src.copy_to(dst), Order::Unordered)?.route;
     Ok(Line::new(case, src.payload(), seconds, limit, dst.wrong_bytes(src)?).note("route", route.to_string()))
 }
@@ -74,17 +75,19 @@ fn duplex(bench: &Bench, case: &str, host: Tier) -> Result<Vec<Line>> {
     let up = [bench.pool(UNIVERSAL, host)?, bench.pool(LAYER_SEPARATE, Tier::Device)?];
     let (baseline, bytes) = (bench.baseline()?, down[0].payload());
     let (down_to, up_from) = (pinned(bench, &down[1])?, pinned(bench, &up[0])?);
-    let limit = median(|| {
+    let plain = || {
         baseline.queue_copy(&down[0].buffer, &down_to, bytes, 0)?;
         baseline.queue_copy(&up_from, &up[1].buffer, bytes, 1)?;
         baseline.synchronize(0).and(baseline.synchronize(1))
-    })?;
-    [&down, &up].into_iter().try_for_each(|[src, dst]| src.randomize().and(dst.poison()))?;
-    let seconds = median(|| {
+    };
+    let both = || {
         let offload = bench.context.submit(&[down[0].copy_to(&down[1])], Order::Unordered, &Default::default())?;
         transfer(bench, up[0].copy_to(&up[1]), Order::Unordered)?;
         Ok(offload.wait(None)?)
-    })?;
+    };
+    down[0].randomize().and(up[0].randomize())?;
+    let [limit, seconds] = in_turns(plain, both)?;
+    down[1].poison().and(up[1].poison()).and_then(|()| both())?;
     Ok(vec![Line::new(case, 2 * bytes, seconds, limit, down[1].wrong_bytes(&down[0])? + up[1].wrong_bytes(&up[0])?)])
 }
 
@@ -125,11 +128,11 @@ fn each_route(bench: &Bench) -> Result<Vec<Line>> {
         let gpu = Pool::new(&bench.context, LAYER_SEPARATE, shape, Tier::Device)?;
         let host = Pool::new(&bench.context, axes, shape, Tier::Pinned)?;
         for (way, src, dst) in [("offload", &gpu, &host), ("onboard", &host, &gpu)] {
-            let (limit, chosen) = (limit(bench, src, dst)?, bench.context.explain(&src.copy_to(dst), order)?.route);
+            let chosen = bench.context.explain(&src.copy_to(dst), order)?.route;
             src.randomize()?;
             for route in [Route::Kernel, Route::Ring] {
-                dst.poison()?;
-                let seconds = median(|| transfer(bench, src.copy_to(dst).route(route), order))?;
+                let work = || transfer(bench, src.copy_to(dst).route(route), order);
+                let [limit, seconds] = beside_limit(bench, src, dst, work)?;
                 let line = Line::new("routes", src.payload(), seconds, limit, dst.wrong_bytes(src)?);
                 let line = line.note("direction", way).note("route", route.to_string()).note("chosen", route == chosen);
                 lines.push(line.note("blocks", shape.blocks).note("host_layout", host.cache.layout().to_string()));

@@ -21,14 +21,24 @@ pub fn middle(mut values: Vec<f64>) -> f64 {
     values.get(values.len() / 2).copied().unwrap_or(f64::NAN)
 }
 
+/// The median of each figure, over runs that each give their own seconds.
+fn medians_of<const N: usize>(mut run: impl FnMut() -> Result<[f64; N]>) -> Result<[f64; N]> {
+    (0..WARM_UPS).try_for_each(|_| run().map(drop))?;
+    let (started, mut runs) = (Instant::now(), Vec::new());
+    while runs.len() < LEAST_RUNS || runs.len() < MOST_RUNS && started.elapsed() < ENOUGH {
+        runs.push(run()?);
+    }
+    Ok(std::array::from_fn(|figure| middle(runs.iter().map(|run| run[figure]).collect())))
+}
+
 /// The median of runs that each give their own seconds.
 pub fn median_of(mut run: impl FnMut() -> Result<f64>) -> Result<f64> {
-    (0..WARM_UPS).try_for_each(|_| run().map(drop))?;
-    let (started, mut seconds) = (Instant::now(), Vec::new());
-    while seconds.len() < LEAST_RUNS || seconds.len() < MOST_RUNS && started.elapsed() < ENOUGH {
-        seconds.push(run()?);
-    }
-    Ok(middle(seconds))
+    medians_of(|| Ok([run()?])).map(|[seconds]| seconds)
+}
+
+/// The median seconds of two works that take turns, so that a drift in the machine's speed touches both alike.
+pub fn in_turns(mut first: impl FnMut() -> Result, mut second: impl FnMut() -> Result) -> Result<[f64; 2]> {
+    medians_of(|| Ok([once(&mut first)?, once(&mut second)?]))
 }
 
 /// The median seconds of `work`.
