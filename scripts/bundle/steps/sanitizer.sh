@@ -11,9 +11,9 @@ for tool in ${tools//,/ }; do
     esac
     for program in ${programs//,/ }; do
         echo "-- $tool $program"
-        # The tests provoke driver errors on purpose, so those are not findings.
+        # The tests provoke driver errors on purpose, so those are not findings. `processes` uses no GPU.
         env "${settings[@]}" compute-sanitizer --tool "$tool" --error-exitcode 1 --print-limit 10 \
-            --report-api-errors no "$WORK/tests/$program" "${@:3}" || status=1
+            --report-api-errors no "$WORK/tests/$program" --skip processes:: "${@:3}" || status=1
     done
 done
 exit $status
