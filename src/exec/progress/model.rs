@@ -168,6 +168,21 @@ fn a_transfer_ends_once_and_tells_the_truth_whoever_waits_lets_go_or_cancels() {
     });
 }
 
+/// Each stage goes only after the wait for the one before, so no later change makes up for a missing notice.
+#[test]
+fn the_end_of_a_stage_wakes_its_waiter() {
+    check(SCHEDULES / 10, Pauses::Expire, || {
+        let context = context(None);
+        let trial = Trial::start(&context, true, None, false);
+        for stage in 0..STAGES {
+            trial.let_go(stage);
+            trial.transfer.wait_stage(stage as u32, None).unwrap();
+            assert_eq!(trial.arrivals(stage), [true; PIECES]);
+        }
+        trial.check_end(trial.transfer.wait(None));
+    });
+}
+
 /// The checker waits for every thread, so a worker that outlives its context is a deadlock.
 #[test]
 fn transfers_outlive_their_handles_and_their_context_and_leave_no_thread() {

@@ -99,3 +99,21 @@ fn small_requests_do_not_overtake_a_large_one() {
         threads.into_iter().for_each(|thread| thread.join().unwrap());
     });
 }
+
+/// No slot comes back after the first, so only the waiter before it can wake the second.
+#[test]
+fn room_for_two_waiters_serves_both() {
+    check(SCHEDULES / 10, Pauses::NeedNotice, || {
+        let (staging, both) = (Staging::new(None, GRAINS * GRAIN), Arc::new(shuttle::sync::Barrier::new(2)));
+        let whole = staging.take(GRAINS * GRAIN, || false).unwrap();
+        let threads = [(); 2].map(|()| {
+            let (staging, both) = (staging.clone(), both.clone());
+            thread::spawn(move || {
+                let _slot = staging.take(GRAIN, || false).unwrap();
+                both.wait();
+            })
+        });
+        drop(whole);
+        threads.into_iter().for_each(|thread| thread.join().unwrap());
+    });
+}
