@@ -188,6 +188,7 @@ impl Upload {
     fn check_place(&self, selection: &Selection, buffer: &Buffer, offset: u64) -> Result<(Place, Footprint)> {
         require!(!buffer.is_read_only(), "the destination is read-only");
         self.context.engine().check_reach(buffer.device(), "destination")?;
+        buffer.check_present("destination")?;
         let (footprint, size, Selection { dtype, shape, .. }) = (Footprint::new(selection)?, buffer.bytes(), selection);
         require!(
             offset.checked_add(footprint.span).is_some_and(|end| end <= size),

@@ -56,6 +56,7 @@ impl Context {
             "the {name} has {size} bytes, so {bytes} bytes at offset {offset} leave it"
         );
         self.engine().check_reach(buffer.device(), name)?;
+        buffer.check_present(name)?;
         let start = buffer.as_ptr() as u64 + offset;
         Ok(start..start + bytes)
     }

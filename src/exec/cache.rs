@@ -9,7 +9,7 @@ use crate::cuda::Entered;
 use crate::error::{Result, error, require, try_collect, try_push, try_vec};
 use crate::layout::{Layout, Placement};
 use crate::memory::{AllocateOptions, BorrowOptions, Buffer, Detector, Extent, Releaser, Scratch, Tier};
-use crate::sync::Mutex;
+use crate::sync::{Mutex, Process};
 
 /// Keeps the widest accesses aligned in every buffer of a cache that we allocate.
 const BUFFER_ALIGNMENT: u64 = 256;
@@ -33,6 +33,7 @@ struct Bound {
     seams: Vec<u64>,
     store: Option<Arc<dyn Store>>,
     buffers: Vec<Buffer>,
+    bound_in: Process,
     _release: Releaser,
 }
 
@@ -77,6 +78,7 @@ impl Bound {
             seams: Vec::new(),
             store: None,
             buffers: Vec::new(),
+            bound_in: Process::current(),
             _release: Releaser::new(None),
         })
     }
@@ -84,6 +86,7 @@ impl Bound {
 
 /// The part of `buffer` from `offset` on, with only the seams that one buffer of `layout` reaches.
 fn tail(buffer: &Buffer, offset: u64, layout: &Layout) -> Result<Extent> {
+    buffer.check_present("buffer")?;
     let whole = buffer.extent();
     require!(offset <= whole.bytes, "its offset is {offset}, but it has {} bytes", whole.bytes);
     let device_address = whole.device_address.map(|address| address + offset);
@@ -131,6 +134,12 @@ impl Cache {
         let bound =
             Bound::new(layout, pointers.iter().map(|&pointer| detector.detect(pointer as u64, bytes, options.tier)))?;
         Ok(Self(Arc::new(Bound { read_only: options.read_only, _release: Releaser::new(options.release), ..bound })))
+    }
+
+    /// See [`Buffer::check_present`].
+    pub(super) fn check_present(&self, name: fmt::Arguments<'_>) -> Result<()> {
+        let doubtful = if self.0.bound_in.is_current() { &[][..] } else { &self.0.buffers };
+        doubtful.iter().try_for_each(|buffer| buffer.check_present(name))
     }
 
     /// A cache whose bytes `store` keeps. `layout` gives its dtype and geometry.

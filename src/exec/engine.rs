@@ -223,7 +223,8 @@ impl Engine {
     }
 
     pub(super) fn collect_replay_report(&self) {
-        let found = self.replay_report.get().map_or(0, |report| report.take().count());
+        let found =
+            self.replay_report.get().filter(|_| self.process.is_current()).map_or(0, |report| report.take().count());
         self.counters.add(Counter::ReplayIdErrors, Route::Kernel, found as u64);
     }
 

@@ -134,6 +134,7 @@ impl<'a> Side<'a> {
         let (layout, side) = (self.cache.layout(), names[0]);
         let (name, unit) = if self.slots { (names[2], "slots") } else { (names[1], "blocks") };
         engine.check_reach(self.cache.device(), format_args!("{side}cache"))?;
+        self.cache.check_present(format_args!("{side}cache"))?;
         let limit = Selection::id_limit(layout, self.slots);
         require!(limit <= MAX_EXTENT, "{name} cannot address a cache of {limit} slots; the limit is {MAX_EXTENT}");
         let ids = match self.ids {

@@ -144,7 +144,8 @@ impl Buffer {
             }
             Tier::Pinned => {
                 let gpu = needed(gpu, tier)?;
-                let mapping = Mapping::new(bytes, alignment, numa_node)?;
+                let mut mapping = Mapping::new(bytes, alignment, numa_node)?;
+                mapping.withhold_from_forks()?;
                 mapping.touch(threads);
                 // SAFETY: the buffer keeps the mapping until after the registration.
                 let (extent, registrations) = unsafe { register(gpu, mapping.address(), bytes, 0, false) }?;
@@ -227,6 +228,14 @@ impl Buffer {
     /// Whether writes to it are refused.
     pub fn is_read_only(&self) -> bool {
         self.0.read_only
+    }
+
+    /// Refuses pinned memory that stayed behind in the parent of a fork. `name` says what it is.
+    pub(crate) fn check_present(&self, name: impl fmt::Display) -> Result<()> {
+        if self.0.owner.downcast_ref().is_some_and(Mapping::is_absent) {
+            return Err(error!(Unsupported, "the {name} is pinned, which a fork leaves behind; use a shared pool"));
+        }
+        Ok(())
     }
 
     pub(crate) fn extent(&self) -> &Extent {

@@ -7,6 +7,7 @@ use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
 use rustix::param::page_size;
 
 use crate::error::{Error, Result, error, require};
+use crate::sync::Process;
 
 const HUGE_PAGE: u64 = 2 << 20;
 /// The least that one more thread is started to touch (`pin_alloc`).
@@ -17,6 +18,8 @@ const MAX_NUMA_NODES: u32 = 1024;
 pub(super) struct Mapping {
     address: u64,
     bytes: u64,
+    /// The one process that has the pages, if forked children do not.
+    only_in: Option<Process>,
 }
 
 impl Mapping {
@@ -30,9 +33,9 @@ impl Mapping {
             .map_err(|cause| Error::io(format_args!("allocating {bytes} bytes of host memory"), cause))?
             as u64;
         let address = start.next_multiple_of(alignment);
-        drop(Self { address: start, bytes: address - start });
-        drop(Self { address: address + rounded, bytes: slack - (address - start) });
-        let mapping = Self { address, bytes: rounded };
+        drop(Self { address: start, bytes: address - start, only_in: None });
+        drop(Self { address: address + rounded, bytes: slack - (address - start), only_in: None });
+        let mapping = Self { address, bytes: rounded, only_in: None };
         // Huge pages are a wish: a kernel without them refuses, and small pages serve.
         // SAFETY: the range is this mapping, and the advice does not change its contents.
         _ = unsafe { madvise(address as *mut c_void, rounded as usize, Advice::LinuxHugepage) };
@@ -42,6 +45,20 @@ impl Mapping {
 
     pub fn address(&self) -> u64 {
         self.address
+    }
+
+    /// For pages that will be pinned. A fork would copy them all since Linux 5.9, and before that the parent's next
+    /// write would move it off the page that the GPU uses.
+    pub fn withhold_from_forks(&mut self) -> Result<()> {
+        self.only_in = Some(Process::current());
+        // SAFETY: the range is this mapping, and the advice does not change its contents.
+        unsafe { madvise(self.address as *mut c_void, self.bytes as usize, Advice::LinuxDontFork) }
+            .map_err(|cause| Error::io("keeping pinned memory out of forks", cause))
+    }
+
+    /// Whether this is a forked child that does not have the pages. Their addresses may be in other use.
+    pub fn is_absent(&self) -> bool {
+        self.only_in.is_some_and(|process| !process.is_current())
     }
 
     fn bind(&self, node: u32) -> Result<()> {
@@ -87,7 +104,7 @@ impl Mapping {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        if self.bytes > 0 {
+        if self.bytes > 0 && !self.is_absent() {
             // SAFETY: the pages are ours, and nothing refers to them any more.
             _ = unsafe { munmap(self.address as *mut c_void, self.bytes as usize) };
         }

@@ -1,6 +1,8 @@
 //! The rules for a guest in someone else's process.
 
-use kvferry::{ErrorKind, Layout, Order, Tier};
+use std::io::Read;
+
+use kvferry::{Cache, ErrorKind, Layout, Order, Side, Tier};
 
 use crate::common::driver::{Lane, current_context, entered, raw, sim};
 use crate::common::pool::submit;
@@ -132,5 +134,45 @@ fn a_forked_child_is_refused_the_parents_context_and_may_make_its_own() {
         transfer.ready(0, None).unwrap();
         transfer.wait(PATIENCE).unwrap();
         pair.check_arrived("in the parent");
+    });
+}
+
+#[test]
+fn pinned_memory_stays_with_the_parent_of_a_fork() {
+    in_child(&[], || {
+        let Some(rig) = Rig::shared().gpu() else { return };
+        let mut pair = Pair::new(&rig, [Tier::Pinned, Tier::Device], TINY);
+        let (pinned, cache) = (pair.src.memory.clone(), pair.src.cache.clone());
+        let (mut reader, writer) = std::io::pipe().unwrap();
+        // SAFETY: the child uses nothing that another thread may hold.
+        let child = unsafe { libc::fork() };
+        if child == 0 {
+            let (own, options) = (host_context(), Default::default());
+            let attempts = [
+                own.checksum(&Side::blocks(&cache, &[0]), Order::Unordered).map(drop),
+                own.memset((&pinned, 0), 1, 1, Order::Unordered, &options).map(drop),
+                Cache::bind(cache.layout(), &vec![(pinned.clone(), 0); cache.layout().buffer_count() as usize])
+                    .map(drop),
+            ];
+            let refused = attempts.iter().all(|result| result.as_ref().is_err_and(|e| e.to_string().contains("fork")));
+            // The address is free for the child's own use, which freeing the parent's memory must not disturb.
+            let (access, flags) =
+                (libc::PROT_READ, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED_NOREPLACE);
+            // SAFETY: it replaces no mapping.
+            let page = unsafe { libc::mmap(pinned.as_ptr().cast(), 1, access, flags, -1, 0) };
+            drop((pair, cache, pinned, writer));
+            // SAFETY: `msync` only asks whether the page is mapped.
+            let lost = page != libc::MAP_FAILED && unsafe { libc::msync(page, 1, libc::MS_ASYNC) } != 0;
+            _ = reader.read(&mut [0]);
+            // SAFETY: it only ends the child.
+            unsafe { libc::_exit(i32::from(!refused) + 2 * i32::from(lost)) };
+        }
+        pair.src.scramble();
+        submit(&rig, &[pair.copy()], Order::Unordered).unwrap().wait(PATIENCE).unwrap();
+        pair.check_arrived("beside a living child");
+        drop(writer);
+        let mut status = -1;
+        // SAFETY: the kernel writes one local.
+        assert_eq!((unsafe { libc::waitpid(child, &mut status, 0) }, status), (child, 0));
     });
 }
