@@ -1,4 +1,4 @@
-//! The integer mixer behind checksum keys and random fills. Checksums are stored in files, so it can never change.
+//! The integer mixer behind checksum keys and random fills. Callers store checksums, so it can never change.
 
 pub(super) const MULTIPLIERS: [u64; 3] = [0x9e37_79b9_7f4a_7c15, 0xbf58_476d_1ce4_e5b9, 0x94d0_49bb_1331_11eb];
 
