@@ -48,7 +48,8 @@ public:
 
     // A struct that can grow, as this header, an older or a newer one, or a careless caller would pass it.
     template <class T> T *sized(T value) {
-        value.size = rarely(32) ? one_of<uint64_t>({sizeof(T) + 8, sizeof(T) - 8, sizeof(T) + 1, 0, wild(13)}) : sizeof(T);
+        value.size =
+            rarely(32) ? one_of<uint64_t>({sizeof(T) + 8, sizeof(T) - 8, sizeof(T) + 1, 0, wild(13)}) : sizeof(T);
         const size_t bytes = std::clamp(value.size, sizeof(size_t), sizeof(T) + 8);
         void *copy = allocate(bytes);
         std::memcpy(copy, &value, std::min(bytes, sizeof(T)));

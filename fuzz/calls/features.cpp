@@ -12,7 +12,9 @@ const char *draw_path(Input &input) {
 }
 
 const char *draw_identity(Input &input) {
-    return input.rarely(4) ? input.text(input.one_of<std::string>({"m", "\xff", std::string(KVF_MAX_IDENTITY_BYTES + 1, 'm')})) : nullptr;
+    return input.rarely(4)
+               ? input.text(input.one_of<std::string>({"m", "\xff", std::string(KVF_MAX_IDENTITY_BYTES + 1, 'm')}))
+               : nullptr;
 }
 
 void create_file(Program &p) {
@@ -20,13 +22,15 @@ void create_file(Program &p) {
     const kvf_layout *layout = p.layouts.pick(input);
     if (!is_small(layout) || describe(layout).geometry.blocks > 16) return;
     const uint32_t flags = input.flags(KVF_FILE_OVERWRITE | KVF_FILE_BUFFERED);
-    const kvf_file_create_options options{0, draw_identity(input), input.mostly(input.below(2)), input.mostly(input.below(2)), flags, 0};
+    const kvf_file_create_options options{
+        0, draw_identity(input), input.mostly(input.below(2)), input.mostly(input.below(2)), flags, 0};
     CREATE(p.caches, kvf_file_create, draw_path(input), layout, input.sized(options));
 }
 
 void open_file(Program &p) {
     Input &input = p.input;
-    const kvf_file_open_options options{0, draw_identity(input), input.flags(KVF_FILE_READ_ONLY | KVF_FILE_BUFFERED), input.mostly32(0)};
+    const kvf_file_open_options options{0, draw_identity(input), input.flags(KVF_FILE_READ_ONLY | KVF_FILE_BUFFERED),
+                                        input.mostly32(0)};
     CREATE(p.caches, kvf_file_open, draw_path(input), input.sized(options));
 }
 
@@ -49,7 +53,10 @@ void use_file(Program &p) {
     const std::vector<int64_t> blocks(count, static_cast<int64_t>(input.mostly(input.below(4))));
     switch (input.below(5)) {
     case 0: CALL(kvf_file_describe, file, input.sized(kvf_file_info{})); break;
-    case 1: CALL(kvf_file_list, file, input.mostly(0), input.array(std::vector<kvf_block_entry>(count)), input.count(count, KVF_MAX_EXTENT)); break;
+    case 1:
+        CALL(kvf_file_list, file, input.mostly(0), input.array(std::vector<kvf_block_entry>(count)),
+             input.count(count, KVF_MAX_EXTENT));
+        break;
     case 2: CALL(kvf_file_discard, file, input.array(blocks), input.count(count, KVF_MAX_IDS)); break;
     case 3: CALL(kvf_file_flush, file); break;
     default: CALL(kvf_file_close, file, input.one_of({0, 200'000}));
@@ -64,20 +71,26 @@ void open_checkpoint(Program &p) {
     const kvf_checkpoint *checkpoint = p.checkpoints.pick(input);
     size_t index = input.mostly(input.below(3));
     kvf_text key{}, value{};
-    REQUIRE(CALL(kvf_checkpoint_metadata, checkpoint, index, &key, &value) == (index < kvf_checkpoint_metadata_count(checkpoint)), "");
+    REQUIRE(CALL(kvf_checkpoint_metadata, checkpoint, index, &key, &value) ==
+                (index < kvf_checkpoint_metadata_count(checkpoint)),
+            "");
     CALL(kvf_checkpoint_find, checkpoint, draw_name(input), input.below(2), &index);
-    REQUIRE(!CALL(kvf_checkpoint_describe, checkpoint, index, input.sized(kvf_tensor_info{})) || index < kvf_checkpoint_count(checkpoint), "");
+    REQUIRE(!CALL(kvf_checkpoint_describe, checkpoint, index, input.sized(kvf_tensor_info{})) ||
+                index < kvf_checkpoint_count(checkpoint),
+            "");
     CREATE(p.uploads, kvf_upload_create, p.contexts.pick(input), checkpoint);
 }
 
 void enqueue(Program &p) {
     Input &input = p.input;
+    if (!p.uploads.pick(input)) open_checkpoint(p);
     const kvf_upload *upload = p.uploads.pick(input);
-    const uint32_t dtype = input.mostly32(input.rarely(2) ? input.below(8) : 0), flags = input.flags(KVF_ENTRY_FLOATS_ONLY);
+    const kvf_buffer *buffer = p.buffers.pick(input);
+    const uint32_t dtype = input.mostly32(input.rarely(2) ? input.below(8) : 0), flags = input.flags(dtype != 0);
     if (input.rarely(8)) return void(CALL(kvf_upload_enqueue_all, upload, dtype, flags));
     std::vector<kvf_range> ranges(input.below(3));
     for (kvf_range &range : ranges) range = {input.mostly(input.below(2)), input.mostly(input.below(3))};
-    std::vector<uint64_t> strides(input.one_of({0, 0, 2, 2, 1}));
+    std::vector<uint64_t> strides(buffer ? input.one_of({0, 2, 2, 2, 1}) : 0);
     for (uint64_t &stride : strides) stride = input.mostly(input.one_of({64, 4, 0, 3}));
     const kvf_upload_entry entry{0,
                                  draw_name(input),
@@ -88,8 +101,8 @@ void enqueue(Program &p) {
                                  input.count(ranges.size(), KVF_MAX_RANK),
                                  dtype,
                                  flags,
-                                 p.buffers.pick(input),
-                                 input.mostly(4 * input.below(64)),
+                                 buffer,
+                                 input.mostly(buffer ? 4 * input.below(64) : 0),
                                  input.array(strides),
                                  input.count(strides.size(), KVF_MAX_RANK)};
     CALL(kvf_upload_enqueue, upload, input.sized(entry));
@@ -103,12 +116,14 @@ void finish(Program &p) {
         REQUIRE(done <= total, "");
         return static_cast<Program *>(program)->input.rarely(8);
     };
-    const kvf_upload_options options{0, input.mostly32(input.below(2)), input.flags(KVF_UPLOAD_RELEASE_PAGE_CACHE), progress, &p};
+    const kvf_upload_options options{0, input.mostly32(input.below(2)), input.flags(KVF_UPLOAD_RELEASE_PAGE_CACHE),
+                                     progress, &p};
     CREATE(p.tensors, kvf_upload_finish, upload, input.mostly32(KVF_ORDER_NONE), nullptr, input.sized(options));
 }
 
 void use_tensors(Program &p) {
     Input &input = p.input;
+    if (!p.tensors.pick(input)) enqueue(p), finish(p);
     const kvf_tensors *tensors = p.tensors.pick(input);
     size_t index = input.mostly(input.below(2));
     CALL(kvf_tensors_find, tensors, draw_name(input), input.below(2), &index);
@@ -137,9 +152,13 @@ void share(Program &p) {
     const auto *bytes = static_cast<const char *>(kvf_export_bytes(exported, &byte_count));
     const int *fds = kvf_export_fds(input.rarely(16) ? p.exports.pick(input) : exported, &fd_count);
     const std::vector<char> sent(bytes, bytes + byte_count - (byte_count && input.rarely(16)));
-    const std::vector<int> files = input.rarely(32) ? std::vector{input.one_of({-1, INT32_MAX})} : std::vector(fds, fds + fd_count);
-    CREATE(p.caches, kvf_cache_import, p.contexts.pick(input), nullptr, input.array(sent), input.count(sent.size(), 1 << 30), input.array(files), files.size());
-    REQUIRE(!CALL(kvf_cache_notify, p.caches.pick(input), p.transfers.pick(input), input.text("m"), input.count(1, KVF_MAX_MESSAGE_BYTES)), "");
+    const std::vector<int> files =
+        input.rarely(32) ? std::vector{input.one_of({-1, INT32_MAX})} : std::vector(fds, fds + fd_count);
+    CREATE(p.caches, kvf_cache_import, p.contexts.pick(input), nullptr, input.array(sent),
+           input.count(sent.size(), 1 << 30), input.array(files), files.size());
+    REQUIRE(!CALL(kvf_cache_notify, p.caches.pick(input), p.transfers.pick(input), input.text("m"),
+                  input.count(1, KVF_MAX_MESSAGE_BYTES)),
+            "");
 }
 
 }  // namespace

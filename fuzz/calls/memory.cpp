@@ -11,7 +11,8 @@ kvf_layout_info describe(const kvf_layout *layout) {
 
 bool is_small(const kvf_layout *layout) {
     const kvf_layout_info info = describe(layout);
-    return info.buffer_count <= 64 && info.buffer_bytes <= 1 << 14 && info.block_bytes * info.geometry.blocks <= 1 << 16;
+    return info.buffer_count <= 64 && info.buffer_bytes <= 1 << 14 &&
+           info.block_bytes * info.geometry.blocks <= 1 << 16;
 }
 
 namespace {
@@ -42,9 +43,7 @@ template <class T> const T *whole(Input &input, T options) {
     return &(*input.room<T>(1) = options);
 }
 
-uint32_t draw_dtype(Input &input) {
-    return input.mostly32(input.rarely(4) ? 1 + input.below(14) : KVF_DTYPE_F16);
-}
+uint32_t draw_dtype(Input &input) { return input.mostly32(input.rarely(4) ? 1 + input.below(14) : KVF_DTYPE_F16); }
 
 const kvf_allocate_options *allocate_options(Input &input) {
     kvf_allocate_options options{};
@@ -56,7 +55,8 @@ const kvf_allocate_options *allocate_options(Input &input) {
 }
 
 const kvf_borrow_options *borrow_options(Input &input, void *memory) {
-    const uint32_t tier = input.mostly32(input.below(2)), flags = input.flags(KVF_BORROW_READ_ONLY | KVF_BORROW_REGISTER);
+    const uint32_t tier = input.mostly32(input.below(2)),
+                   flags = input.flags(KVF_BORROW_READ_ONLY | KVF_BORROW_REGISTER);
     return whole(input, kvf_borrow_options{0, tier, flags, input.mostly(0), give_back, memory});
 }
 
@@ -117,7 +117,8 @@ void bind_cache(Program &p) {
         buffers.push_back(p.buffers.pick(input));
         offsets.push_back(input.mostly(index * info.buffer_bytes + input.below(3)));
     }
-    CREATE(p.caches, kvf_cache_bind, layout, input.array(buffers), input.array(offsets), input.count(buffers.size(), KVF_MAX_BUFFERS));
+    CREATE(p.caches, kvf_cache_bind, layout, input.array(buffers), input.array(offsets),
+           input.count(buffers.size(), KVF_MAX_BUFFERS));
 }
 
 void borrow_cache(Program &p) {
@@ -133,7 +134,8 @@ void borrow_cache(Program &p) {
     }
     lend(memory, [&] {
         return CREATE(p.caches, kvf_cache_borrow, p.contexts.pick(input), layout, input.array(pointers),
-                      input.count(pointers.size(), KVF_MAX_BUFFERS), input.mostly(bytes, TOO_LARGE), borrow_options(input, memory));
+                      input.count(pointers.size(), KVF_MAX_BUFFERS), input.mostly(bytes, TOO_LARGE),
+                      borrow_options(input, memory));
     });
 }
 
@@ -174,8 +176,9 @@ void parse_layout(Program &p) {
     Input &input = p.input;
     const auto extent = [&](uint64_t usual) { return input.mostly(input.rarely(16) ? 1 + input.below(4) : usual); };
     const kvf_geometry geometry{extent(4), extent(2), extent(2), extent(2), extent(2), extent(8)};
-    const char *axes = input.one_of({"universal", "nhd", "hnd", "layer_separate", "block@999 layer kv head dim token dim:2",
-                                     "block layer kv token head@0 dim", "kv / layer block head dim token", "\xff\x1b"});
+    const char *axes =
+        input.one_of({"universal", "nhd", "hnd", "layer_separate", "block@999 layer kv head dim token dim:2",
+                      "block layer kv token head@0 dim", "kv / layer block head dim token", "\xff\x1b"});
     CREATE(p.layouts, kvf_layout_parse, input.text(axes), draw_dtype(input), input.array<kvf_geometry>({geometry}));
 }
 
@@ -189,8 +192,10 @@ void allocate_cache(Program &p) {
     // So that a copy which moves nothing shows. Not every layout can be written.
     const int32_t first = 0;
     const kvf_side block{sizeof block, cache, &first, 1, KVF_DTYPE_I32, 0, nullptr, nullptr, nullptr, nullptr, nullptr};
-    CALL(kvf_blocks_fill, context, &block, KVF_PATTERN_RANDOM, input.below(256), KVF_ORDER_NONE, nullptr, nullptr, nullptr);
+    CALL(kvf_blocks_fill, context, &block, KVF_PATTERN_RANDOM, input.below(256), KVF_ORDER_NONE, nullptr, nullptr,
+         nullptr);
 }
 
-const std::vector<Step> memory_steps = {create_context, parse_layout, create_layout, inspect_layout, allocate_buffer, borrow_buffer,
-                                        allocate_cache, bind_cache,   borrow_cache,  inspect_cache,  free_one,        free_one};
+const std::vector<Step> memory_steps = {create_context,  parse_layout,  create_layout,  inspect_layout,
+                                        allocate_buffer, borrow_buffer, allocate_cache, bind_cache,
+                                        borrow_cache,    inspect_cache, free_one,       free_one};

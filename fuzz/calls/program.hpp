@@ -9,14 +9,15 @@
 
 #include "draw.hpp"
 
-#define REQUIRE(condition, what) \
-    ((condition) ? void() : (std::fprintf(stderr, "%s:%d: %s: %s\n", __FILE__, __LINE__, #condition, what), std::abort()))
+#define REQUIRE(condition, what)                                                                                       \
+    ((condition) ? void()                                                                                              \
+                 : (std::fprintf(stderr, "%s:%d: %s: %s\n", __FILE__, __LINE__, #condition, what), std::abort()))
 
 // Calls a fallible function of a `Program` named `p`, and says whether it succeeded.
 #define CALL(function, ...) p.call(#function, [&](kvf_error **error) { return function(__VA_ARGS__, error); })
 
 // The same for one that stores a new handle, which then takes a place among `handles`.
-#define CREATE(handles, function, ...) \
+#define CREATE(handles, function, ...)                                                                                 \
     p.create(handles, #function, [&](auto *made, kvf_error **error) { return function(__VA_ARGS__, made, error); })
 
 // A few live handles of one type. A new one takes the place of another, so they are freed in any order.

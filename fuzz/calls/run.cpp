@@ -17,10 +17,11 @@ struct Folder {
 
     Folder() {
         REQUIRE(mkdtemp(path.data()), path.c_str());
-        const std::string header = R"({"__metadata__":{"k":"v"},"w":{"dtype":"F16","shape":[3,4],"data_offsets":[0,24]},)"
-                                   R"("e":{"dtype":"I8","shape":[0,4],"data_offsets":[24,24]}})";
-        std::ofstream(path + "/model.safetensors") << static_cast<char>(header.size()) << std::string(7, '\0') << header
-                                                   << std::string(24, '<');
+        const std::string header =
+            R"({"__metadata__":{"k":"v"},"w":{"dtype":"F16","shape":[3,4],"data_offsets":[0,24]},)"
+            R"("e":{"dtype":"I8","shape":[0,4],"data_offsets":[24,24]}})";
+        std::ofstream(path + "/model.safetensors")
+            << static_cast<char>(header.size()) << std::string(7, '\0') << header << std::string(24, '<');
     }
 
     ~Folder() { std::filesystem::remove_all(path); }

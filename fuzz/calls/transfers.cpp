@@ -12,17 +12,19 @@ uint32_t draw_order(Input &input) { return input.mostly32(input.rarely(32) ? 2 +
 void *draw_stream(Input &input) { return input.rarely(32) ? KVF_STREAM_LEGACY : nullptr; }
 uint64_t draw_timeout(Input &input) { return input.one_of({0, 1, 200'000}); }
 
-const kvf_transfer_options *transfer_options(Input &input) {
+const kvf_transfer_options *transfer_options(Input &input, bool waits) {
     const char *label = input.rarely(4) ? input.text(input.one_of({"load", "\x1b[2J\n", "\xff"})) : nullptr;
     const auto priority = static_cast<int32_t>(input.mostly32(input.below(3) - 1));
-    return input.sized(kvf_transfer_options{0, priority, input.flags(KVF_TRANSFER_HELD | KVF_TRANSFER_NONBLOCKING), label});
+    return input.sized(
+        kvf_transfer_options{0, priority, waits ? input.mostly32(0) : input.mostly32(input.below(4)), label});
 }
 
 // Starts a transfer with any of the arguments that all such calls end with. It waits, or leaves it in flight.
-#define START(function, ...)                                                                                     \
-    (p.input.rarely(2) ? void(CALL(function, p.contexts.pick(p.input), __VA_ARGS__, ENDING, nullptr))            \
-                       : void(p.quiet &= !CREATE(p.transfers, function, p.contexts.pick(p.input), __VA_ARGS__, ENDING)))
-#define ENDING draw_order(p.input), draw_stream(p.input), transfer_options(p.input)
+#define START(function, ...)                                                                                           \
+    if (p.input.rarely(3)) CALL(function, p.contexts.pick(p.input), __VA_ARGS__, WAITING);                             \
+    else p.quiet &= !CREATE(p.transfers, function, p.contexts.pick(p.input), __VA_ARGS__, ENDING(false))
+#define ENDING(waits) draw_order(p.input), draw_stream(p.input), transfer_options(p.input, waits)
+#define WAITING ENDING(true), nullptr
 
 template <class Id> const void *draw_ids(Input &input, size_t count) {
     std::vector<Id> ids(count);
@@ -40,11 +42,11 @@ const kvf_side *draw_side(Program &p, uint64_t shape) {
     const size_t count = input.rarely(32) ? 0 : 1 + (shape & 1);
     const bool wide = input.rarely(2);
     const uint32_t dtype = wide ? KVF_DTYPE_I64 : KVF_DTYPE_I32;
-    return input.sized(kvf_side{
-        0, p.caches.pick(input), wide ? draw_ids<int64_t>(input, count) : draw_ids<int32_t>(input, count),
-        input.count(count, KVF_MAX_IDS), input.rarely(64) ? input.one_of<uint32_t>({KVF_DTYPE_U8, 99}) : dtype,
-        input.mostly32(shape & 2 ? KVF_IDS_SLOTS : 0), range(4), range(8), range(16), range(32),
-        input.rarely(12) ? input.array(std::vector<uint64_t>(count, input.below(2))) : nullptr});
+    return input.sized(
+        kvf_side{0, p.caches.pick(input), wide ? draw_ids<int64_t>(input, count) : draw_ids<int32_t>(input, count),
+                 input.count(count, KVF_MAX_IDS), input.rarely(64) ? input.one_of<uint32_t>({KVF_DTYPE_U8, 99}) : dtype,
+                 input.mostly32(shape & 2 ? KVF_IDS_SLOTS : 0), range(4), range(8), range(16), range(32),
+                 input.rarely(12) ? input.array(std::vector<uint64_t>(count, input.below(2))) : nullptr});
 }
 
 uint64_t draw_shape(Input &input) { return input.below(input.rarely(2) ? 64 : 2); }
@@ -58,7 +60,7 @@ kvf_copy draw_copy(Program &p) {
             draw_side(p, shape),
             input.array(scales),
             input.count(scales.size(), KVF_MAX_SCALES),
-            input.flags(KVF_COPY_CAST),
+            scales.empty() ? input.flags(KVF_COPY_CAST) : KVF_COPY_CAST,
             input.mostly32(input.below(2)),
             input.mostly32(input.rarely(16) ? input.below(8) : 0),
             input.mostly32(0)};
@@ -77,7 +79,9 @@ void prove_copy(Program &p) {
     const kvf_context *context = p.contexts.pick(p.input);
     const int64_t ids[2] = {static_cast<int64_t>(p.input.below(2)), static_cast<int64_t>(p.input.below(5))};
     const auto side = [&](const int64_t *id) {
-        return kvf_side{sizeof(kvf_side), p.caches.pick(p.input), id, 1, KVF_DTYPE_I64, 0, nullptr, nullptr, nullptr, nullptr, nullptr};
+        return kvf_side{
+            sizeof(kvf_side), p.caches.pick(p.input), id, 1, KVF_DTYPE_I64, 0, nullptr, nullptr, nullptr, nullptr,
+            nullptr};
     };
     const auto sum = [&](const kvf_side &side, uint64_t &value) {
         return CALL(kvf_blocks_checksum, context, &side, KVF_ORDER_NONE, nullptr, nullptr, &value);
@@ -87,7 +91,8 @@ void prove_copy(Program &p) {
     uint64_t source = 0, before = 0, after = 0, again = 0;
     if (!sum(src, source)) return;
     const bool readable = sum(dst, before);
-    const kvf_status status = kvf_transfer_submit(context, &copy, 1, KVF_ORDER_NONE, nullptr, nullptr, nullptr, nullptr);
+    const kvf_status status =
+        kvf_transfer_submit(context, &copy, 1, KVF_ORDER_NONE, nullptr, nullptr, nullptr, nullptr);
     if (status == KVF_OK) {
         // Two imports of one pool share memory unseen, and then the source changes too.
         REQUIRE(sum(dst, after) && sum(src, again) && (after == source || again != source), "the copy differs");
@@ -104,7 +109,8 @@ void explain(Program &p) {
 }
 
 void fill(Program &p) {
-    START(kvf_blocks_fill, draw_side(p, draw_shape(p.input)), p.input.mostly32(1 + p.input.below(3)), p.input.mostly(7));
+    START(kvf_blocks_fill, draw_side(p, draw_shape(p.input)), p.input.mostly32(1 + p.input.below(3)),
+          p.input.mostly(7));
 }
 
 void scan(Program &p) {
@@ -116,8 +122,8 @@ void scan(Program &p) {
     CALL(kvf_blocks_verify, p.contexts.pick(input), draw_side(p, draw_shape(input)), input.mostly32(1 + input.below(3)),
          input.mostly(7), draw_order(input), draw_stream(input), options());
     const uint64_t shape = draw_shape(input);
-    CALL(kvf_blocks_checksum, p.contexts.pick(input), draw_side(p, shape), draw_order(input), draw_stream(input), options(),
-         input.array(std::vector<uint64_t>(1 + (shape & 1))));
+    CALL(kvf_blocks_checksum, p.contexts.pick(input), draw_side(p, shape), draw_order(input), draw_stream(input),
+         options(), input.array(std::vector<uint64_t>(1 + (shape & 1))));
 }
 
 void move_bytes(Program &p) {
@@ -132,17 +138,27 @@ void move_raw_bytes(Program &p) {
     Input &input = p.input;
     const uint64_t bytes = input.below(256);
     const auto block = [&] { return input.array(std::vector<char>(bytes)); };
-    CALL(kvf_bytes_copy, p.contexts.pick(input), block(), block(), input.mostly(bytes, 49), input.mostly32(0), ENDING, nullptr);
-    CALL(kvf_bytes_memset, p.contexts.pick(input), block(), 7, input.mostly(bytes, 49), ENDING, nullptr);
+    CALL(kvf_bytes_copy, p.contexts.pick(input), block(), block(), input.mostly(bytes, 49), input.mostly32(0), WAITING);
+    CALL(kvf_bytes_memset, p.contexts.pick(input), block(), 7, input.mostly(bytes, 49), WAITING);
     uint64_t rounded = 0, asked = input.wild();
     REQUIRE(!CALL(kvf_bytes_round_up, asked, &rounded) || (rounded % 16 == 0 && rounded - asked < 16), "");
     // These two need a GPU, so only their refusals are tried.
     const auto table = [&] { return input.array<void *>({block()}); };
-    const kvf_batch batch{0, table(), table(), nullptr, bytes, input.count(1, KVF_MAX_IDS), input.mostly32(0), input.mostly32(0), input.flags(1), 0};
-    REQUIRE(!CALL(kvf_batch_copy, p.contexts.pick(input), input.sized(batch), ENDING, nullptr) || bytes == 0, "");
+    const kvf_batch batch{0,
+                          table(),
+                          table(),
+                          nullptr,
+                          bytes,
+                          input.count(1, KVF_MAX_IDS),
+                          input.mostly32(0),
+                          input.mostly32(0),
+                          input.flags(1),
+                          0};
+    REQUIRE(!CALL(kvf_batch_copy, p.contexts.pick(input), input.sized(batch), WAITING) || bytes == 0, "");
     const kvf_geometry geometry{1, input.mostly(1), 1, input.mostly(1), 1, input.mostly(1)};
-    const kvf_permute permute{0, table(), table(), geometry, input.mostly32(1), input.mostly32(3), input.mostly32(1), 0};
-    REQUIRE(!CALL(kvf_blocks_permute, p.contexts.pick(input), input.sized(permute), ENDING, nullptr), "");
+    const kvf_permute permute{0, table(), table(), geometry, input.mostly32(1), input.mostly32(3), input.mostly32(1),
+                              0};
+    REQUIRE(!CALL(kvf_blocks_permute, p.contexts.pick(input), input.sized(permute), WAITING), "");
 }
 
 void steer(Program &p) {
@@ -168,18 +184,20 @@ void inspect(Program &p) {
     std::vector<kvf_status> statuses(input.below(3), -1);
     const size_t copy = input.mostly(input.below(2)), position = input.mostly(input.below(2));
     const bool listed = CALL(kvf_transfer_statuses, transfer, copy, statuses.data(), statuses.size());
-    for (const kvf_status status : statuses) REQUIRE(listed ? status >= 0 && status < KVF_ERROR_INTERNAL : status == -1, "");
+    for (const kvf_status status : statuses)
+        REQUIRE(listed ? status >= 0 && status < KVF_ERROR_INTERNAL : status == -1, "");
     kvf_error *reason = nullptr;
     if (CALL(kvf_transfer_reason, transfer, copy, position, &reason) && listed) {
         REQUIRE(statuses.at(position) == (reason ? kvf_error_status(reason) : KVF_OK), "");
     }
     kvf_error_free(reason);
     uint64_t value = 0;
-    CALL(kvf_context_counter, p.contexts.pick(input), input.mostly32(1 + input.below(11)), input.mostly32(input.below(8)), &value);
+    CALL(kvf_context_counter, p.contexts.pick(input), input.mostly32(1 + input.below(11)),
+         input.mostly32(input.below(8)), &value);
     CALL(kvf_context_drain, p.contexts.pick(input), draw_timeout(input));
 }
 
 }  // namespace
 
-const std::vector<Step> transfer_steps = {submit, submit,     submit,         prove_copy, prove_copy, prove_copy, explain, fill,
-                                          scan,   move_bytes, move_raw_bytes, steer,      steer,      inspect};
+const std::vector<Step> transfer_steps = {submit, submit, submit,     prove_copy,     prove_copy, prove_copy, explain,
+                                          fill,   scan,   move_bytes, move_raw_bytes, steer,      steer,      inspect};
