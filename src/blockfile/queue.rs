@@ -138,6 +138,10 @@ struct Ring {
 impl Ring {
     fn new() -> io::Result<Self> {
         let ring = IoUring::new(RING_DEPTH as u32)?;
+        // This feature came with the read and write operations, in Linux 5.6. An older ring would refuse each one.
+        if !ring.params().is_feature_rw_cur_pos() {
+            return Err(io::ErrorKind::Unsupported.into());
+        }
         Ok(Self { ring, flying: [None; RING_DEPTH], broken: false })
     }
 
