@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::path::{Component, Path, PathBuf};
 
 use serde::de::{Error as _, IgnoredAny, MapAccess};
@@ -16,12 +17,12 @@ pub(super) type Listed<'a> = Vec<Cow<'a, str>>;
 
 #[derive(Default)]
 struct Index<'a> {
-    shards: BTreeMap<PathBuf, Listed<'a>>,
+    shards: BTreeMap<OsString, Listed<'a>>,
     tensors: usize,
 }
 
 /// Each shard's tensors, by its path inside the folder. `text` comes from [`decode`].
-pub(super) fn parse(text: &[u8]) -> Result<BTreeMap<PathBuf, Listed<'_>>> {
+pub(super) fn parse(text: &[u8]) -> Result<BTreeMap<OsString, Listed<'_>>> {
     let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text);
     if text.trim_ascii().is_empty() {
         return Err(error!(Corrupt, "the index is empty; download it again"));
@@ -58,7 +59,7 @@ pub(super) fn decode(bytes: Vec<u8>) -> Result<Vec<u8>> {
 }
 
 /// The check is on the spelling alone: a Hugging Face snapshot is made of links that lead out of its folder.
-fn inside_folder(shard: &str) -> Result<PathBuf> {
+fn inside_folder(shard: &str) -> Result<OsString> {
     let parts = || Path::new(shard).components().filter(|part| *part != Component::CurDir);
     if !parts().all(|part| matches!(part, Component::Normal(_))) {
         return Err(error!(
@@ -67,7 +68,7 @@ fn inside_folder(shard: &str) -> Result<PathBuf> {
         ));
     }
     match parts().next() {
-        Some(_) => Ok(parts().collect()),
+        Some(_) => Ok(parts().collect::<PathBuf>().into()),
         None => Err(error!(Corrupt, "the index names the shard {shard:?}, which is not a file name")),
     }
 }
