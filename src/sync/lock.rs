@@ -152,13 +152,15 @@ impl Condvar {
         }
     }
 
+    /// Says whether the time ran out first.
     pub fn wait_while_until<T>(
         &self,
         guard: &mut MutexGuard<'_, T>,
         mut pending: impl FnMut(&mut T) -> bool,
         deadline: Instant,
-    ) {
+    ) -> bool {
         while pending(guard) && !self.wait_until(guard, deadline) {}
+        pending(guard)
     }
 }
 

@@ -105,7 +105,10 @@ fn a_progress_callback_may_wait_for_other_work_and_cancel_its_own_upload() {
     assert!(calls.get() >= 2);
 
     let upload = work.upload(&rig).unwrap();
-    let cancelled = upload.finish(&Default::default(), |_, _| ControlFlow::Continue(upload.cancel()));
+    let cancelled = upload.finish(&Default::default(), |_, _| {
+        upload.cancel();
+        ControlFlow::Continue(())
+    });
     refused(cancelled.map(drop), ErrorKind::Cancelled, &[]);
 }
 
