@@ -8,6 +8,7 @@ FUZZ_SECONDS ?= 600
 # Leaks are looked for once, at exit: workers free memory late, which would start a search after most inputs.
 .PHONY: fuzz
 fuzz: ## Fuzz each of FUZZ_TARGETS for FUZZ_SECONDS (600) under AddressSanitizer; needs a nightly Rust
+	cp Cargo.lock fuzz/
 	for target in $(FUZZ_TARGETS); do \
 		scripts/with fuzz -- $(CARGO) +nightly fuzz run --dev --codegen-units 16 $$target -- \
 			-max_total_time=$(FUZZ_SECONDS) -max_len=1024 -len_control=0 -timeout=60 -detect_leaks=0 -print_final_stats=1; \
