@@ -203,7 +203,7 @@ impl Session {
     pub fn receive(&self, deadline: Option<Instant>) -> Result<Notification> {
         let mut inbox = self.inbox.lock();
         match deadline {
-            Some(end) => self.news.wait_while_until(&mut inbox, |inbox| inbox.unread.is_empty(), end),
+            Some(end) => _ = self.news.wait_while_until(&mut inbox, |inbox| inbox.unread.is_empty(), end),
             None => self.news.wait_while(&mut inbox, |inbox| inbox.unread.is_empty()),
         }
         match std::mem::take(&mut inbox.dropped) {
