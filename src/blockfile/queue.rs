@@ -4,13 +4,12 @@ use std::collections::VecDeque;
 use std::io;
 use std::os::fd::RawFd;
 use std::sync::{Arc, mpsc};
-use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use io_uring::{IoUring, opcode, types::Fd};
 
 use super::device::Channel;
-use crate::sync::Mutex;
+use crate::sync::{Mutex, Thread};
 
 /// The most operations that one queue gives the kernel at once. Only small, scattered blocks reach it.
 const RING_DEPTH: usize = 64;
@@ -184,7 +183,7 @@ impl Ring {
             }
             // The kernel may still write to the memory, so there is no giving up.
             if self.broken || self.ring.submit_and_wait(1).is_err() {
-                thread::sleep(Duration::from_micros(100));
+                std::thread::sleep(Duration::from_micros(100));
             }
         }
         None
@@ -196,7 +195,7 @@ struct Threads {
     shared: Arc<Mutex<mpsc::Receiver<Operation>>>,
     report: mpsc::Sender<Completion>,
     reports: mpsc::Receiver<Completion>,
-    handles: Vec<JoinHandle<()>>,
+    handles: Vec<Thread>,
     flying: usize,
 }
 
@@ -214,10 +213,10 @@ impl Threads {
         }
     }
 
-    fn spawn(&mut self, channel: Arc<Channel>) -> io::Result<()> {
+    fn spawn(&mut self, channel: Arc<Channel>) -> crate::Result<()> {
         let (shared, report) = (self.shared.clone(), self.report.clone());
         let next = move || shared.lock().recv();
-        self.handles.push(thread::Builder::new().name("kvferry-io".into()).spawn(move || {
+        self.handles.push(Thread::spawn("kvferry-io", move || {
             while next().is_ok_and(|operation| report.send(operation.finish(&channel, 0)).is_ok()) {}
         })?);
         Ok(())
@@ -233,6 +232,6 @@ impl Drop for Threads {
     fn drop(&mut self) {
         // Dropping the only sender ends each thread's loop.
         self.work = mpsc::channel().0;
-        self.handles.drain(..).for_each(|handle| drop(handle.join()));
+        self.handles.drain(..).for_each(Thread::join);
     }
 }

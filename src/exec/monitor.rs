@@ -1,4 +1,4 @@
-//! The thread that notices GPU events which nobody is waiting for, and frees what destroyed graphs held.
+//! The thread that notices GPU events which nobody is waiting for, and takes over what destroyed graphs held.
 //!
 //! It polls. Events complete in any order, so it cannot sleep on one, and a host function would stall its stream and
 //! never run after a sticky error.
@@ -10,6 +10,7 @@ use std::time::Duration;
 use super::Engine;
 use super::progress::Progress;
 use crate::error::Result;
+use crate::memory::Deferred;
 use crate::sync::{Condvar, Mutex, MutexGuard, Thread};
 
 /// Between polls, when work or a caller depends on the answer.
@@ -44,7 +45,7 @@ impl Monitor {
         let mut state = self.state.lock();
         if !state.started {
             let engine = engine.clone();
-            state.thread = Some(Thread::spawn("kvferry-monitor", move || engine.monitor.serve())?);
+            state.thread = Some(Thread::spawn("kvferry-monitor", move || engine.monitor.serve(&engine))?);
             state.started = true;
         }
         Ok(())
@@ -87,7 +88,7 @@ impl Monitor {
         thread.into_iter().for_each(Thread::join);
     }
 
-    fn serve(&self) {
+    fn serve(&self, engine: &Arc<Engine>) {
         let (mut watched, mut idle_polls) = (Vec::new(), 0);
         let mut state = self.state.lock();
         loop {
@@ -98,7 +99,10 @@ impl Monitor {
             idle_polls = if watched.is_empty() { idle_polls + 1 } else { 0 };
             let mut keen = false;
             MutexGuard::unlocked(&mut state, || {
-                drop(leftovers);
+                let memory = Deferred::from_dropping(leftovers);
+                if !memory.is_empty() {
+                    engine.workers.send(engine, Box::new(move || drop(memory)));
+                }
                 watched.retain(|progress| progress.check_in().inspect(|urgent| keen |= urgent).is_some());
             });
             if state.hurried || !state.leftovers.is_empty() {

@@ -7,7 +7,7 @@ use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
 use rustix::param::page_size;
 
 use crate::error::{Error, Result, error, require};
-use crate::sync::Process;
+use crate::sync::{Process, without_host_signals};
 
 const HUGE_PAGE: u64 = 2 << 20;
 /// The least that one more thread is started to touch (`pin_alloc`).
@@ -95,7 +95,7 @@ impl Mapping {
         std::thread::scope(|scope| {
             for start in (share..self.bytes).step_by(share as usize) {
                 // Pages that no thread could be started for fault when they are pinned.
-                _ = std::thread::Builder::new().spawn_scoped(scope, move || touch(start));
+                _ = without_host_signals(|| std::thread::Builder::new().spawn_scoped(scope, move || touch(start)));
             }
             touch(0);
         });

@@ -4,15 +4,14 @@ use std::fmt;
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
-use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use super::descriptor::{Served, Span};
 use super::nixl::{Direction, Move, Peer, Place, Request};
 use super::session::{Notification, Session, stop_if};
-use crate::error::{Error, Result, error, require};
+use crate::error::{Result, error, require};
 use crate::exec::Engine;
-use crate::sync::Mutex;
+use crate::sync::{Mutex, Thread};
 use crate::{Buffer, Cache, Tier};
 
 /// Long enough to hide a request's round trip, and short enough to be permuted from the CPU's cache (`remote`).
@@ -40,7 +39,7 @@ pub struct Agent(Arc<Running>);
 
 struct Running {
     session: ManuallyDrop<Arc<Session>>,
-    mail: Option<(Sender<()>, JoinHandle<()>)>,
+    mail: Option<(Sender<()>, Thread)>,
     /// One slot is made for each piece that runs at once, whatever its peer.
     idle: Mutex<Vec<Buffer>>,
     abandoned: Mutex<Vec<Abandoned>>,
@@ -63,7 +62,7 @@ impl Drop for Running {
         }
         if let Some((stop, thread)) = self.mail.take() {
             drop(stop);
-            _ = thread.join();
+            thread.join();
         }
         // SAFETY: this is its last use.
         unsafe { ManuallyDrop::drop(&mut self.session) };
@@ -82,8 +81,7 @@ impl Agent {
                 reader.read_mail();
             }
         };
-        let thread = std::thread::Builder::new().name("kvferry-agent".into()).spawn(read);
-        let mail = Some((stop, thread.map_err(|cause| Error::io("starting a thread", cause))?));
+        let mail = Some((stop, Thread::spawn("kvferry-agent", read)?));
         let (session, process, (idle, abandoned)) =
             (ManuallyDrop::new(session), std::process::id(), Default::default());
         Ok(Self(Arc::new(Running { session, mail, idle, abandoned, process })))

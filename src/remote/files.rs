@@ -125,7 +125,7 @@ impl<T: Send + 'static> Drop for Lease<T> {
         let Some(held) = self.0.take().filter(|(end, _)| !hung_up(end, Some(&Timespec::default()))) else { return };
         // If no thread can be started the memory leaks, which is the safe way to fail.
         let held = std::mem::ManuallyDrop::new(held);
-        _ = std::thread::Builder::new().name("kvferry-lease".into()).spawn(move || {
+        _ = crate::sync::Thread::spawn("kvferry-lease", move || {
             let (end, _memory) = std::mem::ManuallyDrop::into_inner(held);
             while !hung_up(&end, None) {}
         });

@@ -17,4 +17,4 @@ use model as base;
 pub(crate) use base::thread_local;
 pub(crate) use fork::{Inherited, Process, Startup};
 pub(crate) use lock::{Condvar, Mutex, MutexGuard, RwLock};
-pub(crate) use threads::Thread;
+pub(crate) use threads::{Thread, without_host_signals};

@@ -18,23 +18,34 @@ const OWN_SIGNALS: [libc::c_int; 8] = [
     libc::SIGPROF,
 ];
 
+/// Threads that `start` starts take no signal that is meant for the process. A host that blocks SIGTERM in its own
+/// threads, to read it from a descriptor, would otherwise be killed through ours.
+pub(crate) fn without_host_signals<T>(start: impl FnOnce() -> T) -> T {
+    struct Restore(MaybeUninit<libc::sigset_t>);
+
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            // SAFETY: the set was filled when the signals were blocked.
+            unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, self.0.as_ptr(), null_mut()) };
+        }
+    }
+
+    let (mut blocked, mut before) = (MaybeUninit::uninit(), Restore(MaybeUninit::uninit()));
+    // SAFETY: `blocked` is filled before it is read.
+    unsafe {
+        libc::sigfillset(blocked.as_mut_ptr());
+        OWN_SIGNALS.into_iter().for_each(|signal| _ = libc::sigdelset(blocked.as_mut_ptr(), signal));
+        libc::pthread_sigmask(libc::SIG_BLOCK, blocked.as_ptr(), before.0.as_mut_ptr());
+    }
+    start()
+}
+
 /// Dropping it lets the thread run on.
 pub(crate) struct Thread(thread::JoinHandle<()>);
 
 impl Thread {
-    /// The thread takes no signal that is meant for the process. A host that blocks SIGTERM in its own threads, to
-    /// read it from a descriptor, would otherwise be killed through ours.
     pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<Self> {
-        let (mut blocked, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
-        // SAFETY: each set is filled before it is read.
-        unsafe {
-            libc::sigfillset(blocked.as_mut_ptr());
-            OWN_SIGNALS.into_iter().for_each(|signal| _ = libc::sigdelset(blocked.as_mut_ptr(), signal));
-            libc::pthread_sigmask(libc::SIG_SETMASK, blocked.as_ptr(), before.as_mut_ptr());
-        }
-        let started = thread::Builder::new().name(name.into()).spawn(work);
-        // SAFETY: `before` was filled above.
-        unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), null_mut()) };
+        let started = without_host_signals(|| thread::Builder::new().name(name.into()).spawn(work));
         started.map(Self).map_err(|cause| Error::io("starting a thread", cause))
     }
 

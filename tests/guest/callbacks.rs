@@ -8,7 +8,6 @@ use std::time::Duration;
 use kvferry::checkpoint::Entry;
 use kvferry::{CacheCopy, Context, Counter, ErrorKind, LogLevel, Order, Side, Tier, Transfer};
 
-use crate::common::driver::Lane;
 use crate::common::pool::submit;
 use crate::common::rig::{PATIENCE, Rig, context, eventually, host_context, invalid, refused, tiers};
 use crate::support::{Pair, TINY, every_route, held, lend, mebibytes};
@@ -110,29 +109,4 @@ fn a_progress_callback_may_wait_for_other_work_and_cancel_its_own_upload() {
         ControlFlow::Continue(())
     });
     refused(cancelled.map(drop), ErrorKind::Cancelled, &[]);
-}
-
-/// The driver waits for every stream when it frees or unpins, so here that takes until the gate is opened.
-#[test]
-fn freeing_a_transfers_caches_holds_up_no_wait() {
-    // A real driver may also hold up other threads' calls while it waits.
-    let Some(rig) = Rig::alone().simulated() else { return };
-    for tier in [Tier::Device, Tier::Pinned] {
-        let route = kvferry::Route::Kernel;
-        let (mut pair, lane) = (Pair::warm(&rig, [tier, Tier::Device], TINY, route), Lane::new());
-        let doomed = kvferry::Cache::allocate(&rig, pair.dst.cache.layout(), tier, &Default::default()).unwrap();
-        let fill = CacheCopy::new(pair.sides().0, Side::blocks(&doomed, &pair.ids[0])).route(route);
-        submit(&rig, &[fill], Order::Unordered).unwrap().wait(PATIENCE).unwrap();
-        let last_use = CacheCopy::new(Side::blocks(&doomed, &pair.ids[0]), pair.sides().1).route(route);
-        let transfer = rig.submit(&[last_use], Order::Unordered, &held()).unwrap();
-        drop(doomed);
-
-        let gate = lane.gate();
-        transfer.ready(0, None).unwrap();
-        transfer.wait_stage(0, PATIENCE).unwrap();
-        _ = transfer.wait(Some(Duration::from_millis(20)));
-        gate.open();
-        transfer.wait(PATIENCE).unwrap();
-        pair.check_arrived(tier);
-    }
 }

@@ -11,6 +11,7 @@ mod support;
 
 mod callbacks;
 mod cores;
+mod frees;
 mod limits;
 mod signals;
 mod work;

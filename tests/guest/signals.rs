@@ -3,8 +3,10 @@
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
+use kvferry::remote::{self, Access};
 use kvferry::{ErrorKind, Order, Tier};
 
+use crate::common::driver::sim;
 use crate::common::rig::{context, eventually, in_child, refused, tiers};
 use crate::support::held;
 use crate::work::{PARTS, Work, threads_named};
@@ -78,11 +80,19 @@ fn the_librarys_threads_take_no_signal_that_is_meant_for_the_process() {
         let caller = rustix::thread::gettid().as_raw_nonzero().get();
         let before = blocked_by(caller);
         work.through_a_file(&context).unwrap();
+        // Device memory that is freed while a peer may still hold it is left to a thread.
+        let peers_lease = sim::present().then(|| {
+            let export = remote::export(&work.pair.src.cache, None, Access::ReadOnly).unwrap();
+            export.fds().iter().map(|fd| fd.try_clone_to_owned().unwrap()).collect::<Vec<_>>()
+        });
+        if peers_lease.is_some() {
+            eventually("the lease has a thread", || !threads_named("kvferry-lease").is_empty());
+        }
         assert_eq!(blocked_by(caller), before);
         let bits = |signals: &[i32]| signals.iter().map(|signal| 1 << (signal - 1)).sum::<u64>();
         let hosts = bits(&[libc::SIGTERM, libc::SIGINT, libc::SIGHUP, libc::SIGALRM, libc::SIGCHLD, libc::SIGUSR1]);
         let own = bits(&[libc::SIGSEGV, libc::SIGBUS, libc::SIGPROF]);
-        let threads = threads_named("kvferry-worker");
+        let threads = threads_named("kvferry");
         assert!(!threads.is_empty());
         // The C library blocks everything for a moment while a thread starts another.
         eventually("each blocks the host's signals alone", || {

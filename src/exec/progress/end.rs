@@ -24,8 +24,8 @@ impl Progress {
         }
     }
 
-    /// The same for a poll, which has a deadline or other transfers to watch. If this transfer is the last to hold
-    /// some memory, a worker frees that and ends it.
+    /// The same for a call that must not stall, such as a poll or a cancel. If this transfer is the last to hold some
+    /// memory, a worker frees that and ends it.
     pub(super) fn settle_promptly(self: &Arc<Self>, state: &mut MutexGuard<'_, State>) {
         let Some((tasks, ending)) = self.begin_end(state) else { return };
         MutexGuard::unlocked(state, || {

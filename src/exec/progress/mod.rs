@@ -22,7 +22,7 @@ use super::{Engine, Order, Queue, Task, TransferOptions, Worker};
 use crate::cuda::Event;
 use crate::error::{Error, Result, catch, error, try_collect, try_vec};
 use crate::plan::Route;
-use crate::sync::{Condvar, Mutex, Startup};
+use crate::sync::{Condvar, Mutex, MutexGuard, Startup};
 
 pub(super) struct Progress {
     pub engine: Arc<Engine>,
@@ -245,14 +245,15 @@ impl Progress {
     /// Runs a piece on a worker. One that is left on the GPU gets a mark, so that a waiter sees its end first hand,
     /// and the worker sleeps until then, so that no more pieces are queued than there are workers.
     pub fn work(self: &Arc<Self>, piece: Piece) {
-        if let Some(event) = self.run(piece) {
+        if let Some(event) = self.run(piece, |state| self.settle(state)) {
             // A failure shows again in the poll.
             _ = self.engine.enter_to_wait().map(|gpu| event.wait(&gpu));
             self.poll(&mut self.state.lock());
         }
     }
 
-    fn run(self: &Arc<Self>, piece: Piece) -> Option<Arc<Event>> {
+    /// `settle` is called if that leaves nothing of its stage to queue.
+    fn run(self: &Arc<Self>, piece: Piece, settle: impl FnOnce(&mut MutexGuard<'_, State>)) -> Option<Arc<Event>> {
         let Piece { task, part, index } = piece;
         let worker = Worker { progress: self, part, queued: Cell::new(None) };
         let done = self.profiled(|| task.run(index, &worker));
@@ -269,7 +270,7 @@ impl Progress {
         }
         state.retire(part, 1);
         if state.stages[stage].unqueued == 0 {
-            self.settle(&mut state);
+            settle(&mut state);
         }
         None
     }
@@ -308,18 +309,18 @@ impl Progress {
         self.changed.notify_all();
     }
 
-    pub fn cancel(&self) {
+    pub fn cancel(self: &Arc<Self>) {
         let mut state = self.state.lock();
         self.abandon(&mut state, &error!(Cancelled, "the transfer was cancelled"), |_| true);
-        self.settle(&mut state);
+        self.settle_promptly(&mut state);
     }
 
     /// Cancels the stages that are still held, once nobody is left who could let them go.
-    pub fn cancel_held(&self) {
+    pub fn cancel_held(self: &Arc<Self>) {
         let mut state = self.state.lock();
         if state.stages.iter().any(|stage| stage.held) {
             self.abandon(&mut state, &error!(Cancelled, "the transfer was freed with stages held"), |stage| stage.held);
-            self.settle(&mut state);
+            self.settle_promptly(&mut state);
         }
     }
 }

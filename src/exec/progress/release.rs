@@ -72,7 +72,7 @@ impl Progress {
         stage.gates.extend(gate);
         let small = link_bytes(&state.parts[state.stages[index].parts.clone()]) <= EAGER_BYTES;
         self.release(&mut state, gpu.as_ref(), index, small);
-        self.settle(&mut state);
+        self.settle_promptly(&mut state);
         if self.is_abandoned() { self.result_of(&state, Some(index)) } else { Ok(()) }
     }
 
@@ -190,7 +190,7 @@ impl Progress {
     }
 
     /// Hands the stage's unclaimed pieces to the workers. With `here`, this thread runs a brief task itself, or queues
-    /// the first piece on an idle GPU, which then works while they wake.
+    /// the first piece on an idle GPU, which then works while they wake. Its caller settles the transfer.
     fn offer(self: &Arc<Self>, state: &mut Locked<'_>, stage: usize, here: bool) {
         for part in state.stages[stage].parts.clone() {
             let Some(task) = state.parts[part].task() else { continue };
@@ -198,7 +198,7 @@ impl Progress {
                 task.as_gpu().is_some() && self.engine.lanes.is_idle() || state.parts.len() == 1 && task.is_brief();
             let queue = task.queue();
             match (here && leads).then(|| state.parts[part].unclaimed.next()).flatten() {
-                Some(index) => _ = MutexGuard::unlocked(state, || self.run(Piece { task, part, index })),
+                Some(index) => _ = MutexGuard::unlocked(state, || self.run(Piece { task, part, index }, |_| {})),
                 None => drop(task),
             }
             if state.parts[part].unclaimed.is_empty() {

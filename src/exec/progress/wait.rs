@@ -117,7 +117,7 @@ impl Progress {
                 pushed = true;
             }
             if pushed {
-                self.settle(state);
+                self.settle_promptly(state);
             }
             state.stages[span.clone()].iter().all(|stage| stage.unqueued == 0)
         })?;

@@ -132,7 +132,10 @@ impl Nixl {
     pub fn new(name: &CStr, device: &str) -> Result<Self> {
         let from_environment = std::env::var_os("UCX_NET_DEVICES");
         let settings = settings(device, from_environment.as_ref().map(|set| set.to_string_lossy()).as_deref())?;
-        api::keeping_signal_handlers(|| Self::start(api::get()?, name, &settings, device))
+        // UCX and NIXL start threads of their own here.
+        crate::sync::without_host_signals(|| {
+            api::keeping_signal_handlers(|| Self::start(api::get()?, name, &settings, device))
+        })
     }
 
     fn start(api: &'static Api, name: &CStr, settings: &CStr, device: &str) -> Result<Self> {
