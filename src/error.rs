@@ -61,6 +61,12 @@ impl Error {
         Self::new(kind, format!("{what}: {cause}"))
     }
 
+    /// What [`try_push`] said inside a parser, which passes on only the text. No input can start a parser's message.
+    pub(crate) fn out_of_memory_in(cause: &impl fmt::Display) -> Option<Self> {
+        let message = cause.to_string();
+        message.starts_with("out of memory for ").then(|| Self::new(ErrorKind::OutOfMemory, message))
+    }
+
     /// Puts `what` in front of the message.
     pub(crate) fn within(self, what: impl fmt::Display) -> Self {
         Self::new(self.kind, format!("{what}: {}", self.message))

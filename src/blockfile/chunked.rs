@@ -186,6 +186,8 @@ impl Peer for Trade<'_, '_> {
 
     fn version(&mut self, volume: &Volume, block: u64) -> Result<Version> {
         let found = volume.version(block)?;
-        Ok(self.versions.map_or(found, |versions| *versions.lock().entry(block).or_insert(found)))
+        let Some(mut versions) = self.versions.map(Mutex::lock) else { return Ok(found) };
+        versions.try_reserve(1).map_err(|_| error!(OutOfMemory, "out of memory for the versions of its blocks"))?;
+        Ok(*versions.entry(block).or_insert(found))
     }
 }

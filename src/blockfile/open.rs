@@ -54,7 +54,12 @@ impl Drop for WriteLock {
 pub(super) fn create(path: &Path, dimensions: Dimensions, options: &CreateOptions<'_>) -> Result<Volume> {
     let header = Header::new(random()?, options.identity, dimensions)?;
     let geometry = Geometry::new(dimensions)?;
-    let replaced = fs::canonicalize(path).ok().filter(|_| options.overwrite);
+    // Whatever can fail comes before the old file is replaced.
+    let first_generation = random()?;
+    let replaced = match options.overwrite.then(|| fs::canonicalize(path)) {
+        Some(Err(cause)) if cause.kind() != io::ErrorKind::NotFound => return Err(Error::io("cannot find it", cause)),
+        found => found.and_then(io::Result::ok),
+    };
     let _old = replaced.as_deref().map(|old| WriteLock::take(&open_regular(old, false)?, old)).transpose()?;
     let draft = match &replaced {
         Some(old) => old.with_file_name(format!(".kvferry-{:016x}", header.file_id)),
@@ -77,7 +82,7 @@ pub(super) fn create(path: &Path, dimensions: Dimensions, options: &CreateOption
     }
     sync_folder(&draft).map_err(|cause| Error::io("cannot flush its folder", cause))?;
     unfinished.0 = None;
-    Ok(Volume::new(devices, header, geometry, random()?))
+    Ok(Volume::new(devices, header, geometry, first_generation))
 }
 
 pub(super) fn open(path: &Path, options: &OpenOptions<'_>) -> Result<Volume> {
@@ -169,5 +174,7 @@ fn sync_folder(path: &Path) -> io::Result<()> {
 }
 
 fn random() -> Result<u64> {
-    getrandom::u64().map_err(|cause| error!(Io, "cannot get random bytes: {cause}"))
+    getrandom::u64().map_err(|cause| {
+        Error::io("cannot get random bytes", io::Error::from_raw_os_error(cause.raw_os_error().unwrap_or(libc::EIO)))
+    })
 }

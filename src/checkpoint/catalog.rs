@@ -10,7 +10,7 @@ use super::names::Names;
 use super::shard::{self, Shard};
 use super::text::Text;
 use super::{MAX_TENSORS, TensorDtype};
-use crate::error::{Result, error, try_collect};
+use crate::error::{Result, error, try_collect, try_push};
 
 /// A tensor as a checkpoint stores it.
 #[derive(Clone, Debug)]
@@ -73,7 +73,7 @@ impl Checkpoint {
             }
         }
         catalog.number_tensors()?;
-        catalog.merge_metadata();
+        catalog.merge_metadata()?;
         Ok(Self(Arc::new(catalog)))
     }
 
@@ -148,13 +148,13 @@ impl Catalog {
         if count.max(self.metadata.len() + header.metadata.len()) > MAX_TENSORS {
             return Err(in_file(error!(Corrupt, "the checkpoint passes the limit of {MAX_TENSORS} tensors or keys")));
         }
-        let reserved = self.tensors.try_reserve(header.tensors.len());
+        let reserved =
+            self.tensors.try_reserve(header.tensors.len()).and(self.metadata.try_reserve(header.metadata.len()));
         reserved.map_err(|_| error!(OutOfMemory, "out of memory for {count} tensors"))?;
         self.tensors.append(&mut header.tensors);
         // Within a file the last of a repeated key stands, as in the safetensors package.
         self.metadata.extend(header.metadata.into_iter().rev());
-        self.shards.push(shard);
-        Ok(())
+        try_push(&mut self.shards, shard, "shards")
     }
 
     fn number_tensors(&mut self) -> Result<()> {
@@ -171,8 +171,11 @@ impl Catalog {
         Ok(())
     }
 
-    fn merge_metadata(&mut self) {
-        self.metadata.sort_by(|a, b| str::cmp(&a.0, &b.0));
-        self.metadata.dedup_by(|later, earlier| later.0 == earlier.0);
+    fn merge_metadata(&mut self) -> Result<()> {
+        let mut order = try_collect(0..self.metadata.len(), "metadata entries")?;
+        order.sort_unstable_by_key(|&at| (&*self.metadata[at].0, at));
+        order.dedup_by_key(|at| &*self.metadata[*at].0);
+        self.metadata = try_collect(order.into_iter().map(|at| self.metadata[at].clone()), "metadata entries")?;
+        Ok(())
     }
 }

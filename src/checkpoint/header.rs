@@ -69,7 +69,7 @@ pub(super) fn parse(header: &[u8], shard: usize, file_bytes: u64) -> Result<Head
     let mut reader = Reader { header: Header::default(), shard, payload, seen_metadata: false };
     json::read(header, "header", &mut reader)?;
     let mut header = reader.header;
-    header.tensors.sort_by_key(|tensor| (tensor.offset, tensor.bytes));
+    header.tensors.sort_unstable_by(|a, b| (a.offset, a.bytes, a.name()).cmp(&(b.offset, b.bytes, b.name())));
     check_tiling(&header.tensors, payload, file_bytes)?;
     Ok(header)
 }

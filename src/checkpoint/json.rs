@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde::de::{self, Deserializer, MapAccess, Visitor};
 
 use super::{MAX_NESTING, MAX_TENSORS};
-use crate::error::{Error, Result, error};
+use crate::error::{Error, Result, error, try_push};
 
 /// A string, borrowed from the input unless it holds escapes.
 #[derive(Deserialize)]
@@ -57,7 +57,9 @@ pub(super) fn read<'de>(bytes: &'de [u8], what: &str, members: &mut impl Members
 
 fn refusal(what: &str, cause: &serde_json::Error) -> Error {
     match cause.classify() {
-        serde_json::error::Category::Data => error!(Corrupt, "bad {what}: {cause}"),
+        serde_json::error::Category::Data => {
+            Error::out_of_memory_in(cause).unwrap_or_else(|| error!(Corrupt, "bad {what}: {cause}"))
+        }
         _ => error!(Corrupt, "the {what} is not valid JSON: {cause}"),
     }
 }
@@ -98,7 +100,5 @@ pub(super) fn push<T, E: de::Error>(list: &mut Vec<T>, item: T, limit: usize, wh
     if list.len() >= limit {
         return Err(E::custom(format_args!("it holds more than the limit of {limit} {what}")));
     }
-    list.try_reserve(1).map_err(|_| E::custom(format_args!("out of memory for {} {what}", list.len())))?;
-    list.push(item);
-    Ok(())
+    try_push(list, item, what).map_err(E::custom)
 }

@@ -119,7 +119,7 @@ impl Open {
 
 /// The tags of two destinations that share a byte, if any do. Each is an address, a footprint and a tag.
 pub(super) fn find_overlap<T: Copy>(destinations: &mut [(u64, &Footprint, T)]) -> Option<(T, T)> {
-    destinations.sort_by_key(|destination| destination.0);
+    destinations.sort_unstable_by_key(|destination| destination.0);
     let place = |index: usize| {
         let (address, footprint, _) = destinations[index];
         Placed { start: address.into(), span: footprint.span.into(), levels: &footprint.levels }

@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use super::select::{Dim, Selection};
-use crate::error::{Result, try_vec};
+use crate::error::{Result, try_collect, try_vec};
 
 /// A gap at least this wide is skipped, and a narrower one is read through: one more system call costs about as much
 /// as copying a few pages, and direct reads round up to pages at both ends.
@@ -83,9 +83,9 @@ impl Schedule {
     pub fn new(selections: &[Selection], shards: usize, capacity: u64) -> Result<Self> {
         let mut order = try_vec(selections.len(), "entries")?;
         order.extend((0..selections.len()).filter(|&entry| selections[entry].bytes > 0));
-        order.sort_by_key(|&entry| (selections[entry].shard, selections[entry].offset));
+        order.sort_unstable_by_key(|&entry| (selections[entry].shard, selections[entry].offset, entry));
         let mut groups: Vec<(u64, Group)> = try_vec(order.len(), "entries")?;
-        let mut pieces_of_shard = vec![0; shards];
+        let mut pieces_of_shard = try_collect(std::iter::repeat_n(0, shards), "shards")?;
         let mut count = 0;
         for (position, &entry) in order.iter().enumerate() {
             let selection = &selections[entry];

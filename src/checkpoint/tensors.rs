@@ -129,8 +129,9 @@ pub(super) fn allocate(
     if let Some(memory) = host_memory().filter(|&memory| tier != Tier::Device && total > memory) {
         return Err(within(error!(OutOfMemory, "this machine has {memory} bytes of memory and swap")));
     }
-    let mut places = try_vec(sizes.clone().count(), "tensors")?;
-    let (mut sizes, mut offsets) = (sizes.peekable(), Vec::new());
+    let count = sizes.clone().count();
+    let (mut sizes, mut places, mut offsets) =
+        (sizes.peekable(), try_vec(count, "tensors")?, try_vec(count, "tensors")?);
     while let Some(first) = sizes.next() {
         let mut end = first;
         offsets.push(0);

@@ -4,11 +4,13 @@
 //! changes, so that a reader can tell a newer descriptor from a damaged one. The body is JSON: descriptors are
 //! made once, and whoever debugs a deployment can read one.
 
-use serde::de::DeserializeOwned;
+use std::{fmt, io};
+
+use serde::de::{self, DeserializeOwned, Deserializer, SeqAccess, Visitor};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::error::{Result, error, require};
+use crate::error::{Error, Result, error, require, try_push, try_vec};
 
 const VERSION: u32 = 1;
 const HEADER: usize = 20;
@@ -60,7 +62,9 @@ pub(super) enum Allocation {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct OnDevice {
     pub lease: FileId,
+    #[serde(deserialize_with = "list")]
     pub allocations: Vec<Allocation>,
+    #[serde(deserialize_with = "list")]
     pub buffers: Vec<Part>,
 }
 
@@ -73,7 +77,9 @@ pub(super) struct Served {
     pub keys: Vec<u8>,
     pub gpu: Option<u32>,
     /// The registrations, sorted and disjoint. One move cannot span two.
+    #[serde(deserialize_with = "list")]
     pub regions: Vec<Span>,
+    #[serde(deserialize_with = "list")]
     pub buffers: Vec<Span>,
 }
 
@@ -82,6 +88,7 @@ pub(super) enum Memory {
     /// Shared host pools, one file descriptor each.
     Pools {
         pools: Vec<FileId>,
+        #[serde(deserialize_with = "list")]
         buffers: Vec<Part>,
     },
     Device(OnDevice),
@@ -119,10 +126,16 @@ pub(super) trait Descriptor: Serialize + DeserializeOwned {
     const OF: &str;
 
     fn to_bytes(&self) -> Result<Vec<u8>> {
-        let body = serde_json::to_vec(self).map_err(|cause| error!(Internal, "cannot encode a descriptor: {cause}"))?;
-        let count = HEADER + body.len() + TRAILER;
+        let mut measure = Measure(0);
+        let unfit = |cause| error!(Internal, "cannot encode a descriptor: {cause}");
+        serde_json::to_writer(&mut measure, self).map_err(unfit)?;
+        let count = HEADER + measure.0 + TRAILER;
         require!(count <= MAX_BYTES, "the descriptor would take {count} bytes, over {MAX_BYTES}; export fewer buffers");
-        Ok(frame(Self::MAGIC, VERSION, &body))
+        let mut bytes = try_vec(count, "bytes of descriptor")?;
+        bytes.extend([Self::MAGIC, &VERSION.to_le_bytes()[..], &(measure.0 as u64).to_le_bytes()].concat());
+        serde_json::to_writer(&mut bytes, self).map_err(unfit)?;
+        bytes.extend(xxh3_64(&bytes).to_le_bytes());
+        Ok(bytes)
     }
 
     fn from_bytes(bytes: &[u8]) -> Result<Self> {
@@ -152,7 +165,10 @@ pub(super) trait Descriptor: Serialize + DeserializeOwned {
                 "the descriptor has version {version}, but this kvferry reads version {VERSION}; upgrade it"
             ));
         }
-        serde_json::from_slice(body).map_err(|cause| damaged(format!("is malformed ({:?})", cause.to_string())))
+        serde_json::from_slice(body).map_err(|cause| {
+            Error::out_of_memory_in(&cause)
+                .unwrap_or_else(|| damaged(format!("is malformed ({:?})", cause.to_string())))
+        })
     }
 }
 
@@ -166,10 +182,40 @@ impl Descriptor for EventDescriptor {
     const OF: &str = "an event";
 }
 
-fn frame(magic: &[u8; 8], version: u32, body: &[u8]) -> Vec<u8> {
-    let mut bytes = [magic, &version.to_le_bytes()[..], &(body.len() as u64).to_le_bytes(), body].concat();
-    bytes.extend(xxh3_64(&bytes).to_le_bytes());
-    bytes
+/// Counts what is written to it.
+struct Measure(usize);
+
+impl io::Write for Measure {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0 += bytes.len();
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// Reads a list that may be too long for the memory that is left.
+fn list<'de, D: Deserializer<'de>, T: Deserialize<'de>>(input: D) -> Result<Vec<T>, D::Error> {
+    struct Items<T>(Vec<T>);
+
+    impl<'de, T: Deserialize<'de>> Visitor<'de> for Items<T> {
+        type Value = Vec<T>;
+
+        fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+            f.write_str("a list")
+        }
+
+        fn visit_seq<A: SeqAccess<'de>>(mut self, mut items: A) -> Result<Vec<T>, A::Error> {
+            while let Some(item) = items.next_element()? {
+                try_push(&mut self.0, item, "entries of a descriptor").map_err(de::Error::custom)?;
+            }
+            Ok(self.0)
+        }
+    }
+
+    input.deserialize_seq(Items(Vec::new()))
 }
 
 #[cfg(test)]
@@ -178,6 +224,12 @@ mod tests {
     use crate::ErrorKind;
 
     const BODY: &str = r#"{"layout":"01ff","writable":true,"memory":{"Pools":{"pools":[{"device":1,"inode":2}],"buffers":[{"whole":0,"span":{"start":3,"len":4}}]}}}"#;
+
+    fn frame(magic: &[u8; 8], version: u32, body: &[u8]) -> Vec<u8> {
+        let mut bytes = [magic, &version.to_le_bytes()[..], &(body.len() as u64).to_le_bytes(), body].concat();
+        bytes.extend(xxh3_64(&bytes).to_le_bytes());
+        bytes
+    }
 
     fn sample() -> Vec<u8> {
         frame(b"KVFCACHE", 1, BODY.as_bytes())

@@ -11,7 +11,7 @@ use super::files::{self, Lease};
 use super::session::merged;
 use crate::cuda::ipc::{Imported, IpcHandle};
 use crate::cuda::{Device, Entered};
-use crate::error::{Error, Result, error, try_collect};
+use crate::error::{Error, ErrorKind, Result, error, try_collect, try_push, try_vec};
 use crate::{BorrowOptions, Buffer, Cache, Context, Tier};
 
 pub(super) fn export(cache: &Cache, spans: &[Span]) -> Result<(Memory, Vec<OwnedFd>, Lease<Cache>)> {
@@ -19,7 +19,7 @@ pub(super) fn export(cache: &Cache, spans: &[Span]) -> Result<(Memory, Vec<Owned
     let gpu = device.enter()?;
     let (lease, end) = Lease::new(cache.clone())?;
     let (mut wholes, mut allocations, mut files) = (Vec::<Span>::new(), Vec::new(), vec![end]);
-    for span in merged(spans) {
+    for span in merged(spans)? {
         let mut at = span.start;
         while at < span.end() {
             let last = wholes.last_mut().zip(allocations.last_mut());
@@ -35,8 +35,8 @@ pub(super) fn export(cache: &Cache, spans: &[Span]) -> Result<(Memory, Vec<Owned
                 }
                 _ => {
                     let (whole, allocation) = export_at(&gpu, at, &mut files).map_err(refusal)?;
-                    wholes.push(whole);
-                    allocations.push(allocation);
+                    try_push(&mut wholes, whole, "allocations")?;
+                    try_push(&mut allocations, allocation, "allocations")?;
                     whole.end()
                 }
             };
@@ -62,7 +62,11 @@ fn export_at(gpu: &Entered<'_>, address: u64, files: &mut Vec<OwnedFd>) -> Resul
     Ok((whole, Allocation::Mapped(vec![whole.len])))
 }
 
+/// The driver has many codes for memory of the wrong kind, but running out of something is not one of them.
 fn refusal(cause: Error) -> Error {
+    if cause.kind() == ErrorKind::OutOfMemory {
+        return cause;
+    }
     error!(
         Unsupported,
         "this device memory cannot be exported ({cause}); allocate it with kvferry, with cudaMalloc (PyTorch's \
@@ -95,7 +99,7 @@ pub(super) fn import(
             }
         }
     };
-    let mut wholes = Vec::new();
+    let mut wholes = try_vec(memory.allocations.len(), "allocations")?;
     for allocation in &memory.allocations {
         let imported = open(allocation)
             .map_err(|cause| cause.within("the importer must be another process that can reach the exporter's GPU"))?;

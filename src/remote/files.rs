@@ -2,6 +2,7 @@
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::ptr::{NonNull, null_mut};
+use std::sync::mpsc::{Sender, channel};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::fs::{self, MemfdFlags, Mode, OFlags, SealFlags};
@@ -65,7 +66,11 @@ impl Pool {
     }
 
     pub fn open(file: BorrowedFd<'_>, writable: bool) -> Result<Self> {
-        let sealed = fs::fcntl_get_seals(file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK));
+        let sealed = match fs::fcntl_get_seals(file) {
+            Ok(seals) => seals.contains(SealFlags::SHRINK),
+            Err(rustix::io::Errno::INVAL) => false,
+            Err(cause) => return Err(Error::io("cannot examine a file descriptor", cause)),
+        };
         require!(sealed, "file descriptor {} is not a sealed memory file, so not a shared pool", file.as_raw_fd());
         Self::map(duplicate(file)?, writable)
     }
@@ -109,26 +114,29 @@ impl Drop for Pool {
 
 /// Keeps memory for as long as any process holds the other end of a socket pair. The kernel closes that end however
 /// an importer exits, and closes this one however the exporter does.
-pub(super) struct Lease<T: Send + 'static>(Option<(OwnedFd, T)>);
+pub(super) struct Lease<T: Send + 'static> {
+    held: Option<(OwnedFd, T)>,
+    /// To the thread that waits for the last holder. It starts with the lease, when a failure can still be reported.
+    keeper: Sender<(OwnedFd, T)>,
+}
 
 impl<T: Send + 'static> Lease<T> {
     /// The lease, and the end to hand out.
     pub fn new(memory: T) -> Result<(Self, OwnedFd)> {
-        let (ours, theirs) =
-            std::os::unix::net::UnixStream::pair().map_err(|cause| Error::io("cannot create a lease", cause))?;
-        Ok((Self(Some((ours.into(), memory))), theirs.into()))
+        let failed = |cause| Error::io("cannot create a lease", cause);
+        let ((ours, theirs), (keeper, given)) = (std::os::unix::net::UnixStream::pair().map_err(failed)?, channel());
+        crate::sync::Thread::spawn("kvferry-lease", move || {
+            _ = given.recv().map(|(end, _memory): (OwnedFd, T)| while !hung_up(&end, None) {});
+        })?;
+        Ok((Self { held: Some((ours.into(), memory)), keeper }, theirs.into()))
     }
 }
 
 impl<T: Send + 'static> Drop for Lease<T> {
     fn drop(&mut self) {
-        let Some(held) = self.0.take().filter(|(end, _)| !hung_up(end, Some(&Timespec::default()))) else { return };
-        // If no thread can be started the memory leaks, which is the safe way to fail.
-        let held = std::mem::ManuallyDrop::new(held);
-        _ = crate::sync::Thread::spawn("kvferry-lease", move || {
-            let (end, _memory) = std::mem::ManuallyDrop::into_inner(held);
-            while !hung_up(&end, None) {}
-        });
+        if let Some(held) = self.held.take().filter(|(end, _)| !hung_up(end, Some(&Timespec::default()))) {
+            _ = self.keeper.send(held);
+        }
     }
 }
 

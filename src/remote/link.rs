@@ -45,7 +45,7 @@ pub(super) fn import(agent: Option<&Agent>, layout: &Layout, memory: Served, wri
 
 /// Refuses a layout that any index could take outside the registered regions.
 fn check(layout: &Layout, memory: &Served) -> Result<()> {
-    let mut covered = memory.regions.clone();
+    let mut covered = try_collect(memory.regions.iter().copied(), "regions")?;
     let ordered =
         covered.is_sorted_by(|a, b| a.end() <= b.start) && covered.iter().all(|region| region.end() < u64::MAX);
     if !ordered || memory.buffers.len() as u64 != layout.buffer_count() {

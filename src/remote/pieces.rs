@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use super::descriptor::Span;
 use super::nixl::{Direction, Move};
-use crate::error::Result;
+use crate::error::{Result, try_push, try_vec};
 use crate::layout::{Axis, Layout, Step, Stride};
 use crate::plan::{Nesting, SRC, Selection, Tiling, Window, nests};
 
@@ -105,8 +105,9 @@ impl Piece {
         for nest in nests(sides, Nesting::Following(SRC), [0; 2])? {
             nest.walk(sides, [bases, &[slot]], |each| {
                 let len = each.elements * size;
-                runs.extend(each.pairs().map(|[start, local]| Move { local, remote: Span { start, len } }));
-                Ok(())
+                each.pairs().try_for_each(|[start, local]| {
+                    try_push(&mut runs, Move { local, remote: Span { start, len } }, "runs")
+                })
             })?;
         }
         runs.sort_unstable_by_key(|run| run.local);
@@ -115,12 +116,13 @@ impl Piece {
             last.remote.len += if continues { next.remote.len } else { 0 };
             continues
         });
-        let mut moves = Vec::with_capacity(runs.len());
+        let mut moves = try_vec(runs.len(), "runs")?;
         for Move { local, remote } in runs {
             let reached = &regions[regions.partition_point(|region| region.end() <= remote.start)..];
             for region in reached.iter().take_while(|region| region.start < remote.end()) {
                 let (start, end) = (remote.start.max(region.start), remote.end().min(region.end()));
-                moves.push(Move { local: local + (start - remote.start), remote: Span { start, len: end - start } });
+                let (local, remote) = (local + (start - remote.start), Span { start, len: end - start });
+                try_push(&mut moves, Move { local, remote }, "runs")?;
             }
         }
         Ok(moves)

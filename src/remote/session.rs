@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use super::descriptor::Span;
 use super::nixl::{Nixl, Peer, Place, Request};
-use crate::error::{Error, Result, error};
+use crate::error::{Error, Result, error, try_gather, try_push};
 use crate::sync::{Condvar, Mutex, MutexGuard};
 
 /// The first byte of each NIXL notification that we send.
@@ -88,21 +88,21 @@ impl Session {
         let mut registered = self.registered.lock();
         let mut regions = Vec::new();
         let mut missing = Vec::new();
-        for wanted in merged(spans) {
+        for wanted in merged(spans)? {
             let first =
                 registered.range((place, 0)..=(place, wanted.start)).next_back().map_or(wanted.start, |r| r.0.1);
             let mut at = wanted.start;
             for &known in registered.range((place, first)..(place, wanted.end())).map(|entry| entry.1) {
                 if known.start > at {
-                    missing.push(Span { start: at, len: known.start - at });
+                    try_push(&mut missing, Span { start: at, len: known.start - at }, "regions")?;
                 }
                 if known.end() > at {
-                    regions.push(known);
+                    try_push(&mut regions, known, "regions")?;
                     at = known.end();
                 }
             }
             if at < wanted.end() {
-                missing.push(Span { start: at, len: wanted.end() - at });
+                try_push(&mut missing, Span { start: at, len: wanted.end() - at }, "regions")?;
             }
         }
         if !missing.is_empty() {
@@ -111,8 +111,8 @@ impl Session {
             self.kept.lock().push(Box::new(owner));
             registered.extend(missing.iter().map(|&region| ((place, region.start), region)));
         }
-        regions.extend(missing);
-        regions.sort();
+        missing.into_iter().try_for_each(|region| try_push(&mut regions, region, "regions"))?;
+        regions.sort_unstable();
         regions.dedup();
         Ok(regions)
     }
@@ -249,9 +249,9 @@ pub(super) fn stop_if(cancelled: &dyn Fn() -> bool) -> Result<()> {
 }
 
 /// `spans` in order, with those that overlap joined. Neighbours stay apart: they may be separate allocations.
-pub(super) fn merged(spans: &[Span]) -> Vec<Span> {
-    let mut spans: Vec<_> = spans.iter().copied().filter(|span| span.len > 0).collect();
-    spans.sort();
+pub(super) fn merged(spans: &[Span]) -> Result<Vec<Span>> {
+    let mut spans = try_gather(spans.iter().copied().filter(|span| span.len > 0), "buffers")?;
+    spans.sort_unstable();
     spans.dedup_by(|next, last| {
         let overlaps = next.start < last.end();
         if overlaps {
@@ -259,7 +259,7 @@ pub(super) fn merged(spans: &[Span]) -> Vec<Span> {
         }
         overlaps
     });
-    spans
+    Ok(spans)
 }
 
 #[cfg(test)]
