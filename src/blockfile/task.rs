@@ -15,6 +15,8 @@ use crate::plan::Selection;
 /// Long enough for a disk's full speed, and short enough to stay in the CPU's cache from its sum to its copy
 /// (`file_read`).
 const WINDOW_BYTES: usize = 1 << 20;
+/// Keeps a piece's lists short where blocks are tiny.
+const MOST_VISITS: u64 = 1024;
 
 /// How far ahead a worker works.
 struct Pace {
@@ -150,7 +152,8 @@ fn cut(job: &Job, end: &End, threads: u64) -> Result<Vec<u64>> {
     let side = file_side(job, end.direction);
     let (bytes, tokens) = (side.selection.bytes(), job.window().count(Axis::Token));
     let piece_bytes = (bytes / threads).clamp(WINDOW_BYTES as u64, Pace::of(end.direction).piece_bytes);
-    let most = (bytes + side.selection.ids.len() * PAGE) / piece_bytes + 2;
+    let least = piece_bytes.div_ceil(MOST_VISITS).max(PAGE);
+    let most = (bytes + side.selection.ids.len() * least) / piece_bytes + 2;
     let (mut cuts, mut filled) = (try_vec(most as usize, "pieces")?, piece_bytes);
     for (access, visited) in visits(side) {
         if let (Backing::Chunked(volume), Direction::Write) = (&*end.lease.backing, end.direction) {
@@ -161,7 +164,7 @@ fn cut(job: &Job, end: &End, threads: u64) -> Result<Vec<u64>> {
             cuts.push(visited.start);
             filled = 0;
         }
-        filled += (bytes / tokens * (visited.end - visited.start)).max(PAGE);
+        filled += (bytes / tokens * (visited.end - visited.start)).max(least);
     }
     cuts.push(tokens);
     Ok(cuts)

@@ -17,6 +17,8 @@ const TILES_PER_THREAD: u64 = 4;
 const BRIEF_BYTES: u64 = 256 << 10;
 /// A destination this large would not stay in the cache anyway, so its lines need not be read first (`cpu_permute`).
 const STREAMING_BYTES: u64 = 8 << 20;
+/// A scan's sums that a thread gathers before it takes the lock of their totals.
+const MOST_SUMS: usize = 1024;
 
 pub(super) struct CpuTask {
     job: Job,
@@ -67,17 +69,24 @@ pub(super) fn run(job: &Job, stream: bool) -> Result<()> {
         nest.walk(job.selections(), job.operands().map(Operand::bases), |runs| {
             // SAFETY: the job was checked against its caches, which it holds, and no other access races with it.
             unsafe { apply(job, runs, stream, &mut sums) };
+            if sums.len() == MOST_SUMS {
+                hand_over(job, &mut sums);
+            }
             Ok(())
         })?;
     }
     if stream {
         streaming::fence();
     }
+    hand_over(job, &mut sums);
+    Ok(())
+}
+
+fn hand_over(job: &Job, sums: &mut Vec<(usize, Sum)>) {
     if let Op::Scan { totals, .. } = &job.op {
         let mut totals = totals.lock();
-        sums.into_iter().for_each(|(position, sum)| totals[position] += sum);
+        sums.drain(..).for_each(|(position, sum)| totals[position] += sum);
     }
-    Ok(())
 }
 
 /// # Safety
