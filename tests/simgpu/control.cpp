@@ -56,7 +56,7 @@ Result injected_error(std::string_view name) {
 }
 
 Result attempt(std::string_view name, unsigned rules, const std::function<void()>& body) {
-    ++calls[name];
+    calls[name] += name != spinning_on;
     Result error = name == spinning_on ? SUCCESS : injected_error(name);
     bool stopped = fault.happened && fault.aftermath == SIMGPU_STOPPED;
     if (!error && (stopped || (rules & TOUCHES_GPU))) error = sticky_error;

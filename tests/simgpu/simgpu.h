@@ -13,14 +13,14 @@ extern "C" {
 enum { SIMGPU_ONCE, SIMGPU_RUINED, SIMGPU_STOPPED };
 
 /* Makes the nth call from now (1 is the next) of `function` return `code`. The name has no version
- * suffix ("cuMemAlloc"), and NULL means any function. A spin on a query counts as one call. */
+ * suffix ("cuMemAlloc"), and NULL means any function. */
 void simgpu_fail(const char *function, uint64_t nth, int code, int aftermath);
 
 /* Cancels a failure that is still to come and mends a ruined context. Returns 1 if the failure
  * asked for last had happened. */
 int simgpu_recover(void);
 
-/* How often `function` (NULL: any) has been called. */
+/* How often `function` (NULL: any) has been called. Here and above, a spin on a query is one call. */
 uint64_t simgpu_calls(const char *function);
 
 /* The name of one of the functions that have been called, or NULL past the last. */
