@@ -15,7 +15,7 @@ use super::geometry::{Chunk, Geometry, HEAD, LAYER, RECORD};
 use super::header::{HEADER_BYTES, Header};
 use super::open::WriteLock;
 use super::record::{Place, RawRecord, Record, Version};
-use crate::error::{Error, Result, error, require, try_vec};
+use crate::error::{Error, Result, error, require, try_collect, try_vec};
 use crate::sync::{Mutex, RwLock};
 
 /// A listing reads about this many records at a time.
@@ -231,7 +231,7 @@ impl Volume {
     }
 
     fn get(&self, block: u64, first: usize, count: usize) -> Result<Vec<RawRecord>> {
-        let mut raw = vec![[0; RECORD as usize]; count];
+        let mut raw = try_collect(std::iter::repeat_n([0; RECORD as usize], count), "records")?;
         let result = self.devices.table.read(raw.as_flattened_mut(), self.geometry.record_offset(block, first));
         result.map(|()| raw).map_err(|cause| Error::io("cannot read its records", cause))
     }
