@@ -1,4 +1,4 @@
-# `make test-rust` and `make test-rust-simgpu` run a share of these cases.
+# `make test-rust-simgpu` runs a share of these cases.
 
 .PHONY: test-failures
 test-failures: simgpu ## Fail each driver call, system call and large allocation of every route, in turn

@@ -45,7 +45,7 @@ fn threads() -> usize {
 impl Census {
     pub fn take() -> Self {
         let in_process = [threads() as i64, entries("/proc/self/fd").count() as i64, system::mapped_bytes()];
-        let in_driver = IN_DRIVER.map(|kind| if sim::present() { sim::live(kind) } else { 0 });
+        let in_driver = IN_DRIVER.map(sim::live);
         let mut counts = in_process.into_iter().chain(in_driver);
         Self { counts: std::array::from_fn(|_| counts.next().unwrap()), heap_bytes: heap::live_bytes() }
     }

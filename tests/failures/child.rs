@@ -28,14 +28,11 @@ pub fn sweep(source: Source, faults: &[Fault]) {
     let wanted = std::env::var("KVFERRY_FAILURES").ok();
     let wanted = wanted.as_deref().map(|wanted| if wanted == "all" { "" } else { wanted });
     if let Ok(done) = std::env::var(RESUME) {
-        let sweep = Sweep { device: sim::present().then_some(0), source, faults, wanted };
+        let sweep = Sweep { source, faults, wanted };
         return inside(&sweep, &workloads, place(&done));
     }
-    if !sim::present() && source == Source::Driver {
-        return skip("it needs the simulated driver").unwrap_or(());
-    }
     if !sim::present() {
-        skip::<()>("its GPU workloads need the simulated driver");
+        return skip("it needs the simulated driver").unwrap_or(());
     }
     if source != Source::System && !workloads::has_nixl() {
         skip::<()>("its network workloads need NIXL");
@@ -70,7 +67,7 @@ fn place(text: &str) -> Place {
 fn supervise(log: &mut Log) -> bool {
     let mut command = Command::new(std::env::current_exe().unwrap());
     command.args(["--exact", &test_name(), "--nocapture", "--quiet"]).env(RESUME, &log.last).env("RUST_BACKTRACE", "1");
-    let _exporter = sim::present().then(|| Exporter::serve(&mut command));
+    let _exporter = Exporter::serve(&mut command);
     let mut child = command.stdout(Stdio::piped()).spawn().unwrap();
     let (output, (sender, lines)) = (BufReader::new(child.stdout.take().unwrap()), channel());
     std::thread::spawn(move || output.lines().map_while(Result::ok).try_for_each(|line| sender.send(line)));
@@ -101,9 +98,7 @@ fn inside(sweep: &Sweep<'_>, workloads: &[Workload], done: Place) {
             return println!("skipped");
         }
     }
-    if sim::present() {
-        // The tests' own stream is made at its first use, and is no leak.
-        read(&allocate(&Trial::open(sweep.device).unwrap(), kvferry::Tier::Device, 1), 0, 1);
-    }
+    // The tests' own stream is made at its first use, and is no leak.
+    read(&allocate(&Trial::open(Some(0)).unwrap(), kvferry::Tier::Device, 1), 0, 1);
     sweep.run(workloads, done);
 }

@@ -1,7 +1,7 @@
 //! Fails everything once: each driver call, system call and large allocation of each workload in turn.
 //!
 //! By default a share of the cases runs. `KVFERRY_FAILURES=all` runs every one, and any other value those whose
-//! description starts with it. A GPU takes part only if it is the simulated one.
+//! description starts with it. It needs the simulated driver.
 
 #[allow(dead_code, unused_imports, unused_macros)]
 #[path = "../common/mod.rs"]

@@ -5,7 +5,7 @@ use std::cell::{Cell, RefCell};
 use kvferry::{Context, ContextOptions, Result};
 
 use crate::census::Census;
-use crate::common::driver::{current_context, sim};
+use crate::common::driver::current_context;
 use crate::common::rig::{MIB, PATIENCE};
 use crate::faults::{Case, Fault, Function, Source};
 use crate::workloads::Workload;
@@ -38,7 +38,7 @@ impl Trial<'_> {
     /// A ruined GPU is mended only after the context is freed, with all else that `work` does not return.
     pub fn risk<T>(&self, work: impl FnOnce(&Context) -> Result<T>) -> Result<T> {
         let (case, before) = (self.case.take(), self.source.calls());
-        let doomed = case.filter(|case| case.is_fatal()).map(|_| Self::open(self.bench.device()).unwrap());
+        let doomed = case.filter(|case| case.is_fatal()).map(|_| Self::open(Some(0)).unwrap());
         let context = doomed.as_ref().unwrap_or(&self.context);
         case.inspect(|case| case.arm());
         let result = work(context);
@@ -49,7 +49,7 @@ impl Trial<'_> {
         let made =
             self.source.calls().into_iter().map(|(function, calls)| (function.clone(), calls - earlier(&function)));
         self.calls.replace(made.collect());
-        assert!(!sim::present() || current_context() == 0, "a CUDA context was left current");
+        assert_eq!(current_context(), 0, "a CUDA context was left current");
         result
     }
 }
@@ -58,7 +58,6 @@ impl Trial<'_> {
 pub type Place = (usize, usize);
 
 pub struct Sweep<'a> {
-    pub device: Option<u32>,
     pub source: Source,
     pub faults: &'a [Fault],
     /// What the description of a case must start with, or `None` for a share of them.
@@ -98,7 +97,7 @@ impl Sweep<'_> {
     }
 
     fn trial<'a>(&'a self, case: Option<&'a Case>) -> Trial<'a> {
-        let [bench, context] = [0; 2].map(|_| Trial::open(self.device).unwrap());
+        let [bench, context] = [0; 2].map(|_| Trial::open(Some(0)).unwrap());
         let (reached, calls) = Default::default();
         Trial { bench, context, source: self.source, case: Cell::new(case), reached, calls }
     }

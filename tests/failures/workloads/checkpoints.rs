@@ -10,7 +10,7 @@ use kvferry::checkpoint::{Cast, Checkpoint, Entry, TensorDtype, Upload, UploadOp
 use kvferry::{Result, Tier};
 use rustix::fs::{Advice, fadvise};
 
-use super::{List, check_left_alone, slowly, tiers};
+use super::{List, TIERS, check_left_alone, slowly};
 use crate::common::pool::{Pool, read};
 use crate::support::UNIVERSAL;
 use crate::sweep::Trial;
@@ -19,7 +19,7 @@ use files::{Folder, INDEX, Stored, encode, index, random};
 const SHARDS: [&str; 2] = ["1.safetensors", "2.safetensors"];
 
 pub fn add(list: &mut List) {
-    for &tier in tiers() {
+    for tier in TIERS {
         list.add(format!("a checkpoint into {tier} memory"), move |trial| load(trial, tier, false));
         list.add(format!("a cold checkpoint into {tier} memory"), move |trial| load(trial, tier, true));
     }

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use kvferry::blockfile::{BlockFile, BlockState, CreateOptions};
 use kvferry::{CacheCopy, Order, Result, Side, Tier};
 
-use super::{EXTENTS, End, List, judge, slowly, tiers};
+use super::{EXTENTS, End, List, TIERS, judge, slowly};
 use crate::common::pool::{Pool, run, submit};
 use crate::common::rig::PATIENCE;
 use crate::faults::system::NO_IO_URING;
@@ -20,7 +20,7 @@ pub fn add(list: &mut List) {
     list.add("replacing a file", replace);
     list.add("opening, listing, discarding and closing a file", maintain);
     for (&tier, (way, refused)) in
-        tiers().iter().flat_map(|tier| [(tier, ("io_uring", false)), (tier, ("threads", true))])
+        TIERS.iter().flat_map(|tier| [(tier, ("io_uring", false)), (tier, ("threads", true))])
     {
         let mut add = |what: &str, workload: fn(&Trial<'_>, Tier) -> Result<()>| {
             list.add(format!("{what} {tier} memory, with {way}"), move |trial| {

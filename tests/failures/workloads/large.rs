@@ -10,7 +10,7 @@ use kvferry::remote::{self, Access};
 use kvferry::{Cache, CacheCopy, Context, Error, ErrorKind, Order, Pattern, Result, Route, Side, Tier, Transfer};
 
 use super::checkpoints::files::{Folder, INDEX, encode, framed, index, random};
-use super::{List, raw, tiers};
+use super::{List, TIERS, raw};
 use crate::common::driver::Lane;
 use crate::common::oracle::{Pick, Shape};
 use crate::common::pool::{Listed, Pool, allocate, layout_of, read, run, submit};
@@ -31,12 +31,12 @@ pub fn add(list: &mut List) {
     list.add("caches that share memory", interleaved);
     list.add("ids by cpu", |trial| ids(trial, [Tier::System; 2], Route::Cpu));
     for route in [Route::Plain, Route::Kernel, Route::Ring, Route::Staged] {
-        list.add_on_gpu(format!("ids by {route}"), move |trial| ids(trial, [Tier::Device, Tier::Pinned], route));
+        list.add(format!("ids by {route}"), move |trial| ids(trial, [Tier::Device, Tier::Pinned], route));
     }
     for host in [Tier::System, Tier::Pinned] {
-        list.add_on_gpu(format!("bad ids on the GPU, to {host} memory"), move |trial| bad_ids(trial, host));
+        list.add(format!("bad ids on the GPU, to {host} memory"), move |trial| bad_ids(trial, host));
     }
-    for &tier in tiers().iter().filter(|&&tier| tier != Tier::Pinned) {
+    for &tier in TIERS.iter().filter(|&&tier| tier != Tier::Pinned) {
         list.add(format!("scans of {tier} memory"), move |trial| scans(trial, tier));
         list.add(format!("copies in {tier} memory"), move |trial| copies(trial, tier, false));
         list.add(format!("stages in {tier} memory"), move |trial| copies(trial, tier, true));
@@ -45,7 +45,7 @@ pub fn add(list: &mut List) {
     list.add("a strided tensor", strided);
     list.add("metadata", metadata);
     for mode in [BatchMode::BatchOnly, BatchMode::Kernel] {
-        list.add_on_gpu(format!("pairs in mode {mode:?}"), move |trial| pairs(trial, mode));
+        list.add(format!("pairs in mode {mode:?}"), move |trial| pairs(trial, mode));
     }
     list.add("blocks of a file", file);
     list.add("blocks of a descriptor", descriptor);

@@ -21,6 +21,7 @@ use crate::support::Pair;
 use crate::sweep::Trial;
 pub use sharing::Exporter;
 
+const TIERS: [Tier; 3] = [Tier::System, Tier::Pinned, Tier::Device];
 /// Two blocks of 256 bytes.
 const EXTENTS: [u64; 6] = [2, 2, 2, 2, 2, 8];
 
@@ -37,12 +38,6 @@ struct List(Vec<Workload>);
 impl List {
     fn add(&mut self, name: impl Into<String>, run: impl Fn(&Trial<'_>) -> Result<()> + 'static) {
         self.0.push(Workload { name: name.into(), run: Box::new(run) });
-    }
-
-    fn add_on_gpu(&mut self, name: impl Into<String>, run: impl Fn(&Trial<'_>) -> Result<()> + 'static) {
-        if sim::present() {
-            self.add(name, run);
-        }
     }
 }
 
@@ -65,11 +60,6 @@ pub fn of(source: Source) -> Vec<Workload> {
 
 pub fn has_nixl() -> bool {
     std::env::var_os("KVFERRY_NIXL_LIB").is_some()
-}
-
-/// The tiers that take part.
-fn tiers() -> &'static [Tier] {
-    &[Tier::System, Tier::Pinned, Tier::Device][..if sim::present() { 3 } else { 1 }]
 }
 
 /// What a transfer said at its end.
@@ -100,9 +90,7 @@ fn judge(pair: &mut Pair, end: Result<End>) -> Result<()> {
 
 fn check_left_alone(pool: &mut Pool) {
     pool.scramble();
-    if sim::present() {
-        cu!(cuCtxSynchronize());
-    }
+    cu!(cuCtxSynchronize());
     pool.check("written after the end");
 }
 

@@ -12,8 +12,8 @@ use crate::support::{Pair, UNIVERSAL};
 use crate::sweep::Trial;
 
 pub fn add_small(list: &mut List) {
-    list.add_on_gpu("a read through NIXL", read);
-    list.add_on_gpu("a write through NIXL", write);
+    list.add("a read through NIXL", read);
+    list.add("a write through NIXL", write);
 }
 
 pub fn add_large(list: &mut List) {

@@ -3,7 +3,7 @@
 use kvferry::raw::{BatchMode, BlockForm, BlockTables, CopyKind, Pairs};
 use kvferry::{Buffer, Context, Order, Result, Stream, Tier, Transfer};
 
-use super::{EXTENTS, End, List, check_left_alone, judge, slowly, tiers};
+use super::{EXTENTS, End, List, TIERS, check_left_alone, judge, slowly};
 use crate::common::driver::Lane;
 use crate::common::pool::{Pool, allocate, write};
 use crate::common::rig::PATIENCE;
@@ -13,16 +13,16 @@ use crate::sweep::Trial;
 const BLOCK_BYTES: u64 = 256;
 
 pub fn add(list: &mut List) {
-    for &tier in tiers() {
+    for tier in TIERS {
         list.add(format!("a raw copy from {tier} memory"), move |trial| copy(trial, tier));
         list.add(format!("a memset of {tier} memory"), move |trial| memset(trial, tier));
     }
     for mode in [BatchMode::BatchOrSingle, BatchMode::Single, BatchMode::BatchOnly, BatchMode::Kernel] {
-        list.add_on_gpu(format!("a batch in mode {mode:?}"), move |trial| batch(trial, mode, &Lane::new(), false));
+        list.add(format!("a batch in mode {mode:?}"), move |trial| batch(trial, mode, &Lane::new(), false));
     }
-    list.add_on_gpu("a batch on the legacy stream", |trial| batch(trial, BatchMode::BatchOnly, &Lane::LEGACY, false));
-    list.add_on_gpu("a batch from tables", |trial| batch(trial, BatchMode::Kernel, &Lane::new(), true));
-    list.add_on_gpu("a permute", permute);
+    list.add("a batch on the legacy stream", |trial| batch(trial, BatchMode::BatchOnly, &Lane::LEGACY, false));
+    list.add("a batch from tables", |trial| batch(trial, BatchMode::Kernel, &Lane::new(), true));
+    list.add("a permute", permute);
 }
 
 /// The address of each of these blocks of a pool that has one buffer.
@@ -52,7 +52,7 @@ pub fn queue(
 }
 
 fn copy(trial: &Trial<'_>, tier: Tier) -> Result<()> {
-    let mut pair = Pair::of(&trial.bench, [tier, tiers()[tiers().len() - 1]], [UNIVERSAL; 2], EXTENTS);
+    let mut pair = Pair::of(&trial.bench, [tier, Tier::Device], [UNIVERSAL; 2], EXTENTS);
     pair.ids = [vec![0], vec![1]];
     let (src, dst) = (addresses(&pair.src, &[0])[0] as *const u8, addresses(&pair.dst, &[1])[0] as *mut u8);
     // SAFETY: both blocks outlive the transfer.

@@ -6,7 +6,7 @@ use std::process::Command;
 use kvferry::remote::{self, Access, Export, SharedEvent};
 use kvferry::{Cache, Context, Layout, Order, Pattern, Result, Side, Tier};
 
-use super::{EXTENTS, List, tiers};
+use super::{EXTENTS, List, TIERS};
 use crate::common::driver::{Lane, cu};
 use crate::common::oracle::Shape;
 use crate::common::pool::layout_of;
@@ -21,24 +21,24 @@ const EVENT: &str = "KVFERRY_FAILURES_EVENT";
 const PIECE: u64 = 2 << 20;
 
 pub fn add(list: &mut List) {
-    for &tier in tiers().iter().filter(|&&tier| tier != Tier::Device) {
+    for &tier in TIERS.iter().filter(|&&tier| tier != Tier::Device) {
         for access in [Access::ReadOnly, Access::Writable] {
             list.add(format!("a shared pool in {tier} memory, {access:?}"), move |trial| pool(trial, tier, access));
         }
     }
-    list.add_on_gpu("sharing mapped device memory", mapped);
-    list.add_on_gpu("exporting device memory, which outlives its export", |trial| {
+    list.add("sharing mapped device memory", mapped);
+    list.add("exporting device memory, which outlives its export", |trial| {
         let cache = Cache::allocate(&trial.bench, &layout(), Tier::Device, &Default::default()).unwrap();
         // The descriptor that is returned stands for an importer's.
         let held =
             trial.risk(move |_| Ok(remote::export(&cache, None, Access::Writable)?.fds()[0].try_clone_to_owned()));
         held.map(drop)
     });
-    list.add_on_gpu("importing device memory", |trial| {
+    list.add("importing device memory", |trial| {
         let (bytes, lease) = (received(MEMORY), std::io::stdin());
         trial.risk(|context| verify(context, &remote::import(context, None, &bytes, &[lease.as_fd()])?))
     });
-    list.add_on_gpu("shared events", |trial| {
+    list.add("shared events", |trial| {
         let (bytes, lane) = (received(EVENT), Lane::new());
         let done = trial.risk(|context| {
             SharedEvent::new(context)?.record(lane.stream())?;

@@ -2,8 +2,8 @@
 
 use kvferry::{Cache, CacheCopy, Dtype, Layout, Order, Pattern, Result, Route, Side, Tier};
 
-use super::{EXTENTS, End, List, check_left_alone, judge, slowly, tiers};
-use crate::common::driver::{Lane, sim};
+use super::{EXTENTS, End, List, TIERS, check_left_alone, judge, slowly};
+use crate::common::driver::Lane;
 use crate::common::oracle::Pick;
 use crate::common::pool::{Listed, Pool, allocate, read, submit, write};
 use crate::common::rig::PATIENCE;
@@ -23,28 +23,28 @@ pub fn add(list: &mut List) {
         ("after a stream", |lane| Order::After(lane.stream())),
         ("on a stream", |lane| Order::On(lane.stream())),
     ];
-    for pair in tiers().iter().flat_map(|&src| tiers().iter().map(move |&dst| [src, dst])) {
+    for pair in TIERS.iter().flat_map(|&src| TIERS.iter().map(move |&dst| [src, dst])) {
         for (&route, (name, order)) in routes(pair).iter().flat_map(|route| orders.map(|order| (route, order))) {
             let name = format!("{} to {} by {route}, {name}", pair[0], pair[1]);
-            list.add_on_gpu(name, move |trial| copy(trial, pair, EXTENTS, route, order(&Lane::new())));
+            list.add(name, move |trial| copy(trial, pair, EXTENTS, route, order(&Lane::new())));
         }
     }
     list.add("pieces by cpu", |trial| copy(trial, [Tier::System; 2], IN_PIECES, Route::Cpu, Order::Unordered));
     for pair in [[Tier::System, Tier::Device], [Tier::Device, Tier::System]] {
         let name = format!("pieces from {} memory by staged", pair[0]);
-        list.add_on_gpu(name, move |trial| copy(trial, pair, IN_PIECES, Route::Staged, Order::Unordered));
-        list.add_on_gpu(format!("stages from {} memory", pair[0]), move |trial| stages(trial, pair, Route::Staged));
+        list.add(name, move |trial| copy(trial, pair, IN_PIECES, Route::Staged, Order::Unordered));
+        list.add(format!("stages from {} memory", pair[0]), move |trial| stages(trial, pair, Route::Staged));
     }
-    list.add_on_gpu("stages by ring", |trial| stages(trial, UP, Route::Ring));
-    list.add_on_gpu("stages by kernel", |trial| stages(trial, DOWN, Route::Kernel));
+    list.add("stages by ring", |trial| stages(trial, UP, Route::Ring));
+    list.add("stages by kernel", |trial| stages(trial, DOWN, Route::Kernel));
     for (pair, route) in [(DOWN, Route::Plain), (UP, Route::Kernel)] {
-        list.add_on_gpu(format!("a graph by {route}"), move |trial| graph(trial, pair, route));
+        list.add(format!("a graph by {route}"), move |trial| graph(trial, pair, route));
     }
     for host in [Tier::System, Tier::Pinned] {
-        list.add_on_gpu(format!("ids on the GPU, to {host} memory"), move |trial| device_ids(trial, host));
+        list.add(format!("ids on the GPU, to {host} memory"), move |trial| device_ids(trial, host));
     }
     list.add("an eventfd", event_fd);
-    for &tier in tiers() {
+    for tier in TIERS {
         list.add(format!("a cast to {tier} memory"), move |trial| cast(trial, tier));
         list.add(format!("a fill of {tier} memory"), move |trial| fill(trial, tier));
         list.add(format!("a checksum of {tier} memory"), move |trial| checksum(trial, tier));
@@ -106,8 +106,7 @@ fn device_ids(trial: &Trial<'_>, host: Tier) -> Result<()> {
 }
 
 fn event_fd(trial: &Trial<'_>) -> Result<()> {
-    let source = if sim::present() { Tier::Device } else { Tier::System };
-    let (mut pair, mut signal) = (Pair::new(&trial.bench, [source; 2], EXTENTS), None);
+    let (mut pair, mut signal) = (Pair::new(&trial.bench, [Tier::Device; 2], EXTENTS), None);
     let end = trial.risk(|context| {
         let transfer = context.submit(&[pair.copy()], Order::Unordered, &held())?;
         signal = Some(transfer.event_fd());
@@ -128,7 +127,7 @@ fn event_fd(trial: &Trial<'_>) -> Result<()> {
 
 /// From BF16 to F32, which adds two zero bytes to each element.
 fn cast(trial: &Trial<'_>, tier: Tier) -> Result<()> {
-    let (narrow, source): (Vec<u8>, _) = ((0..=255).flat_map(|low| [low, 0x3f]).collect(), tiers()[tiers().len() - 1]);
+    let (narrow, source): (Vec<u8>, _) = ((0..=255).flat_map(|low| [low, 0x3f]).collect(), Tier::Device);
     let [(src, from), (dst, to)] =
         [(source, Dtype::BF16, 512), (tier, Dtype::F32, 1024)].map(|(tier, dtype, bytes)| {
             let geometry = kvferry::Geometry { blocks: 2, layers: 2, kv: 2, tokens: 2, heads: 2, dim: 8 };
