@@ -137,7 +137,10 @@ fn bind(layout: &Layout, wholes: &[Buffer], parts: &[Part]) -> Result<Cache> {
         let whole = wholes.get(whole).filter(holds).filter(|_| span.len >= layout.buffer_bytes());
         buffers.push((whole.ok_or_else(|| leaves_memory(layout, index))?.clone(), span.start));
     }
-    Cache::bind(layout, &buffers).map_err(|cause| error!(Corrupt, "the descriptor's layout does not fit: {cause}"))
+    Cache::bind(layout, &buffers).map_err(|cause| match cause.kind() {
+        crate::ErrorKind::OutOfMemory => cause,
+        _ => error!(Corrupt, "the descriptor's layout does not fit: {cause}"),
+    })
 }
 
 fn leaves_memory(layout: &Layout, buffer: usize) -> crate::Error {
