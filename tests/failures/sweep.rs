@@ -122,7 +122,7 @@ impl Sweep<'_> {
         let result = (workload.run)(&trial);
         if let Err(error) = &result {
             assert!(trial.reached.get(), "nothing was made to fail, but: {error}");
-            assert!(case.explains(&error), "this {:?} does not tell its cause: {error}", error.kind());
+            assert!(case.explains(error), "this {:?} does not tell its cause: {error}", error.kind());
         }
         if !case.is_fatal() {
             (workload.run)(&trial).expect("the context is still usable");
