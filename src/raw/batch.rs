@@ -77,11 +77,14 @@ impl Pairs {
         require!(!array.is_null(), "{name} is NULL, but count is {}", self.count);
         require!(array.is_aligned(), "{name} is {array:p}, which is not aligned to its entries of 8 bytes");
         // A table in device memory would crash the process here, were it taken for a host array.
-        Detector::new(gpu).detect(array as u64, 8 * self.count, Some(Tier::System)).map_err(|_| {
-            error!(
-                InvalidArgument,
-                "{name} is not {} readable entries in host memory; is it a table on the device?", self.count
-            )
+        Detector::new(gpu).detect(array as u64, 8 * self.count, Some(Tier::System)).map_err(|cause| {
+            match cause.kind() {
+                crate::ErrorKind::InvalidArgument => error!(
+                    InvalidArgument,
+                    "{name} is not {} readable entries in host memory; is it a table on the device?", self.count
+                ),
+                _ => cause.within(name),
+            }
         })?;
         // SAFETY: the caller vouches for the length, which is within the limit.
         Ok(unsafe { std::slice::from_raw_parts(array, self.count as usize) })
