@@ -53,7 +53,7 @@ fn stored(dtype: Dtype, strides: &[Stride], buffer_axes: usize) -> String {
 fn draw_body(input: &mut Input<'_>) -> Result<(Value, Option<Layout>)> {
     let dtype = draw::dtype(input)?;
     let (strides, buffer_axes) = draw_strides(input, dtype.size())?;
-    let layout = Layout::from_strides(dtype, &strides, usize::from(buffer_axes as u8)).ok();
+    let layout = Layout::from_strides(&strides, dtype, usize::from(buffer_axes as u8)).ok();
     let (count, bytes) = layout.as_ref().map_or((1, 1), |layout| (layout.buffer_count(), layout.buffer_bytes()));
     let (mut spans, mut parts) = (Vec::new(), Vec::new());
     for _ in 0..draw::mostly(input, count)?.min(32) {

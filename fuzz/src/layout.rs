@@ -16,7 +16,7 @@ pub fn run(data: &[u8]) -> Result<bool> {
     let dtype = draw::dtype(input)?;
     let (strides, buffer_axes) = draw_strides(input, dtype.size())?;
     let layout = match input.arbitrary()? {
-        false => accepted(Layout::from_strides(dtype, &strides, buffer_axes)),
+        false => accepted(Layout::from_strides(&strides, dtype, buffer_axes)),
         true => {
             let along = |axis| strides.iter().filter(move |part| part.axis == axis).map(|part| part.extent);
             let geometry = draw::geometry(AXES.map(|axis| along(axis).fold(1, u64::wrapping_mul)));
@@ -79,9 +79,9 @@ pub fn check_description(layout: &Layout) {
     assert!(layout.block_bytes().checked_mul(extents[0]).is_some_and(|bytes| bytes <= MAX_BYTES), "{layout}");
 
     let [block, layer, kv, ..] = extents.map(|extent| extent * 2 / 3);
-    let region = layout.region(block, layer, kv).unwrap();
+    let region = layout.locate(block, layer, kv).unwrap();
     assert_eq!((region.buffer as usize, region.offset as usize), model::locate(layout, [block, layer, kv, 0, 0, 0]));
-    assert_eq!(accepted(layout.region(extents[0], 0, 0)), None);
+    assert_eq!(accepted(layout.locate(extents[0], 0, 0)), None);
     assert_eq!(Layout::parse(&layout.to_string(), dtype, layout.geometry()).as_ref(), Ok(layout));
 }
 

@@ -117,7 +117,7 @@ impl Grid {
         let mut strides: Vec<_> = repeats.map(|(axis, (extent, bytes))| Stride { axis, extent, bytes }).collect();
         let chunk: Vec<_> = AXES.into_iter().zip(self.chunk).chain([(Axis::Dim, file.extent(Axis::Dim))]).collect();
         strides.extend(Layout::dense(file.dtype(), &chunk)?.strides());
-        Layout::from_strides(file.dtype(), &strides, 0)
+        Layout::from_strides(&strides, file.dtype(), 0)
     }
 }
 

@@ -102,5 +102,5 @@ impl<'a> Delivery<'a> {
 fn layout(dtype: Dtype, dims: &[Dim], stride: impl Fn(&Dim) -> u64) -> Result<Layout> {
     let named = AXES[AXES.len() - dims.len()..].iter().zip(dims);
     let strides = Vec::from_iter(named.map(|(&axis, dim)| Stride { axis, extent: dim.extent, bytes: stride(dim) }));
-    Layout::from_strides(dtype, &strides, 0)
+    Layout::from_strides(&strides, dtype, 0)
 }

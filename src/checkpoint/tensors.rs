@@ -140,7 +140,7 @@ pub(super) fn allocate(
             offsets.push(offset);
             end = offset + size;
         }
-        let buffer = context.allocate(tier, end.max(1), &AllocateOptions::default()).map_err(within)?;
+        let buffer = context.allocate(end.max(1), tier, &AllocateOptions::default()).map_err(within)?;
         places.extend(offsets.drain(..).map(|offset| Place { buffer: buffer.clone(), offset }));
     }
     Ok(places)

@@ -265,7 +265,7 @@ fn explain(transfer: &Transfer) -> Option<Error> {
     let outcome = format!("{} of {} tensors did not arrive", statuses.iter().flatten().count(), statuses.len());
     Some(match statuses.iter().position(|status| status.is_some_and(|kind| kind != ErrorKind::Cancelled)) {
         Some(position) => {
-            let cause = transfer.error_at(0, position).ok()??;
+            let cause = transfer.reason(0, position).ok()??;
             Error::new(cause.kind(), format!("{cause} ({outcome})"))
         }
         None => error!(Cancelled, "the upload was cancelled ({outcome})"),

@@ -14,7 +14,7 @@ const ROW: u64 = 1 << 30;
 
 impl Context {
     /// Copies `bytes` between buffers of any tiers. Overlapping ranges are refused.
-    pub fn copy_bytes(
+    pub fn copy_buffer(
         &self,
         (src, src_offset): (&Buffer, u64),
         (dst, dst_offset): (&Buffer, u64),
@@ -35,7 +35,7 @@ impl Context {
     }
 
     /// Sets `bytes` of a buffer of any tier to `value`.
-    pub fn memset(
+    pub fn memset_buffer(
         &self,
         dst: (&Buffer, u64),
         value: u8,

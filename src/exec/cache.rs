@@ -111,7 +111,7 @@ impl Cache {
         let pitch = layout.buffer_bytes().checked_next_multiple_of(options.alignment.max(BUFFER_ALIGNMENT));
         let bytes = pitch.and_then(|pitch| pitch.checked_mul(count - 1)?.checked_add(layout.buffer_bytes()));
         let (pitch, bytes) = pitch.zip(bytes).ok_or_else(|| error!(InvalidArgument, "the cache's size overflows"))?;
-        let buffer = context.allocate(tier, bytes, options)?;
+        let buffer = context.allocate(bytes, tier, options)?;
         let bound = Bound::new(layout, (0..count as usize).map(|index| tail(&buffer, index as u64 * pitch, layout)))?;
         Ok(Self(Arc::new(Bound { buffers: vec![buffer], ..bound })))
     }
@@ -172,8 +172,8 @@ impl Cache {
     }
 
     /// The address of a (block, layer, kv) region's first element.
-    pub fn address(&self, block: u64, layer: u64, kv: u64) -> Result<*mut u8> {
-        let region = self.layout().region(block, layer, kv)?;
+    pub fn locate(&self, block: u64, layer: u64, kv: u64) -> Result<*mut u8> {
+        let region = self.layout().locate(block, layer, kv)?;
         let base = self.placement().bases().get(region.buffer as usize).ok_or_else(|| {
             error!(Unsupported, "a {} cache cannot be addressed directly; copy its blocks into memory", self.tier())
         })?;

@@ -72,7 +72,7 @@ impl Context {
     }
 
     /// Allocates system, pinned or device memory. Host memory comes zeroed, on huge pages where the system allows.
-    pub fn allocate(&self, tier: Tier, bytes: u64, options: &AllocateOptions) -> Result<Buffer> {
+    pub fn allocate(&self, bytes: u64, tier: Tier, options: &AllocateOptions) -> Result<Buffer> {
         let gpu = if tier == Tier::System { None } else { self.engine().enter_if_any()? };
         Buffer::allocate(gpu.as_ref(), tier, bytes, options, self.engine().threads)
     }

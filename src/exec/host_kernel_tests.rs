@@ -57,7 +57,7 @@ impl Prepared {
             extent: part.extent,
             bytes: part.stride,
         });
-        let layout = Layout::from_strides(dtype, &strides.collect::<Vec<_>>(), shape.choosers).unwrap();
+        let layout = Layout::from_strides(&strides.collect::<Vec<_>>(), dtype, shape.choosers).unwrap();
         let (narrow, wide): (Vec<_>, _) = (pick.ids.iter().map(|&id| id as i32).collect(), pick.ids.clone());
         let address = if pick.narrow { narrow.as_ptr() as u64 } else { wide.as_ptr() as u64 };
         let ids = match pick.on_device {

@@ -120,7 +120,7 @@ impl Outcome {
         try_collect((0..copy.positions).map(|position| Some(copy.cause_at(position)?.kind)), "statuses")
     }
 
-    pub fn error_at(&self, copy: usize, position: usize) -> Result<Option<Error>> {
+    pub fn reason(&self, copy: usize, position: usize) -> Result<Option<Error>> {
         let found = self.copy(copy)?;
         let count = found.positions;
         require!(position < count, "position is {position}, but copy {copy} has {count} destination ids");
@@ -154,9 +154,9 @@ mod tests {
         let mut outcome = Outcome::default();
         let copy = outcome.add_copy(MOST_MESSAGES + 2).unwrap();
         (0..=MOST_MESSAGES).for_each(|at| outcome.fail(copy, at..at + 1, error!(NotFound, "block {at}")));
-        let error_at = |position| outcome.error_at(copy, position).unwrap();
-        assert_eq!(error_at(MOST_MESSAGES - 1), Some(error!(NotFound, "block 65535")));
-        assert_eq!(error_at(MOST_MESSAGES).map(|error| error.kind()), Some(ErrorKind::NotFound));
-        assert_eq!((error_at(MOST_MESSAGES + 1), outcome.messages.len()), (None, MOST_MESSAGES));
+        let reason = |position| outcome.reason(copy, position).unwrap();
+        assert_eq!(reason(MOST_MESSAGES - 1), Some(error!(NotFound, "block 65535")));
+        assert_eq!(reason(MOST_MESSAGES).map(|error| error.kind()), Some(ErrorKind::NotFound));
+        assert_eq!((reason(MOST_MESSAGES + 1), outcome.messages.len()), (None, MOST_MESSAGES));
     }
 }

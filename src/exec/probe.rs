@@ -36,7 +36,7 @@ fn pattern_layout(real: &Layout, pattern: Pattern) -> Result<Layout> {
         extent: real.extent(axis),
         bytes,
     }));
-    Layout::from_strides(real.dtype(), &strides, 0)
+    Layout::from_strides(&strides, real.dtype(), 0)
 }
 
 fn pattern_operand(real: &Selection, pattern: Pattern) -> Result<Operand> {
@@ -49,7 +49,7 @@ fn stream_operand(real: &Selection) -> Result<Operand> {
     let mut strides =
         Layout::dense(real.layout.dtype(), &Axis::INNER.map(|axis| (axis, extent(axis))))?.strides().to_vec();
     strides.push(Stride { axis: Axis::Block, extent: real.ids.len(), bytes: 0 });
-    Ok(Operand::new(Selection::whole(Layout::from_strides(real.layout.dtype(), &strides, 0)?), Memory::Virtual))
+    Ok(Operand::new(Selection::whole(Layout::from_strides(&strides, real.layout.dtype(), 0)?), Memory::Virtual))
 }
 
 impl Context {
@@ -193,7 +193,7 @@ impl Context {
         let dst = Operand::new(Selection::whole(dense.clone()), Memory::Cache(fetched.clone()));
         self.run_job(Job { op: Op::Copy, src: real, dst }, Order::Unordered, None)?;
         // SAFETY: the cache is one host buffer of this size, and the copy into it has ended.
-        let bytes = unsafe { std::slice::from_raw_parts(fetched.address(0, 0, 0)?, dense.buffer_bytes() as usize) };
+        let bytes = unsafe { std::slice::from_raw_parts(fetched.locate(0, 0, 0)?, dense.buffer_bytes() as usize) };
         for (offset, &found) in (0u64..).zip(bytes) {
             let at = Axis::INNER.map(|axis| {
                 let start = if axis == Axis::Token { 0 } else { window.start(axis) };

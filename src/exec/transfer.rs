@@ -75,8 +75,8 @@ impl Transfer {
     }
 
     /// After the end: the whole error of one position that did not arrive.
-    pub fn error_at(&self, copy: usize, position: usize) -> Result<Option<Error>> {
-        self.progress()?.with_outcome(|outcome| outcome.error_at(copy, position))
+    pub fn reason(&self, copy: usize, position: usize) -> Result<Option<Error>> {
+        self.progress()?.with_outcome(|outcome| outcome.reason(copy, position))
     }
 
     /// Runs `call` with whether everything arrived: before any waiter sees the end, or now if that has come.

@@ -132,7 +132,7 @@ pub unsafe extern "C" fn kvf_buffer_allocate(
     guard(error, || unsafe {
         let (context, (options, shared)) = (&given(context, "context")?.0, allocate_options(options)?);
         require!(!shared, "KVF_ALLOCATE_SHARED is set, but only kvf_cache_allocate makes a shared pool");
-        store_new(buffer, "buffer", || context.allocate(tier.try_into()?, bytes, &options).map(kvf_buffer))
+        store_new(buffer, "buffer", || context.allocate(bytes, tier.try_into()?, &options).map(kvf_buffer))
     })
 }
 

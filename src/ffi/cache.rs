@@ -149,7 +149,7 @@ pub extern "C" fn kvf_cache_locate(
     pointer: Option<&mut MaybeUninit<*mut c_void>>,
     error: Option<&mut MaybeUninit<*mut kvf_error>>,
 ) -> kvf_status {
-    guard(error, || store(pointer, "pointer", || Ok(given(cache, "cache")?.0.address(block, layer, kv)?.cast())))
+    guard(error, || store(pointer, "pointer", || Ok(given(cache, "cache")?.0.locate(block, layer, kv)?.cast())))
 }
 
 #[unsafe(no_mangle)]

@@ -109,7 +109,7 @@ pub unsafe extern "C" fn kvf_layout_create(
         };
         let strides = array(strides, count, "strides")?.iter().map(convert).collect::<Result<Vec<_>>>()?;
         store_new(layout, "layout", || {
-            Layout::from_strides(dtype.try_into()?, &strides, buffer_axes as usize).map(kvf_layout)
+            Layout::from_strides(&strides, dtype.try_into()?, buffer_axes as usize).map(kvf_layout)
         })
     })
 }
@@ -157,7 +157,7 @@ pub extern "C" fn kvf_layout_locate(
     error: Option<&mut MaybeUninit<*mut kvf_error>>,
 ) -> kvf_status {
     guard(error, || {
-        let (buffer, region) = (given(buffer, "buffer")?, given(layout, "layout")?.0.region(block, layer, kv)?);
+        let (buffer, region) = (given(buffer, "buffer")?, given(layout, "layout")?.0.locate(block, layer, kv)?);
         store(offset, "offset", || Ok(region.offset))?;
         buffer.write(region.buffer);
         Ok(())

@@ -208,7 +208,7 @@ pub unsafe extern "C" fn kvf_buffer_copy(
     guard(error, || unsafe {
         run(context, bytes == 0, (order, stream), options, transfer, |context, order, options| {
             let (src, dst) = (&given(src, "src")?.0, &given(dst, "dst")?.0);
-            context.copy_bytes((src, src_offset), (dst, dst_offset), bytes, order, options)
+            context.copy_buffer((src, src_offset), (dst, dst_offset), bytes, order, options)
         })
     })
 }
@@ -230,7 +230,7 @@ pub unsafe extern "C" fn kvf_buffer_memset(
     // SAFETY: the header's rules cover each pointer.
     guard(error, || unsafe {
         run(context, bytes == 0, (order, stream), options, transfer, |context, order, options| {
-            context.memset((&given(dst, "dst")?.0, dst_offset), value, bytes, order, options)
+            context.memset_buffer((&given(dst, "dst")?.0, dst_offset), value, bytes, order, options)
         })
     })
 }

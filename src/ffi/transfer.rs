@@ -185,7 +185,7 @@ pub extern "C" fn kvf_transfer_reason(
         store(reason, "reason", || {
             Ok(given(transfer, "transfer")?
                 .0
-                .error_at(copy, position)?
+                .reason(copy, position)?
                 .as_ref()
                 .map_or(std::ptr::null_mut(), kvf_error::boxed))
         })

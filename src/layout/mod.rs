@@ -99,7 +99,7 @@ impl Layout {
     ///
     /// The first `buffer_axes` of them choose among separate buffers, in row-major order, and their `bytes` must
     /// be 0. An axis that appears twice is split, its first part the more significant. One left out has extent 1.
-    pub fn from_strides(dtype: Dtype, strides: &[Stride], buffer_axes: usize) -> Result<Self> {
+    pub fn from_strides(strides: &[Stride], dtype: Dtype, buffer_axes: usize) -> Result<Self> {
         require!(buffer_axes <= strides.len(), "buffer_axes is {buffer_axes}, but there are {} axes", strides.len());
         // No axis string spells an empty list.
         let single = [Stride { axis: Axis::Dim, extent: 1, bytes: dtype.size() }];
@@ -156,7 +156,7 @@ impl Layout {
             stride.bytes = bytes;
             bytes = bytes.saturating_mul(stride.extent);
         }
-        Self::from_strides(dtype, &strides, 0)
+        Self::from_strides(&strides, dtype, 0)
     }
 
     /// The type of the elements.
@@ -196,7 +196,7 @@ impl Layout {
     }
 
     /// Where a (block, layer, kv) region starts. Inside it, `token`, `head` and `dim` step as [`Self::strides`] says.
-    pub fn region(&self, block: u64, layer: u64, kv: u64) -> Result<Region> {
+    pub fn locate(&self, block: u64, layer: u64, kv: u64) -> Result<Region> {
         let mut step = Step::default();
         for (axis, at) in [(Axis::Block, block), (Axis::Layer, layer), (Axis::Kv, kv)] {
             let extent = self.extent(axis);

@@ -39,5 +39,5 @@ fn decode(bytes: &[u8]) -> Result<Layout> {
         })
     });
     let strides = strides.collect::<Result<Vec<_>>>()?;
-    Layout::from_strides(Dtype::try_from(u32::from(dtype))?, &strides, buffer_axes.into())
+    Layout::from_strides(&strides, Dtype::try_from(u32::from(dtype))?, buffer_axes.into())
 }

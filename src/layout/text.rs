@@ -69,7 +69,7 @@ fn parse(text: &str, dtype: Dtype, geometry: Geometry) -> Result<Layout> {
         dense = bytes.saturating_mul(extent);
         strides.insert(0, Stride { axis: word.axis, extent, bytes });
     }
-    Layout::from_strides(dtype, &strides, buffer_axes)
+    Layout::from_strides(&strides, dtype, buffer_axes)
 }
 
 /// Gives each word of `axis` its extent, so that together they make `total`.
@@ -116,7 +116,7 @@ mod tests {
 
     #[test]
     fn a_layout_of_no_axes_parses_back() {
-        let layout = Layout::from_strides(Dtype::F32, &[], 0).unwrap();
+        let layout = Layout::from_strides(&[], Dtype::F32, 0).unwrap();
         assert_eq!(layout.to_string(), "dim:1");
         assert_eq!(Layout::parse("dim:1", Dtype::F32, layout.geometry()), Ok(layout));
     }

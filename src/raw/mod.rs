@@ -101,7 +101,7 @@ impl Context {
             kind.check(src.tier(), dst.tier()).map(|_| (src, dst))
         };
         let (src, dst) = check().map_err(|error| error.labelled(options.label))?;
-        self.copy_bytes((&src, 0), (&dst, 0), bytes, order, options)
+        self.copy_buffer((&src, 0), (&dst, 0), bytes, order, options)
     }
 
     /// Sets `bytes` at the caller's pointer, in any memory, to `value`.
@@ -121,7 +121,7 @@ impl Context {
         }
         // SAFETY: the caller vouches for the range.
         let dst = unsafe { self.examine(dst, bytes, "dst") }.map_err(|error| error.labelled(options.label))?;
-        self.memset((&dst, 0), value, bytes, order, options)
+        self.memset_buffer((&dst, 0), value, bytes, order, options)
     }
 
     /// # Safety

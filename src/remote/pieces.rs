@@ -94,7 +94,7 @@ fn mirror(remote: &Selection, tile: &Layout) -> Result<Layout> {
         strides[at].bytes = bytes;
         bytes *= strides[at].extent;
     }
-    Layout::from_strides(tile.dtype(), &strides, 0)
+    Layout::from_strides(&strides, tile.dtype(), 0)
 }
 
 impl Piece {

@@ -159,7 +159,7 @@ fn streams_order_file_transfers_and_their_waits_report_bad_blocks() {
 fn ids_that_the_gpu_holds_name_file_blocks_with_their_tags() {
     let Some(bench) = Bench::with_gpu() else { return };
     let (pool, file) = (bench.pool(NHD, SMALL, 1), bench.create(SMALL, (0, 0)));
-    let table = bench.context.allocate(Tier::Pinned, 16, &Default::default()).unwrap();
+    let table = bench.context.allocate(16, Tier::Pinned, &Default::default()).unwrap();
     // SAFETY: the buffer has room for four ids, and outlives the transfer.
     let ids = unsafe {
         table.as_ptr().cast::<[i32; 4]>().write([0, -1, 2, 3]);

@@ -105,9 +105,9 @@ fn each_bad_block_fails_by_position_with_its_reason() {
     assert_fails(transfer.wait(None), NotFound, &["cache.kvf", "3 of 4"]);
     for (position, words) in [(0, "block 3: it was never written"), (2, "tag 11, but tag 7"), (3, "no tag, but tag 0")]
     {
-        assert_fails::<()>(Err(transfer.error_at(0, position).unwrap().unwrap()), NotFound, &[words]);
+        assert_fails::<()>(Err(transfer.reason(0, position).unwrap().unwrap()), NotFound, &[words]);
     }
-    assert!(transfer.error_at(0, 1).unwrap().is_none() && found.block(1) == pool.block(2));
+    assert!(transfer.reason(0, 1).unwrap().is_none() && found.block(1) == pool.block(2));
 }
 
 #[test]

@@ -52,7 +52,7 @@ fn a_cancel_or_a_truncation_midway_stops_the_load_and_lets_the_memory_go() {
     const BYTES: u64 = 8 << 30;
     for truncate in [false, true] {
         let (rig, (folder, checkpoint), holder) = (Rig::host(), sparse(BYTES, b"x"), Arc::new(()));
-        let memory = rig.context.allocate(Tier::System, BYTES, &Default::default()).unwrap();
+        let memory = rig.context.allocate(BYTES, Tier::System, &Default::default()).unwrap();
         let (mut options, held) = (BorrowOptions::default(), holder.clone());
         options.release = Some(Box::new(move || drop(held)));
         // SAFETY: `memory` outlives the borrow.

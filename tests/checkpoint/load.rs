@@ -268,7 +268,7 @@ fn offsets_past_32_bits_reach_their_bytes_on_both_sides() {
         assert_eq!(rig.bytes(&loaded.all()[0]), b"\0\0\0\0mark");
     }
     let (rig, last_two) = (Rig::host(), FAR - 2..FAR);
-    let buffer = rig.context.allocate(Tier::System, FAR + 1, &Default::default()).unwrap();
+    let buffer = rig.context.allocate(FAR + 1, Tier::System, &Default::default()).unwrap();
     let entry = Entry::new("t").ranges(std::slice::from_ref(&last_two)).destination(&buffer, 0).strides(&[FAR]);
     rig.load(&checkpoint, &[entry]).unwrap();
     assert_eq!([0, FAR].map(|offset| rig.read(&buffer, offset, 1)), [b"r", b"k"]);
@@ -289,10 +289,10 @@ fn writes_wait_for_the_callers_stream() {
     let tensors = [random("t", "U8", 8, &[4096])];
     let (_folder, checkpoint) = stored(&tensors);
     let (buffer, bytes) = (rig.poisoned(32 * MIB), 32 * MIB);
-    let zeros = rig.context.allocate(Tier::Pinned, bytes, &Default::default()).unwrap();
+    let zeros = rig.context.allocate(bytes, Tier::Pinned, &Default::default()).unwrap();
     let upload = rig.upload(&checkpoint, &[Entry::new("t").destination(&buffer, 0)]).unwrap();
     let overwrite =
-        |_| rig.context.copy_bytes((&zeros, 0), (&buffer, 0), bytes, Order::On(Stream::LEGACY), &Default::default());
+        |_| rig.context.copy_buffer((&zeros, 0), (&buffer, 0), bytes, Order::On(Stream::LEGACY), &Default::default());
     let earlier = Vec::from_iter((0..30).map(overwrite));
     let mut options = rig.options();
     options.after = Some(Stream::LEGACY);

@@ -76,15 +76,15 @@ impl Rig {
     }
 
     pub fn poisoned(&self, bytes: u64) -> Buffer {
-        let buffer = self.context.allocate(self.tier, bytes, &Default::default()).unwrap();
-        let set = self.context.memset((&buffer, 0), POISON, bytes, Order::Unordered, &Default::default());
+        let buffer = self.context.allocate(bytes, self.tier, &Default::default()).unwrap();
+        let set = self.context.memset_buffer((&buffer, 0), POISON, bytes, Order::Unordered, &Default::default());
         set.unwrap().wait(None).unwrap();
         buffer
     }
 
     pub fn read(&self, buffer: &Buffer, offset: u64, bytes: u64) -> Vec<u8> {
-        let host = self.context.allocate(Tier::System, bytes.max(1), &Default::default()).unwrap();
-        let copy = self.context.copy_bytes((buffer, offset), (&host, 0), bytes, Order::Unordered, &Default::default());
+        let host = self.context.allocate(bytes.max(1), Tier::System, &Default::default()).unwrap();
+        let copy = self.context.copy_buffer((buffer, offset), (&host, 0), bytes, Order::Unordered, &Default::default());
         copy.unwrap().wait(None).unwrap();
         // SAFETY: the buffer has this many bytes, and the copy into it has ended.
         unsafe { std::slice::from_raw_parts(host.as_ptr(), bytes as usize) }.to_vec()

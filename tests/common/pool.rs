@@ -20,7 +20,7 @@ pub fn layout_of(shape: &Shape) -> Layout {
     let dtype = [Dtype::U8, Dtype::BF16, Dtype::F32, Dtype::F64][shape.element.ilog2() as usize];
     let strides =
         shape.parts.iter().map(|part| Stride { axis: AXES[part.axis], extent: part.extent, bytes: part.stride });
-    Layout::from_strides(dtype, &strides.collect::<Vec<_>>(), shape.choosers).unwrap()
+    Layout::from_strides(&strides.collect::<Vec<_>>(), dtype, shape.choosers).unwrap()
 }
 
 /// Bytes that no earlier call gave, so that stale data never passes for new.
@@ -52,7 +52,7 @@ pub fn read(buffer: &Buffer, offset: u64, count: u64) -> Vec<u8> {
 }
 
 pub fn allocate(context: &Context, tier: Tier, bytes: u64) -> Buffer {
-    context.allocate(tier, bytes, &Default::default()).unwrap()
+    context.allocate(bytes, tier, &Default::default()).unwrap()
 }
 
 #[track_caller]

@@ -29,7 +29,7 @@ impl Handles {
         refused(context.drain(Some(Duration::ZERO)), ErrorKind::Timeout, &[]);
         drop((transfer.event_fd().unwrap(), transfer.cancel().unwrap()));
         context.counter(Counter::StagingPeakBytes, None);
-        context.allocate(*tiers().last().unwrap(), 4096, &Default::default()).unwrap();
+        context.allocate(4096, *tiers().last().unwrap(), &Default::default()).unwrap();
         drop(host_context());
         (submit(&context, &[side_job.copy()], Order::Unordered).unwrap(), side_job)
     }

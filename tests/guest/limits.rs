@@ -72,7 +72,7 @@ fn no_lockable_memory_is_needed() {
                 let host = host_context();
                 PARTS.into_iter().for_each(|(name, part)| part(&mut work, &host).expect(name));
                 // Whether the driver pins past the limit is its own affair, but a refusal must be an error.
-                if let Err(error) = context.allocate(tiers()[tiers().len() / 2], 4 << 20, &Default::default()) {
+                if let Err(error) = context.allocate(4 << 20, tiers()[tiers().len() / 2], &Default::default()) {
                     assert!(error.message().contains("pinning"), "{error}");
                 }
             });

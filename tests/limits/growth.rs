@@ -75,7 +75,7 @@ fn buffers() {
     let (mut meter, context) = (Meter::take(), host());
     meter.grows_evenly("borrowed buffers", 1000, |meter, count| {
         let (owner, ids) = (cache(&context, "nhd", Dtype::U8, extents(count)), shuffled(count));
-        let region = |block: i64, part: u64| owner.address(block as u64, part / 2, part % 2).unwrap();
+        let region = |block: i64, part: u64| owner.locate(block as u64, part / 2, part % 2).unwrap();
         let pointers: Vec<_> = ids.iter().flat_map(|&block| [0, 1, 2, 3].map(|part| region(block, part))).collect();
         meter.cost(|| {
             // SAFETY: `owner` outlives the cache.
@@ -152,7 +152,7 @@ fn tensors() {
         })
     });
     meter.grows_evenly("tensors into the columns of one matrix", 1000, |meter, count| {
-        let (folder, matrix) = (model(count, 100), context.allocate(Tier::System, 2 * count, &Default::default()));
+        let (folder, matrix) = (model(count, 100), context.allocate(2 * count, Tier::System, &Default::default()));
         let (checkpoint, matrix) = (Checkpoint::open(&folder).unwrap(), matrix.unwrap());
         meter.cost(|| {
             let upload = Upload::new(&context, &checkpoint);

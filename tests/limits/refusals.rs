@@ -45,11 +45,11 @@ fn layouts_and_memory() {
     let (mut meter, context) = (Meter::take(), host());
     meter.refuses(MAX_EXTENT, 0, || layout("block", Dtype::U8, [MAX_EXTENT + 1, 1, 1, 1, 1, 1]));
     meter.refuses(MAX_BUFFERS, 0, || layout("block /", Dtype::U8, [MAX_BUFFERS + 1, 1, 1, 1, 1, 1]));
-    let spanning = |bytes| Layout::from_strides(Dtype::U8, &[Stride { axis: Axis::Block, extent: 2, bytes }], 0);
+    let spanning = |bytes| Layout::from_strides(&[Stride { axis: Axis::Block, extent: 2, bytes }], Dtype::U8, 0);
     meter.refuses(MAX_BYTES, 0, || spanning(MAX_BYTES));
     assert_eq!(spanning(MAX_BYTES - 1).unwrap().buffer_bytes(), MAX_BYTES);
     assert_eq!(layout("block", Dtype::U8, [MAX_EXTENT, 1, 1, 1, 1, 1]).unwrap().buffer_bytes(), MAX_EXTENT);
-    meter.refuses(MAX_BYTES, 0, || context.allocate(Tier::System, MAX_BYTES + 1, &Default::default()));
+    meter.refuses(MAX_BYTES, 0, || context.allocate(MAX_BYTES + 1, Tier::System, &Default::default()));
 
     let (most, pointers) =
         (layout("block /", Dtype::U8, [MAX_BUFFERS, 1, 1, 1, 1, 1]).unwrap(), unreadable(MAX_BUFFERS + 1));

@@ -41,7 +41,11 @@ fn copies_go_between_all_tiers_but_only_in_their_stated_direction() {
             }
         }
         let dst = rig.poisoned(to, 70_000);
-        rig.context.copy_bytes((&src, 3), (&dst, 5), 69_001, Order::Unordered, &options()).unwrap().wait(None).unwrap();
+        rig.context
+            .copy_buffer((&src, 3), (&dst, 5), 69_001, Order::Unordered, &options())
+            .unwrap()
+            .wait(None)
+            .unwrap();
         assert_same(&rig.read(&dst), &expected, (from, to));
     }
 }
@@ -51,7 +55,7 @@ fn memsets_set_their_own_bytes_in_every_tier() {
     let (rig, tiers) = Rig::widest();
     for &tier in tiers {
         let buffer = rig.poisoned(tier, 5000);
-        rig.context.memset((&buffer, 1), 7, 999, Order::Unordered, &options()).unwrap().wait(None).unwrap();
+        rig.context.memset_buffer((&buffer, 1), 7, 999, Order::Unordered, &options()).unwrap().wait(None).unwrap();
         // SAFETY: the range is inside the buffer, which outlives the wait.
         let set = unsafe {
             rig.context.memset_pointer(buffer.as_ptr().wrapping_add(1001), 0, 3001, Order::Unordered, &options())
@@ -129,10 +133,10 @@ fn nulls_overlap_and_overflow_are_refused_with_the_label() {
         assert_refused(copy(&rig, start.wrapping_add(99), start, 100, kind), "overlap");
         assert_refused(copy(&rig, start, start.wrapping_add(100), u64::MAX, kind), "overflows");
         assert_refused(
-            rig.context.copy_bytes((&buffer, 0), (&buffer, 4000), 97, Order::Unordered, &options()),
+            rig.context.copy_buffer((&buffer, 0), (&buffer, 4000), 97, Order::Unordered, &options()),
             "leave it",
         );
-        assert_refused(rig.context.memset((&buffer, u64::MAX), 0, 2, Order::Unordered, &options()), "leave it");
+        assert_refused(rig.context.memset_buffer((&buffer, u64::MAX), 0, 2, Order::Unordered, &options()), "leave it");
         assert_same(&rig.read(&buffer), &random_bytes(3, 4096), tier);
         copy(&rig, start, start.wrapping_add(100), 100, kind).unwrap();
     }

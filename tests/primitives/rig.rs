@@ -102,7 +102,7 @@ impl Rig {
     }
 
     pub fn holding(&self, tier: Tier, bytes: &[u8]) -> Buffer {
-        let buffer = self.context.allocate(tier, bytes.len() as u64, &Default::default()).unwrap();
+        let buffer = self.context.allocate(bytes.len() as u64, tier, &Default::default()).unwrap();
         self.write(&buffer, bytes);
         buffer
     }

@@ -57,7 +57,7 @@ fn bind_from(layout: &Layout, buffer: &Buffer, start: u64) -> Cache {
 
 /// As PyTorch's default allocator gives it: in the middle of a larger allocation.
 pub fn slices(context: &Context, layout: &Layout) -> Cache {
-    bind_from(layout, &context.allocate(Tier::Device, 20 << 20, &Default::default()).unwrap(), (5 << 20) + 512)
+    bind_from(layout, &context.allocate(20 << 20, Tier::Device, &Default::default()).unwrap(), (5 << 20) + 512)
 }
 
 /// As its expandable segments do: over several mappings, with seams inside buffers. The memory is never freed.
@@ -150,7 +150,7 @@ fn freed_device_memory_stays_its_importers_and_a_dead_exporters_is_refused() {
 fn borrowed_device_memory_is_released_when_the_last_holder_of_its_lease_lets_go() {
     let Some(context) = gpu() else { return };
     let (layout, (release, released)) = (Shape::small(LAYOUTS[0], 0).layout(), std::sync::mpsc::channel());
-    let memory = context.allocate(Tier::Device, layout.buffer_bytes(), &Default::default()).unwrap();
+    let memory = context.allocate(layout.buffer_bytes(), Tier::Device, &Default::default()).unwrap();
     let mut options = BorrowOptions::default();
     options.release = Some(Box::new(move || release.send(()).unwrap()));
     // SAFETY: `memory` outlives the release.

@@ -144,10 +144,10 @@ fn mirror(context: &Context, cache: &Cache, values: &mut [u16], into_cache: bool
     let bytes = size_of_val(values) as u64;
     // SAFETY: both outlive the copy.
     let borrow = |pointer| unsafe { context.borrow(pointer, bytes, Default::default()) }.unwrap();
-    let mut sides: [Buffer; 2] = [borrow(cache.address(0, 0, 0).unwrap()), borrow(values.as_mut_ptr().cast())];
+    let mut sides: [Buffer; 2] = [borrow(cache.locate(0, 0, 0).unwrap()), borrow(values.as_mut_ptr().cast())];
     if into_cache {
         sides.reverse();
     }
-    let transfer = context.copy_bytes((&sides[0], 0), (&sides[1], 0), bytes, Order::Unordered, &Default::default());
+    let transfer = context.copy_buffer((&sides[0], 0), (&sides[1], 0), bytes, Order::Unordered, &Default::default());
     transfer.unwrap().wait(None).unwrap();
 }

@@ -97,7 +97,7 @@ fn a_remote_cache_is_checked_and_cast_but_not_filled_addressed_or_passed_on() {
     context.submit(&[cast], Order::Unordered, &Default::default()).unwrap().wait(PATIENCE).unwrap();
     let contents = far.contents();
     // SAFETY: the buffers lie end to end, and hold this many elements.
-    let floats = unsafe { std::slice::from_raw_parts(wide.address(0, 0, 0).unwrap().cast::<f32>(), contents.len()) };
+    let floats = unsafe { std::slice::from_raw_parts(wide.locate(0, 0, 0).unwrap().cast::<f32>(), contents.len()) };
     for (found, expected) in floats.iter().zip(contents.iter().map(|&bits| f32::from_bits(u32::from(bits) << 16))) {
         assert!(*found == expected || found.is_nan() && expected.is_nan());
     }
@@ -105,7 +105,7 @@ fn a_remote_cache_is_checked_and_cast_but_not_filled_addressed_or_passed_on() {
     let (one, other) = (Side::blocks(&imported, &[0]), Side::blocks(&imported, &[1]));
     let fill = context.fill(&one, Pattern::Constant(0), Order::Unordered, &Default::default());
     assert_fails(fill, ErrorKind::Unsupported, "a remote cache cannot be filled");
-    assert_fails(imported.address(0, 0, 0), ErrorKind::Unsupported, "a remote cache cannot be addressed");
+    assert_fails(imported.locate(0, 0, 0), ErrorKind::Unsupported, "a remote cache cannot be addressed");
     assert_fails(copy(&context, one, other), ErrorKind::Unsupported, "go through memory");
     assert_fails(remote::export(&imported, None, Access::ReadOnly), ErrorKind::Unsupported, "cannot be exported");
     assert!(peer.dump() == contents);

@@ -80,7 +80,7 @@ fn a_view_of_a_pool_is_exported_and_private_memory_is_refused() {
     let (context, whole) = (host(), Shape::small(LAYOUTS[0], 5));
     let pool = whole.filled(&context, remote::allocate_shared(&context, &whole.layout(), Tier::System).unwrap());
     let tail = Shape::new(LAYOUTS[0], [2, 3, 2, 8, 4, 32], 0);
-    let (layout, start) = (tail.layout(), pool.address(6, 0, 0).unwrap());
+    let (layout, start) = (tail.layout(), pool.locate(6, 0, 0).unwrap());
     // SAFETY: these are the pool's last two blocks, and it outlives the view.
     let view =
         unsafe { Cache::borrow(&context, &layout, &[start], layout.buffer_bytes(), Default::default()) }.unwrap();

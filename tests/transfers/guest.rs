@@ -150,7 +150,7 @@ fn pinned_memory_stays_with_the_parent_of_a_fork() {
             let (own, options) = (host_context(), Default::default());
             let attempts = [
                 own.checksum(&Side::blocks(&cache, &[0]), Order::Unordered).map(drop),
-                own.memset((&pinned, 0), 1, 1, Order::Unordered, &options).map(drop),
+                own.memset_buffer((&pinned, 0), 1, 1, Order::Unordered, &options).map(drop),
                 Cache::bind(cache.layout(), &vec![(pinned.clone(), 0); cache.layout().buffer_count() as usize])
                     .map(drop),
             ];

@@ -53,19 +53,19 @@ fn queries_and_text_agree_with_the_oracle() {
         }
         let [block, layer, kv] = [BLOCK, LAYER, KV].map(|axis| rng.u64(..extents[axis]));
         let ((buffer, offset), region) =
-            (shape.locate([block, layer, kv, 0, 0, 0]), layout.region(block, layer, kv).unwrap());
+            (shape.locate([block, layer, kv, 0, 0, 0]), layout.locate(block, layer, kv).unwrap());
         assert_eq!((region.buffer, region.offset), (buffer as u64, offset));
         let address = pool.memory.as_ptr().wrapping_add((pool.starts[buffer] + offset) as usize);
-        assert_eq!(pool.cache.address(block, layer, kv), Ok(address));
+        assert_eq!(pool.cache.locate(block, layer, kv), Ok(address));
     });
 }
 
 #[test]
 fn a_region_outside_the_layout_is_refused() {
     let layout = parse("universal").unwrap();
-    invalid(layout.region(6, 0, 0), &["block is 6", "6 blocks (0 to 5)"]);
-    invalid(layout.region(0, 3, 0), &["layer is 3"]);
-    invalid(layout.region(0, 0, u64::MAX), &["kv is 18446744073709551615"]);
+    invalid(layout.locate(6, 0, 0), &["block is 6", "6 blocks (0 to 5)"]);
+    invalid(layout.locate(0, 3, 0), &["layer is 3"]);
+    invalid(layout.locate(0, 0, u64::MAX), &["kv is 18446744073709551615"]);
 }
 
 #[test]
@@ -99,10 +99,10 @@ fn overflowing_layouts_are_refused() {
     invalid(Layout::parse("universal", Dtype::U8, Geometry { blocks: u64::MAX, ..GEOMETRY }), &["block has extent"]);
     invalid(Layout::parse("nhd", Dtype::U8, Geometry { blocks: most, ..GEOMETRY }), &["buffers"]);
     let stride = |extent, bytes| Stride { axis: Axis::Block, extent, bytes };
-    invalid(Layout::from_strides(Dtype::U8, &[stride(3, 1 << 63)], 0), &["overflows"]);
-    invalid(Layout::from_strides(Dtype::U8, &[stride(1 << 32, 0), stride(1 << 32, 0)], 0), &["block has extent"]);
-    invalid(Layout::from_strides(Dtype::U8, &[stride(0, 1)], 0), &["extent 0"]);
-    invalid(Layout::from_strides(Dtype::U8, &[stride(2, 0)], 2), &["buffer_axes is 2"]);
+    invalid(Layout::from_strides(&[stride(3, 1 << 63)], Dtype::U8, 0), &["overflows"]);
+    invalid(Layout::from_strides(&[stride(1 << 32, 0), stride(1 << 32, 0)], Dtype::U8, 0), &["block has extent"]);
+    invalid(Layout::from_strides(&[stride(0, 1)], Dtype::U8, 0), &["extent 0"]);
+    invalid(Layout::from_strides(&[stride(2, 0)], Dtype::U8, 2), &["buffer_axes is 2"]);
 }
 
 #[test]

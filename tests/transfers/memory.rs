@@ -23,7 +23,7 @@ fn allocations_have_their_size_and_alignment() {
     let rig = Rig::shared();
     for &tier in tiers() {
         for (alignment, bytes) in [(0, 1), (1, 4097), (64, 100), (1 << 16, 70_000), (8 * MIB, 2 * MIB + 1)] {
-            let buffer = rig.allocate(tier, bytes, &allocate_options(alignment, None)).unwrap();
+            let buffer = rig.allocate(bytes, tier, &allocate_options(alignment, None)).unwrap();
             assert_eq!(
                 (buffer.tier(), buffer.bytes(), buffer.device()),
                 (tier, bytes, (tier == Tier::Device).then_some(0))
@@ -36,26 +36,26 @@ fn allocations_have_their_size_and_alignment() {
         }
         let layout = layout_of(&Shape::dense(ENGINE, 1, [3, 3, 1, 1, 1, 33]));
         let cache = Cache::allocate(&rig, &layout, tier, &allocate_options(8192, None)).unwrap();
-        let starts = [0, 1, 2].map(|layer| cache.address(0, layer, 0).unwrap() as u64);
+        let starts = [0, 1, 2].map(|layer| cache.locate(0, layer, 0).unwrap() as u64);
         assert!(starts.iter().all(|start| start.is_multiple_of(8192)) && starts.is_sorted_by(|a, b| a < b));
-        invalid(rig.allocate(tier, 0, &Default::default()), &["size is 0"]);
-        invalid(rig.allocate(tier, u64::MAX, &Default::default()), &["size is 18446744073709551615"]);
-        invalid(rig.allocate(tier, 64, &allocate_options(48, None)), &["alignment is 48"]);
+        invalid(rig.allocate(0, tier, &Default::default()), &["size is 0"]);
+        invalid(rig.allocate(u64::MAX, tier, &Default::default()), &["size is 18446744073709551615"]);
+        invalid(rig.allocate(64, tier, &allocate_options(48, None)), &["alignment is 48"]);
         invalid(Cache::allocate(&rig, &layout, tier, &allocate_options(1 << 63, None)), &[]);
         refused(
-            rig.allocate(tier, limits::MAX_BYTES, &Default::default()),
+            rig.allocate(limits::MAX_BYTES, tier, &Default::default()),
             ErrorKind::OutOfMemory,
             &["281474976710656"],
         );
     }
-    invalid(rig.allocate(Tier::File, 64, &Default::default()), &["tier is file"]);
+    invalid(rig.allocate(64, Tier::File, &Default::default()), &["tier is file"]);
 }
 
 #[test]
 fn host_memory_is_bound_to_its_numa_node() {
     let rig = Rig::shared();
     for &tier in tiers() {
-        let on = |node| rig.allocate(tier, MIB, &allocate_options(0, Some(node)));
+        let on = |node| rig.allocate(MIB, tier, &allocate_options(0, Some(node)));
         invalid(on(u32::MAX), &["numa_node"]);
         if tier == Tier::Device {
             continue;
@@ -110,8 +110,9 @@ fn any_range_of_any_buffer_can_be_set() {
     let rig = Rig::shared();
     for &tier in tiers() {
         let mut pool = Pool::dense(&rig, tier, ENGINE, mebibytes(1));
-        let set =
-            |offset, bytes| rig.memset((&pool.memory, offset), 0xa5, bytes, Order::Unordered, &Default::default());
+        let set = |offset, bytes| {
+            rig.memset_buffer((&pool.memory, offset), 0xa5, bytes, Order::Unordered, &Default::default())
+        };
         for (offset, bytes) in [(0, 0), (1, 1), (7, 4099), (8192, 900_000)] {
             set(offset, bytes).unwrap().wait(PATIENCE).unwrap();
             pool.mirror[offset as usize..(offset + bytes) as usize].fill(0xa5);
@@ -273,7 +274,7 @@ fn without_address_space_allocations_and_threads_fail_cleanly() {
             assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_AS, &limit) }, 0);
         };
         limit(process_status("VmSize") * 1024 + MIB);
-        let allocated = context.allocate(Tier::System, 8 * MIB, &Default::default());
+        let allocated = context.allocate(8 * MIB, Tier::System, &Default::default());
         let end = submit(&context, &[pair.copy()], Order::Unordered).and_then(|transfer| transfer.wait(PATIENCE));
         limit(libc::RLIM_INFINITY);
         refused(allocated, ErrorKind::OutOfMemory, &["8388608 bytes"]);

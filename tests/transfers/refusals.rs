@@ -90,7 +90,7 @@ fn a_destination_that_overlaps_itself_or_is_read_only_is_refused() {
     let sealed = borrow(&context, &src.memory, |options| options.read_only = true).unwrap();
     let cache = Cache::bind(src.cache.layout(), &[(sealed.clone(), src.starts[0])]).unwrap();
     invalid(run(&context, dst.blocks(&[0]), Side::blocks(&cache, &[0])), &["read-only"]);
-    invalid(context.memset((&sealed, 0), 0, 1, Order::Unordered, &Default::default()), &["read-only"]);
+    invalid(context.memset_buffer((&sealed, 0), 0, 1, Order::Unordered, &Default::default()), &["read-only"]);
     run(&context, Side::blocks(&cache, &[1]), dst.blocks(&[2])).unwrap();
     dst.expect_blocks(&src, &[1], &[2]);
     [&src, &dst].iter().for_each(|pool| pool.check("a read-only cache"));
@@ -180,7 +180,7 @@ fn a_null_stream_names_the_default_streams() {
 fn a_context_without_a_gpu_says_so() {
     let (rig, context) = (Rig::shared(), host_context());
     for tier in [Tier::Pinned, Tier::Device] {
-        refused(context.allocate(tier, 64, &Default::default()), ErrorKind::NoGpu, &[&tier.to_string(), "GPU"]);
+        refused(context.allocate(64, tier, &Default::default()), ErrorKind::NoGpu, &[&tier.to_string(), "GPU"]);
     }
     let pair = Pair::new(&context, [Tier::System; 2], TINY);
     refused(borrow(&context, &pair.src.memory, |options| options.register = true), ErrorKind::NoGpu, &["GPU"]);

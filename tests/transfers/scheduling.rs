@@ -94,8 +94,8 @@ fn a_cancelled_transfer_that_never_started_writes_nothing() {
         refused(transfer.wait(Some(Duration::MAX)), ErrorKind::Cancelled, &["8 of 8 positions"]);
         refused(transfer.poll(), ErrorKind::Cancelled, &[]);
         assert_eq!(transfer.statuses(0), Ok(vec![Some(ErrorKind::Cancelled); 8]));
-        assert_eq!(transfer.error_at(0, 7).unwrap().map(|error| error.kind()), Some(ErrorKind::Cancelled));
-        invalid(transfer.error_at(0, 8), &["position is 8"]);
+        assert_eq!(transfer.reason(0, 7).unwrap().map(|error| error.kind()), Some(ErrorKind::Cancelled));
+        invalid(transfer.reason(0, 8), &["position is 8"]);
         invalid(transfer.statuses(1), &["copy is 1"]);
         rig.drain(PATIENCE).unwrap();
         pair.dst.check(route);
@@ -147,7 +147,7 @@ fn a_cancel_after_the_end_changes_nothing() {
     let pair = Pair::new(&rig, [Tier::System; 2], TINY);
     let transfer = submit(&rig, &[pair.copy()], Order::Unordered).unwrap();
     assert_eq!([transfer.wait(PATIENCE), transfer.cancel(), transfer.wait(None)], [Ok(()), Ok(()), Ok(())]);
-    assert_eq!((transfer.statuses(0), transfer.error_at(0, 0)), (Ok(vec![None; 8]), Ok(None)));
+    assert_eq!((transfer.statuses(0), transfer.reason(0, 0)), (Ok(vec![None; 8]), Ok(None)));
     assert_eq!((rig.counter(Counter::Transfers, None), rig.counter(Counter::Failures, None)), (1, 0));
 }
 

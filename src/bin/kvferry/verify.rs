@@ -92,7 +92,7 @@ fn check(file: &BlockFile) -> Result<Findings> {
         _ = transfer.wait(None);
         findings.empty += (states.len() - ids.len()) as u64;
         for (position, &block) in ids.iter().enumerate() {
-            match transfer.error_at(0, position)? {
+            match transfer.reason(0, position)? {
                 None => findings.good += 1,
                 Some(error) if matches!(error.kind(), ErrorKind::Corrupt | ErrorKind::NotFound | ErrorKind::Io) => {
                     let reason = error.message().rsplit(&format!("block {block}: ")).next().unwrap_or_default();

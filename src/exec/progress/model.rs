@@ -218,7 +218,7 @@ fn marks_and_gates_are_retired_once_whoever_polls_them() {
         let (context, released, cancelled) = (context(Some(0)), Arc::new(AtomicBool::new(false)), flip());
         let geometry = Geometry { blocks: STAGES as u64, layers: 1, kv: 1, tokens: 1, heads: 1, dim: BYTES as u64 };
         let layout = Layout::parse("block dim", Dtype::U8, geometry).unwrap();
-        let memory = context.allocate(Tier::Pinned, 2 * (STAGES * BYTES) as u64, &Default::default()).unwrap();
+        let memory = context.allocate(2 * (STAGES * BYTES) as u64, Tier::Pinned, &Default::default()).unwrap();
         // SAFETY: the first half is the source, which nothing uses yet.
         unsafe { memory.as_ptr().write_bytes(7, STAGES * BYTES) };
         let on_release = released.clone();

@@ -66,8 +66,8 @@ fn bind(trial: &Trial<'_>) -> Result<()> {
     let [bound, allocated] = trial.risk(|context| {
         Ok([Cache::bind(&layout, &buffers)?, Cache::allocate(context, &layout, Tier::System, &Default::default())?])
     })?;
-    assert_eq!(bound.address(MANY - 1, 0, 0), Ok(memory.as_ptr().wrapping_add(4 * MANY as usize - 4)));
-    assert!(allocated.address(MANY - 1, 0, 0).is_ok());
+    assert_eq!(bound.locate(MANY - 1, 0, 0), Ok(memory.as_ptr().wrapping_add(4 * MANY as usize - 4)));
+    assert!(allocated.locate(MANY - 1, 0, 0).is_ok());
     Ok(())
 }
 

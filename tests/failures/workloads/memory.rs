@@ -23,7 +23,7 @@ pub fn add(list: &mut List) {
             (options.alignment, options.numa_node) = (1 << 16, Some(0));
             // Neither the GPU nor a container lets memory be bound.
             options.numa_node.take_if(|_| tier == Tier::Device || !can_bind(trial));
-            let buffer = trial.risk(|context| context.allocate(tier, 5000, &options))?;
+            let buffer = trial.risk(|context| context.allocate(5000, tier, &options))?;
             assert_eq!((buffer.tier(), buffer.as_ptr() as usize % (1 << 16)), (tier, 0));
             assert!(read(&buffer, 0, 5000) == [0; 5000] || tier == Tier::Device);
             Ok(())
@@ -51,7 +51,7 @@ pub fn add(list: &mut List) {
 fn can_bind(trial: &Trial<'_>) -> bool {
     let mut options = AllocateOptions::default();
     options.numa_node = Some(0);
-    trial.bench.allocate(Tier::System, 1, &options).is_ok()
+    trial.bench.allocate(1, Tier::System, &options).is_ok()
 }
 
 /// Fills a cache in the first tier, and copies it to the others.

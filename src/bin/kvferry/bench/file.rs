@@ -41,7 +41,7 @@ impl Plain {
         let Ok(file) = opened else { return Ok(None) };
         // Only to match the block file; the first write below allocates what this does not.
         _ = rustix::fs::fallocate(&created, rustix::fs::FallocateFlags::empty(), 0, bytes);
-        let mut plain = Self { file, memory: bench.context.allocate(Tier::System, bytes, &Default::default())? };
+        let mut plain = Self { file, memory: bench.context.allocate(bytes, Tier::System, &Default::default())? };
         fastrand::fill(plain.split().1);
         plain.time(true, (SIZES[1], DEPTHS[1]))?;
         Ok(Some(plain))

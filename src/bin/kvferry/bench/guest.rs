@@ -58,8 +58,11 @@ fn beside(bench: &Bench, weights: &Buffer, mut work: impl FnMut() -> Result) -> 
 /// The ratio is the kernels' time beside our transfer over their time beside a plain copy, so lower is better.
 fn beside_decode(bench: &Bench) -> Result<Vec<Line>> {
     let (gpu, host) = (bench.pool(LAYER_SEPARATE, Tier::Device)?, bench.pool(UNIVERSAL, Tier::Pinned)?);
-    let weights = bench.context.allocate(Tier::Device, REGIONS * KERNEL_BYTES, &Default::default())?;
-    bench.context.memset((&weights, 0), 0x3c, weights.bytes(), Order::Unordered, &Default::default())?.wait(None)?;
+    let weights = bench.context.allocate(REGIONS * KERNEL_BYTES, Tier::Device, &Default::default())?;
+    bench
+        .context
+        .memset_buffer((&weights, 0), 0x3c, weights.bytes(), Order::Unordered, &Default::default())?
+        .wait(None)?;
     let mut lines = Vec::new();
     for (way, src, dst) in [("offload", &gpu, &host), ("onboard", &host, &gpu)] {
         let plain = beside(bench, &weights, || bench.baseline()?.copy(&src.buffer, &dst.buffer, src.payload()))?;

@@ -69,7 +69,7 @@ fn pools(bench: &Bench, shape: Shape, buffer: &Buffer) -> Result<Vec<Pool>> {
 /// Every pair is timed briefly and compared by checksum. The slowest are then measured and checked as other cases are.
 fn worst_pair(bench: &Bench, shape: Shape) -> Result<Line> {
     let room = 2 * shape.blocks * shape.layout(LAYOUTS[0].0)?.block_bytes();
-    let allocate = || bench.context.allocate(Tier::Device, room, &Default::default());
+    let allocate = || bench.context.allocate(room, Tier::Device, &Default::default());
     let (sources, destinations) = (pools(bench, shape, &allocate()?)?, pools(bench, shape, &allocate()?)?);
     sources[sources.len() - 1].randomize()?;
     let (mut timed, mut wrong_bytes) = (Vec::new(), 0);

@@ -53,7 +53,7 @@ fn next_seed() -> u64 {
 impl Pool {
     pub fn new(context: &Context, axes: &str, shape: Shape, tier: Tier) -> Result<Self> {
         let layout = shape.layout(axes)?;
-        let buffer = context.allocate(tier, layout.buffer_count() * layout.buffer_bytes(), &Default::default())?;
+        let buffer = context.allocate(layout.buffer_count() * layout.buffer_bytes(), tier, &Default::default())?;
         Self::over(context, &buffer, &layout, shape.blocks)
     }
 
@@ -89,7 +89,10 @@ impl Pool {
 
     pub fn poison(&self) -> Result {
         let bytes = self.cache.layout().buffer_count() * self.cache.layout().buffer_bytes();
-        Ok(self.context.memset((&self.buffer, 0), POISON, bytes, Order::Unordered, &Default::default())?.wait(None)?)
+        Ok(self
+            .context
+            .memset_buffer((&self.buffer, 0), POISON, bytes, Order::Unordered, &Default::default())?
+            .wait(None)?)
     }
 
     /// The pool as it is now, where the CPU can read it.
@@ -99,9 +102,9 @@ impl Pool {
             return Ok(Snapshot { buffer: self.buffer.clone(), layout });
         }
         let bytes = layout.buffer_count() * layout.buffer_bytes();
-        let buffer = self.context.allocate(Tier::Pinned, bytes, &Default::default())?;
+        let buffer = self.context.allocate(bytes, Tier::Pinned, &Default::default())?;
         self.context
-            .copy_bytes((&self.buffer, 0), (&buffer, 0), bytes, Order::Unordered, &Default::default())?
+            .copy_buffer((&self.buffer, 0), (&buffer, 0), bytes, Order::Unordered, &Default::default())?
             .wait(None)?;
         Ok(Snapshot { buffer, layout })
     }

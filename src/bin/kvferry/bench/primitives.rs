@@ -44,9 +44,9 @@ impl Scatter {
         let (context, baseline, places) = (&bench.context, bench.baseline()?, count + count.div_ceil(4));
         let tier = |on_host| if on_host { Tier::Pinned } else { Tier::Device };
         let src = random_buffer(bench, tier(kind == CopyKind::HostToDevice), places * size)?;
-        let dst = context.allocate(tier(kind == CopyKind::DeviceToHost), places * size, &Default::default())?;
+        let dst = context.allocate(places * size, tier(kind == CopyKind::DeviceToHost), &Default::default())?;
         let limit = median(|| baseline.copy(&src, &dst, count * size))?;
-        context.memset((&dst, 0), POISON, dst.bytes(), Order::Unordered, &Default::default())?.wait(None)?;
+        context.memset_buffer((&dst, 0), POISON, dst.bytes(), Order::Unordered, &Default::default())?.wait(None)?;
 
         let [from, to] = [1, 2].map(|seed| {
             let mut chosen: Vec<_> = (0..places).collect();
@@ -90,7 +90,7 @@ fn random_buffer(bench: &Bench, tier: Tier, bytes: u64) -> Result<Buffer> {
 
 fn upload(bench: &Bench, entries: &[u64]) -> Result<Buffer> {
     let bytes = size_of_val(entries) as u64;
-    let table = bench.context.allocate(Tier::Device, bytes, &Default::default())?;
+    let table = bench.context.allocate(bytes, Tier::Device, &Default::default())?;
     // SAFETY: both hold the bytes, and outlive the wait.
     unsafe { copy(bench, entries.as_ptr().cast(), table.as_ptr(), bytes) }.map(|()| table)
 }
@@ -172,7 +172,7 @@ fn cast(bench: &Bench) -> Result<Vec<Line>> {
     let (baseline, Shape { layers, tokens, heads, .. }) = (bench.baseline()?, bench.shape);
     let src = Pool::new(&bench.context, UNIVERSAL, Shape { dtype: Dtype::F8E4M3, ..bench.shape }, Tier::Pinned)?;
     let dst = bench.pool(LAYER_SEPARATE, Tier::Device)?;
-    let wide = bench.context.allocate(Tier::Pinned, dst.payload(), &Default::default())?;
+    let wide = bench.context.allocate(dst.payload(), Tier::Pinned, &Default::default())?;
     let limit = median(|| baseline.copy(&wide, &dst.buffer, dst.payload()))?;
     src.randomize().and(dst.poison())?;
     let scales: Vec<_> = (0..2 * layers as i32).map(|region| 2f32.powi(region % 7 - 3)).collect();

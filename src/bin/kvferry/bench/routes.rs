@@ -44,7 +44,7 @@ fn beside_limit(bench: &Bench, src: &Pool, dst: &Pool, work: impl Fn() -> Result
 
 fn pinned(bench: &Bench, pool: &Pool) -> Result<kvferry::Buffer> {
     match pool.buffer.tier() {
-        Tier::System => Ok(bench.context.allocate(Tier::Pinned, pool.payload(), &Default::default())?),
+        Tier::System => Ok(bench.context.allocate(pool.payload(), Tier::Pinned, &Default::default())?),
         _ => Ok(pool.buffer.clone()),
     }
 }
@@ -99,7 +99,7 @@ fn pin_alloc(bench: &Bench) -> Result<Vec<Line>> {
         kept.clear();
         drivers.push(bench.baseline()?.time_pinned_allocation(bytes)?);
         ours.push(once(|| {
-            kept.push(bench.context.allocate(Tier::Pinned, bytes, &Default::default())?);
+            kept.push(bench.context.allocate(bytes, Tier::Pinned, &Default::default())?);
             Ok(())
         })?);
     }
