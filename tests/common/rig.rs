@@ -32,6 +32,11 @@ impl Rig {
 
     pub fn alone() -> Self {
         let claim = PROCESS.write().unwrap_or_else(|poisoned| poisoned.into_inner());
+        // Earlier tests' threads may still be freeing memory, which under compute-sanitizer seems to spoil a capture.
+        let began = Instant::now();
+        while is_brief() && has_library_threads() && began.elapsed() < Duration::from_secs(2) {
+            std::thread::sleep(Duration::from_millis(1));
+        }
         Self { context: context(|_| {}), _claim: (None, Some(claim)) }
     }
 
@@ -57,6 +62,11 @@ impl std::ops::Deref for Rig {
     fn deref(&self) -> &Context {
         &self.context
     }
+}
+
+fn has_library_threads() -> bool {
+    let name = |task: std::fs::DirEntry| std::fs::read(task.path().join("comm")).unwrap_or_default();
+    std::fs::read_dir("/proc/self/task").unwrap().flatten().any(|task| name(task).starts_with(b"kvferry"))
 }
 
 fn test_name() -> String {
