@@ -13,11 +13,36 @@ use super::{Bench, Case, LAYER_SEPARATE, Line};
 use crate::Result;
 
 pub const CASES: &[Case] = &[
-    Case::host("file_write", |bench| measure(bench, "file_write", Tier::System, true)),
-    Case::host("file_read", |bench| measure(bench, "file_read", Tier::System, false)),
-    Case::gpu("file_offload", |bench| measure(bench, "file_offload", Tier::Device, true)).on_request(),
-    Case::gpu("file_onboard", |bench| measure(bench, "file_onboard", Tier::Device, false)).on_request(),
+    Case::host(
+        "file_write",
+        "Blocks in host memory to a block file under TMPDIR, through its flush.",
+        WRITE_LIMIT,
+        |bench| measure(bench, "file_write", Tier::System, true),
+    ),
+    Case::host(
+        "file_read",
+        "Blocks in an uncached block file under TMPDIR to host memory, verified.",
+        READ_LIMIT,
+        |bench| measure(bench, "file_read", Tier::System, false),
+    ),
+    Case::gpu(
+        "file_offload",
+        "Blocks on the GPU to a block file under TMPDIR, through its flush.",
+        WRITE_LIMIT,
+        |bench| measure(bench, "file_offload", Tier::Device, true),
+    )
+    .on_request(),
+    Case::gpu(
+        "file_onboard",
+        "Blocks in an uncached block file under TMPDIR to the GPU, verified.",
+        READ_LIMIT,
+        |bench| measure(bench, "file_onboard", Tier::Device, false),
+    )
+    .on_request(),
 ];
+
+const WRITE_LIMIT: &str = "The fastest plain direct writes from host memory to the same disk, through fdatasync.";
+const READ_LIMIT: &str = "The fastest plain direct reads from the same disk to host memory.";
 
 /// The request sizes and depths among which the limit is sought.
 const SIZES: [usize; 4] = [256 << 10, 1 << 20, 4 << 20, 16 << 20];

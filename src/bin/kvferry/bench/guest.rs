@@ -9,7 +9,12 @@ use super::timing::middle;
 use super::{Bench, Case, LAYER_SEPARATE, Line, UNIVERSAL};
 use crate::Result;
 
-pub const CASES: &[Case] = &[Case::gpu("beside_decode", beside_decode)];
+pub const CASES: &[Case] = &[Case::gpu(
+    "beside_decode",
+    "Offloads, then onboards, beside memory-bound kernels: a line for each, and then the worse figures.",
+    "A plain copy beside them. The ratio compares the kernels' time in the two runs, so lower is better.",
+    beside_decode,
+)];
 
 const KERNELS: u64 = 800;
 const KERNEL_BYTES: u64 = 128 << 20;

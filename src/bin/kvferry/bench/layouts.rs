@@ -7,7 +7,12 @@ use super::timing::{median, once};
 use super::{Bench, Case, Line, Pool, Shape};
 use crate::Result;
 
-pub const CASES: &[Case] = &[Case::gpu("permute_worst", permute_worst)];
+pub const CASES: &[Case] = &[Case::gpu(
+    "permute_worst",
+    "The slowest pair of servers' layouts inside the GPU: a line for each length of row, and then the worst.",
+    "A plain copy inside the GPU.",
+    permute_worst,
+)];
 
 /// Tokens in a block, where that is the whole sequence.
 const SEQUENCE: u64 = 0;

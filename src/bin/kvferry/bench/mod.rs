@@ -17,7 +17,7 @@ use kvferry::{Context, ContextOptions, Tier};
 pub use pool::{LAYER_SEPARATE, Pool, Shape, UNIVERSAL};
 pub use routes::compare;
 use serde::Serialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::{Result, info, say};
 
@@ -32,27 +32,53 @@ pub struct Args {
     /// List the cases
     #[arg(long)]
     list: bool,
+    /// Say what each case measures, or those that --case names, and run nothing
+    #[arg(long, conflicts_with = "list")]
+    describe: bool,
 }
+
+type Run = fn(&Bench) -> Result<Vec<Line>>;
 
 pub struct Case {
     name: &'static str,
+    /// What is timed, in words for `--describe`.
+    measures: &'static str,
+    /// What it is compared with, likewise.
+    limit: &'static str,
     needs_gpu: bool,
     /// Whether it runs only when it is named.
     on_request: bool,
-    run: fn(&Bench) -> Result<Vec<Line>>,
+    run: Run,
 }
 
 impl Case {
-    const fn gpu(name: &'static str, run: fn(&Bench) -> Result<Vec<Line>>) -> Self {
-        Self { name, needs_gpu: true, on_request: false, run }
+    const fn gpu(name: &'static str, measures: &'static str, limit: &'static str, run: Run) -> Self {
+        assert!(!measures.is_empty() && !limit.is_empty(), "a case must say what it measures, and against what");
+        Self { name, measures, limit, needs_gpu: true, on_request: false, run }
     }
 
-    const fn host(name: &'static str, run: fn(&Bench) -> Result<Vec<Line>>) -> Self {
-        Self { needs_gpu: false, ..Self::gpu(name, run) }
+    const fn host(name: &'static str, measures: &'static str, limit: &'static str, run: Run) -> Self {
+        Self { needs_gpu: false, ..Self::gpu(name, measures, limit, run) }
     }
 
     const fn on_request(self) -> Self {
         Self { on_request: true, ..self }
+    }
+
+    fn describe(&self, json: bool) -> Result {
+        let Self { name, measures, limit, needs_gpu, on_request, .. } = *self;
+        if json {
+            return say(json!({
+                "case": name, "measures": measures, "limit": limit, "needs_gpu": needs_gpu, "on_request": on_request,
+            }));
+        }
+        let conditions = match (needs_gpu, on_request) {
+            (true, true) => " (needs a GPU; runs only when named)",
+            (true, false) => " (needs a GPU)",
+            (false, true) => " (runs only when named)",
+            (false, false) => "",
+        };
+        say(format_args!("{name}{conditions}\n  {measures}\n  Limit: {limit}"))
     }
 }
 
@@ -139,7 +165,16 @@ pub fn run(args: &Args, json: bool) -> Result {
         return say(if json { serde_json::to_string(&names)? } else { names.join("\n") });
     }
     if let Some(unknown) = args.case.iter().find(|name| !names.contains(&name.as_str())) {
-        return Err(format!("there is no case {unknown:?}; the cases are {}. Those that need a peer, such as one_block and load_*, are in benches/", names.join(", ")).into());
+        let (known, others) =
+            (names.join(", "), "Those that need a peer, such as one_block and load_*, are in benches/");
+        return Err(format!("there is no case {unknown:?}; the cases are {known}. {others}").into());
+    }
+    let is_named = |case: &Case| args.case.iter().any(|name| name == case.name);
+    if args.describe {
+        for case in all.into_iter().filter(|case| args.case.is_empty() || is_named(case)) {
+            case.describe(json)?;
+        }
+        return Ok(());
     }
     let bench = Bench::new(Shape { blocks: args.blocks, ..Shape::REFERENCE })?;
     if !json {
@@ -148,9 +183,7 @@ pub fn run(args: &Args, json: bool) -> Result {
             bench.machine, "case", "GB/s", "limit", "ratio", "wrong"
         ))?;
     }
-    let wanted = |case: &&Case| {
-        if args.case.is_empty() { !case.on_request } else { args.case.iter().any(|name| name == case.name) }
-    };
+    let wanted = |case: &&Case| if args.case.is_empty() { !case.on_request } else { is_named(case) };
     let mut failed = Vec::new();
     for case in all.into_iter().filter(wanted) {
         let blank = Line { case: case.name.into(), ..Line::default() };

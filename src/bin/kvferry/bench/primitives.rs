@@ -9,13 +9,37 @@ use super::{Bench, Case, LAYER_SEPARATE, Line, Pool, Shape, UNIVERSAL};
 use crate::Result;
 
 pub const CASES: &[Case] = &[
-    Case::gpu("scatter", |bench| Scatter::reference(bench, false).run(bench, "scatter").map(|line| vec![line])),
-    Case::gpu("scatter_device", |bench| {
-        Scatter::reference(bench, true).run(bench, "scatter_device").map(|line| vec![line])
-    }),
-    Case::gpu("checksum", checksum),
-    Case::gpu("cast", cast),
-    Case::gpu("batches", each_batch).on_request(),
+    Case::gpu(
+        "scatter",
+        "A batch of 4 KiB copies from pinned memory to the GPU, 512 for each of --blocks, listed in host arrays.",
+        "A plain copy from pinned memory to the GPU.",
+        |bench| Scatter::reference(bench, false).run(bench, "scatter").map(|line| vec![line]),
+    ),
+    Case::gpu(
+        "scatter_device",
+        "The batch of scatter, listed in tables on the GPU.",
+        "A plain copy from pinned memory to the GPU.",
+        |bench| Scatter::reference(bench, true).run(bench, "scatter_device").map(|line| vec![line]),
+    ),
+    Case::gpu(
+        "checksum",
+        "Checksums of layer-separate and of universal blocks on the GPU. Reports the worse layout.",
+        "A kernel that only reads as many bytes.",
+        checksum,
+    ),
+    Case::gpu(
+        "cast",
+        "An onboard from FP8 to BF16 with a scale for each (layer, kv), counting the BF16 bytes.",
+        "A plain copy of the BF16 bytes from pinned memory to the GPU.",
+        cast,
+    ),
+    Case::gpu(
+        "batches",
+        "Batches of several pair sizes, to, from and inside the GPU, by the kernel or by the driver.",
+        "A plain copy between the same memories.",
+        each_batch,
+    )
+    .on_request(),
 ];
 
 const POISON: u8 = 0xa5;

@@ -17,10 +17,30 @@ use super::{Bench, Case, LAYER_SEPARATE, Line, UNIVERSAL};
 use crate::Result;
 
 pub const CASES: &[Case] = &[
-    Case::host("remote", |bench| run(bench, "remote", Way::Nixl, [UNIVERSAL, LAYER_SEPARATE])),
-    Case::host("remote_short_runs", |bench| run(bench, "remote_short_runs", Way::Nixl, [LAYER_SEPARATE, UNIVERSAL])),
-    Case::gpu("imported_permute", |bench| run(bench, "imported_permute", Way::Ipc, [LAYER_SEPARATE, UNIVERSAL])),
-    Case::gpu("imported_onboard", |bench| run(bench, "imported_onboard", Way::Pool, [UNIVERSAL, LAYER_SEPARATE])),
+    Case::host(
+        "remote",
+        "Another process's universal blocks to layer-separate ones, through NIXL on loopback. Skipped without NIXL.",
+        "One contiguous NIXL read.",
+        |bench| run(bench, "remote", Way::Nixl, [UNIVERSAL, LAYER_SEPARATE]),
+    ),
+    Case::host(
+        "remote_short_runs",
+        "As remote, but from layer-separate blocks, whose contiguous runs are only 32 KiB.",
+        "One contiguous NIXL read.",
+        |bench| run(bench, "remote_short_runs", Way::Nixl, [LAYER_SEPARATE, UNIVERSAL]),
+    ),
+    Case::gpu(
+        "imported_permute",
+        "Layer-separate blocks in another process's GPU memory to universal ones on the GPU, through CUDA IPC.",
+        "The same transfer from this process's own GPU memory.",
+        |bench| run(bench, "imported_permute", Way::Ipc, [LAYER_SEPARATE, UNIVERSAL]),
+    ),
+    Case::gpu(
+        "imported_onboard",
+        "An onboard from another process's shared pool.",
+        "The same transfer from this process's own pinned memory.",
+        |bench| run(bench, "imported_onboard", Way::Pool, [UNIVERSAL, LAYER_SEPARATE]),
+    ),
 ];
 
 /// Set in the second process, whose standard input is a socket to the first.

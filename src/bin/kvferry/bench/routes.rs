@@ -8,20 +8,67 @@ use super::{Bench, Case, LAYER_SEPARATE, Line, Pool, Shape, UNIVERSAL};
 use crate::Result;
 
 pub const CASES: &[Case] = &[
-    Case::gpu("permute", |bench| both_ways(bench, "permute", Tier::Device)),
-    Case::gpu("offload", |bench| one_way(bench, "offload", (LAYER_SEPARATE, Tier::Device), (UNIVERSAL, Tier::Pinned))),
-    Case::gpu("onboard", |bench| one_way(bench, "onboard", (UNIVERSAL, Tier::Pinned), (LAYER_SEPARATE, Tier::Device))),
-    Case::gpu("duplex", |bench| duplex(bench, "duplex", Tier::Pinned)),
-    Case::gpu("pageable", |bench| {
-        one_way(bench, "pageable", (UNIVERSAL, Tier::System), (LAYER_SEPARATE, Tier::Device))
-    }),
-    Case::gpu("pageable_offload", |bench| {
-        one_way(bench, "pageable_offload", (LAYER_SEPARATE, Tier::Device), (UNIVERSAL, Tier::System))
-    }),
-    Case::gpu("pageable_duplex", |bench| duplex(bench, "pageable_duplex", Tier::System)),
-    Case::gpu("pin_alloc", pin_alloc),
-    Case::host("cpu_permute", |bench| both_ways(bench, "cpu_permute", Tier::System)),
-    Case::gpu("routes", each_route).on_request(),
+    Case::gpu(
+        "permute",
+        "Layer-separate blocks to universal ones and back, inside the GPU. Reports the worse direction.",
+        "A plain copy inside the GPU.",
+        |bench| both_ways(bench, "permute", Tier::Device),
+    ),
+    Case::gpu(
+        "offload",
+        "Layer-separate blocks on the GPU to universal ones in pinned memory.",
+        "A plain copy from the GPU to pinned memory.",
+        |bench| one_way(bench, "offload", (LAYER_SEPARATE, Tier::Device), (UNIVERSAL, Tier::Pinned)),
+    ),
+    Case::gpu(
+        "onboard",
+        "Universal blocks in pinned memory to layer-separate ones on the GPU.",
+        "A plain copy from pinned memory to the GPU.",
+        |bench| one_way(bench, "onboard", (UNIVERSAL, Tier::Pinned), (LAYER_SEPARATE, Tier::Device)),
+    ),
+    Case::gpu(
+        "duplex",
+        "An offload and an onboard at once, counting the bytes of both.",
+        "Two plain copies at once, one each way between the GPU and pinned memory.",
+        |bench| duplex(bench, "duplex", Tier::Pinned),
+    ),
+    Case::gpu(
+        "pageable",
+        "An onboard from ordinary host memory.",
+        "A plain copy from pinned memory to the GPU.",
+        |bench| one_way(bench, "pageable", (UNIVERSAL, Tier::System), (LAYER_SEPARATE, Tier::Device)),
+    ),
+    Case::gpu(
+        "pageable_offload",
+        "An offload to ordinary host memory.",
+        "A plain copy from the GPU to pinned memory.",
+        |bench| one_way(bench, "pageable_offload", (LAYER_SEPARATE, Tier::Device), (UNIVERSAL, Tier::System)),
+    ),
+    Case::gpu(
+        "pageable_duplex",
+        "An offload and an onboard at once, with ordinary host memory, counting the bytes of both.",
+        "Two plain copies at once, one each way between the GPU and pinned memory.",
+        |bench| duplex(bench, "pageable_duplex", Tier::System),
+    ),
+    Case::gpu(
+        "pin_alloc",
+        "Allocating pinned memory: 16 MiB for each of --blocks.",
+        "The same allocation by cuMemHostAlloc.",
+        pin_alloc,
+    ),
+    Case::host(
+        "cpu_permute",
+        "Layer-separate blocks to universal ones and back, in host memory. Reports the worse direction.",
+        "The fastest memcpy that this machine's cores reach.",
+        |bench| both_ways(bench, "cpu_permute", Tier::System),
+    ),
+    Case::gpu(
+        "routes",
+        "Offloads and onboards of several shapes, by the kernel and by the ring. Marks the planner's choice.",
+        "A plain copy between the GPU and pinned memory, in the same direction.",
+        each_route,
+    )
+    .on_request(),
 ];
 
 /// The whole public call, from submit to completion.
