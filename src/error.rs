@@ -40,6 +40,17 @@ pub enum ErrorKind {
 pub struct Error {
     kind: ErrorKind,
     message: String,
+    detail: Detail,
+}
+
+/// What a program may need to know of an error beyond its kind.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Detail {
+    None,
+    /// The `errno` behind it.
+    Os(i32),
+    /// A cache does not hold a block that was asked for, which is no fault.
+    Miss,
 }
 
 /// The result of every fallible call.
@@ -47,7 +58,17 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into() }
+        Self { kind, message: message.into(), detail: Detail::None }
+    }
+
+    /// A block that a cache does not hold.
+    pub(crate) fn miss(message: impl Into<String>) -> Self {
+        Self { detail: Detail::Miss, ..Self::new(ErrorKind::NotFound, message) }
+    }
+
+    /// The same error, with the `errno` that caused it or that stands for it.
+    pub(crate) fn with_errno(self, errno: i32) -> Self {
+        Self { detail: Detail::Os(errno), ..self }
     }
 
     /// A failed system call; `what` says what was being done.
@@ -58,18 +79,21 @@ impl Error {
             std::io::ErrorKind::OutOfMemory => ErrorKind::OutOfMemory,
             _ => ErrorKind::Io,
         };
-        Self::new(kind, format!("{what}: {cause}"))
-    }
-
-    /// What [`try_push`] said inside a parser, which passes on only the text. No input can start a parser's message.
-    pub(crate) fn out_of_memory_in(cause: &impl fmt::Display) -> Option<Self> {
-        let message = cause.to_string();
-        message.starts_with("out of memory for ").then(|| Self::new(ErrorKind::OutOfMemory, message))
+        Self {
+            kind,
+            message: format!("{what}: {cause}"),
+            detail: cause.raw_os_error().map_or(Detail::None, Detail::Os),
+        }
     }
 
     /// Puts `what` in front of the message.
     pub(crate) fn within(self, what: impl fmt::Display) -> Self {
-        Self::new(self.kind, format!("{what}: {}", self.message))
+        Self { message: format!("{what}: {}", self.message), ..self }
+    }
+
+    /// Puts `remark` behind the message.
+    pub(crate) fn followed_by(self, remark: impl fmt::Display) -> Self {
+        Self { message: format!("{}{remark}", self.message), ..self }
     }
 
     /// Puts the caller's label, if there is one, in front of the message, escaped so that it stays text.
@@ -88,6 +112,15 @@ impl Error {
     /// The cause, in words.
     pub fn message(&self) -> &str {
         &self.message
+    }
+
+    /// The `errno` behind it, such as `ENOENT` for a missing file or `EEXIST` for one that is in the way.
+    pub fn raw_os_error(&self) -> Option<i32> {
+        if let Detail::Os(errno) = self.detail { Some(errno) } else { None }
+    }
+
+    pub(crate) fn is_miss(&self) -> bool {
+        self.detail == Detail::Miss
     }
 }
 

@@ -30,6 +30,7 @@ mod layout;
 pub mod limits;
 mod memory;
 mod numeric;
+mod parsing;
 mod plan;
 pub mod raw;
 pub mod remote;

@@ -47,7 +47,9 @@ fn choose(folder: &Path, names: &[String]) -> Result<Source> {
     match (&indexes[..], files.len()) {
         ([index], _) => Ok(Source::Index(folder.join(index))),
         ([_, ..], _) => Err(error!(InvalidArgument, "the folder holds several indexes, {indexes:?}; pass one of them")),
-        ([], 0) => Err(error!(NotFound, "the folder holds no .safetensors file{}", hint(names))),
+        ([], 0) => {
+            Err(error!(NotFound, "the folder holds no .safetensors file{}", hint(names)).with_errno(libc::ENOENT))
+        }
         ([], 1..=MAX_SHARDS) => {
             check_numbering(&files)?;
             Ok(Source::Files(files.iter().map(|name| folder.join(name)).collect()))
@@ -85,7 +87,9 @@ fn check_numbering(sorted_files: &[&str]) -> Result<()> {
         let present = |number: &usize| sorted_files.binary_search(&&*shard(*number)).is_ok();
         let first = usize::from(!present(&0));
         if let Some(missing) = (first..first + count).find(|number| !present(number)) {
-            return Err(error!(NotFound, "the shard {:?} is missing; download it", shard(missing)));
+            return Err(
+                error!(NotFound, "the shard {:?} is missing; download it", shard(missing)).with_errno(libc::ENOENT)
+            );
         }
     }
     Ok(())

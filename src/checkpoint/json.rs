@@ -7,7 +7,8 @@ use serde::Deserialize;
 use serde::de::{self, Deserializer, MapAccess, Visitor};
 
 use super::{MAX_NESTING, MAX_TENSORS};
-use crate::error::{Error, Result, error, try_push};
+use crate::error::{Error, Result, error};
+use crate::parsing;
 
 /// A string, borrowed from the input unless it holds escapes.
 #[derive(Deserialize)]
@@ -52,14 +53,16 @@ pub(super) fn read<'de>(bytes: &'de [u8], what: &str, members: &mut impl Members
     let text = str::from_utf8(bytes).map_err(|cause| error!(Corrupt, "the {what} is not UTF-8: {cause}"))?;
     check_limits(bytes, what)?;
     let mut input = serde_json::Deserializer::from_str(text);
-    input.deserialize_map(Object(members)).and_then(|()| input.end()).map_err(|cause| refusal(what, &cause))
+    let parser = || {
+        input.deserialize_map(Object(members))?;
+        input.end()
+    };
+    parsing::run(parser, |cause| refusal(what, &cause))
 }
 
 fn refusal(what: &str, cause: &serde_json::Error) -> Error {
     match cause.classify() {
-        serde_json::error::Category::Data => {
-            Error::out_of_memory_in(cause).unwrap_or_else(|| error!(Corrupt, "bad {what}: {cause}"))
-        }
+        serde_json::error::Category::Data => error!(Corrupt, "bad {what}: {cause}"),
         _ => error!(Corrupt, "the {what} is not valid JSON: {cause}"),
     }
 }
@@ -100,5 +103,5 @@ pub(super) fn push<T, E: de::Error>(list: &mut Vec<T>, item: T, limit: usize, wh
     if list.len() >= limit {
         return Err(E::custom(format_args!("it holds more than the limit of {limit} {what}")));
     }
-    try_push(list, item, what).map_err(E::custom)
+    parsing::push(list, item, what)
 }

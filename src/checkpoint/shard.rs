@@ -63,12 +63,17 @@ pub(super) fn read_index(path: &Path) -> Result<Vec<u8>> {
 fn open_regular(path: &Path, flags: OFlags) -> Result<(File, Metadata)> {
     // Without NONBLOCK, opening a named pipe waits for a writer. Regular files ignore it.
     let opened = rustix::fs::open(path, flags | OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK, Mode::empty());
-    let file = File::from(opened.map_err(|cause| match (cause, path.read_link()) {
-        (rustix::io::Errno::NOENT, Ok(target)) => {
-            error!(NotFound, "the file is a link to {target:?}, which is missing; download it again")
+    let file = File::from(opened.map_err(|cause| {
+        match (cause, path.read_link()) {
+            (rustix::io::Errno::NOENT, Ok(target)) => {
+                error!(NotFound, "the file is a link to {target:?}, which is missing; download it again")
+                    .with_errno(libc::ENOENT)
+            }
+            (rustix::io::Errno::NOENT, _) => {
+                error!(NotFound, "the file is missing; download it").with_errno(libc::ENOENT)
+            }
+            _ => Error::io("cannot open the file", cause),
         }
-        (rustix::io::Errno::NOENT, _) => error!(NotFound, "the file is missing; download it"),
-        _ => Error::io("cannot open the file", cause),
     })?);
     let status = file.metadata().map_err(|cause| Error::io("cannot examine the file", cause))?;
     match status.is_file() {

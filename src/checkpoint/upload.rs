@@ -266,7 +266,7 @@ fn explain(transfer: &Transfer) -> Option<Error> {
     Some(match statuses.iter().position(|status| status.is_some_and(|kind| kind != ErrorKind::Cancelled)) {
         Some(position) => {
             let cause = transfer.reason(0, position).ok()??;
-            Error::new(cause.kind(), format!("{cause} ({outcome})"))
+            cause.followed_by(format_args!(" ({outcome})"))
         }
         None => error!(Cancelled, "the upload was cancelled ({outcome})"),
     })

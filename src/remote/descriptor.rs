@@ -6,11 +6,12 @@
 
 use std::{fmt, io};
 
-use serde::de::{self, DeserializeOwned, Deserializer, SeqAccess, Visitor};
+use serde::de::{DeserializeOwned, Deserializer, SeqAccess, Visitor};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::error::{Error, Result, error, require, try_push, try_vec};
+use crate::error::{Result, error, require, try_vec};
+use crate::parsing;
 
 const VERSION: u32 = 1;
 const HEADER: usize = 20;
@@ -165,10 +166,8 @@ pub(super) trait Descriptor: Serialize + DeserializeOwned {
                 "the descriptor has version {version}, but this kvferry reads version {VERSION}; upgrade it"
             ));
         }
-        serde_json::from_slice(body).map_err(|cause| {
-            Error::out_of_memory_in(&cause)
-                .unwrap_or_else(|| damaged(format!("is malformed ({:?})", cause.to_string())))
-        })
+        let malformed = |cause: serde_json::Error| damaged(format!("is malformed ({:?})", cause.to_string()));
+        parsing::run(|| serde_json::from_slice(body), malformed)
     }
 }
 
@@ -209,7 +208,7 @@ fn list<'de, D: Deserializer<'de>, T: Deserialize<'de>>(input: D) -> Result<Vec<
 
         fn visit_seq<A: SeqAccess<'de>>(mut self, mut items: A) -> Result<Vec<T>, A::Error> {
             while let Some(item) = items.next_element()? {
-                try_push(&mut self.0, item, "entries of a descriptor").map_err(de::Error::custom)?;
+                parsing::push(&mut self.0, item, "entries of a descriptor")?;
             }
             Ok(self.0)
         }
