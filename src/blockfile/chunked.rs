@@ -10,7 +10,7 @@ use super::record::Version;
 use super::task::{Area, Failures, Step, file_side, meet, source_tokens, staged};
 use super::volume::Volume;
 use crate::error::{Result, error};
-use crate::exec::{Job, Operand};
+use crate::exec::{Job, Op, Operand};
 use crate::layout::{Axis, Layout, Stride};
 use crate::memory::Buffer;
 use crate::plan::Selection;
@@ -23,6 +23,22 @@ const BLOCK: usize = 4;
 
 /// The version in which a job first found each block.
 pub(super) type Versions = Mutex<HashMap<u64, Version>>;
+
+/// The block file that a write reads from.
+#[derive(Clone, Copy)]
+pub(super) struct Source<'a> {
+    pub volume: &'a Volume,
+    pub versions: &'a Versions,
+}
+
+/// What a job remembers of the blocks that it has read.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Memo<'a> {
+    /// For a read, where one block may be read in several runs.
+    pub versions: Option<&'a Versions>,
+    /// For a write.
+    pub source: Option<Source<'a>>,
+}
 
 /// Each run of tokens that lies in order in one block, with its place among the job's tokens.
 pub(super) fn visits(side: &Operand) -> impl Iterator<Item = (Access, Range<u64>)> {
@@ -51,7 +67,7 @@ pub(super) fn run(
     direction: Direction,
     job: &Job,
     area: Area<'_>,
-    versions: Option<&Versions>,
+    memo: Memo<'_>,
     step: &mut Step<'_>,
 ) -> Failures {
     let (accesses, tokens): (Vec<_>, Vec<_>) = visits(file_side(job, direction)).unzip();
@@ -65,7 +81,7 @@ pub(super) fn run(
         buffer,
         offset,
         window_bytes,
-        versions,
+        memo,
         step,
     };
     let windows = bytes.chunks_exact_mut(window_bytes).collect();
@@ -131,7 +147,7 @@ struct Trade<'a, 'b> {
     buffer: &'a Buffer,
     offset: usize,
     window_bytes: usize,
-    versions: Option<&'a Versions>,
+    memo: Memo<'a>,
     step: &'a mut Step<'b>,
 }
 
@@ -184,9 +200,24 @@ impl Peer for Trade<'_, '_> {
         self.job.src.store().is_some()
     }
 
+    /// A tag says what a block holds, so it follows a whole block that arrives unchanged.
+    fn inherited_tag(&self, access: usize) -> Option<u64> {
+        let source = self.memo.source?;
+        let (from, to) = (&source.volume.header.dimensions, &self.volume.header.dimensions);
+        if !matches!(self.job.op, Op::Copy) || (from.dtype, from.block) != (to.dtype, to.block) {
+            return None;
+        }
+        let part = self.job.narrow(&self.job.window().with(Axis::Token, self.tokens[access].clone()));
+        let (read, _) = visits(&part.src).next()?;
+        if read.region != source.volume.geometry.whole() {
+            return None;
+        }
+        source.versions.lock().get(&read.block)?.tag
+    }
+
     fn version(&mut self, volume: &Volume, block: u64) -> Result<Version> {
         let found = volume.version(block)?;
-        let Some(mut versions) = self.versions.map(Mutex::lock) else { return Ok(found) };
+        let Some(mut versions) = self.memo.versions.map(Mutex::lock) else { return Ok(found) };
         versions.try_reserve(1).map_err(|_| error!(OutOfMemory, "out of memory for the versions of its blocks"))?;
         Ok(*versions.entry(block).or_insert(found))
     }

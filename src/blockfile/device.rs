@@ -122,10 +122,17 @@ impl Channel {
     }
 
     pub fn flush(&self) -> Result<()> {
+        self.flush_with(|| self.device.sync())
+    }
+
+    /// Counts `sync` as a flush, whose failure every later one repeats.
+    pub fn flush_with(&self, sync: impl FnOnce() -> io::Result<()>) -> Result<()> {
         let mut flushed = self.flushed.lock();
         if flushed.is_ok() {
-            *flushed = self.device.sync().map_err(|cause| {
+            *flushed = sync().map_err(|cause| {
+                let errno = cause.raw_os_error().unwrap_or(libc::EIO);
                 error!(Io, "a flush failed: {cause}; blocks written since the last good flush may be lost")
+                    .with_errno(errno)
             });
         }
         flushed.clone()

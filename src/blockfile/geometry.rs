@@ -134,6 +134,11 @@ impl Geometry {
         self.record_offset(self.dimensions.blocks, 0)..self.payload_start
     }
 
+    /// Where the payloads stop sharing a page with the table, if the page cache has pages of `page_bytes`.
+    pub fn end_of_table_pages(&self, page_bytes: u64) -> u64 {
+        self.payload_start.next_multiple_of(page_bytes)
+    }
+
     pub fn chunk_offset(&self, block: u64, chunk: usize) -> u64 {
         self.payload_start + block * self.block_stride + self.chunks[chunk].offset
     }

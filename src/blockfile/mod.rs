@@ -21,11 +21,15 @@
 
 // From the top: `store` makes a file a cache, and `task` cuts a job into pieces. A piece goes through `chunked`, or
 // for a caller's descriptor `plain`, which trade staging with the job's other side. Below that, `pipeline` proves
-// chunks against the records of `volume`, and `queue` keeps the `device` busy.
+// chunks against the records of `volume`, and `queue` keeps the `device` busy. `create` and `open` make a volume.
 mod chunked;
+mod create;
 mod device;
+mod draft;
+mod duplicate;
 mod geometry;
 mod header;
+mod lock;
 mod open;
 mod pipeline;
 mod plain;
@@ -35,12 +39,12 @@ mod store;
 mod task;
 #[cfg(test)]
 mod tests;
+mod turns;
 mod volume;
 
 use std::ffi::CStr;
 use std::ops::{Deref, Range};
 use std::os::fd::BorrowedFd;
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -96,6 +100,8 @@ pub struct BlockFile {
 
 impl BlockFile {
     /// Creates a file for blocks of the dtype and geometry of `layout`, and reserves all its space.
+    ///
+    /// It is atomic: after an error or a crash, `path` is as it was or is the whole new file.
     pub fn create(path: impl AsRef<Path>, layout: &Layout, options: &CreateOptions<'_>) -> Result<Self> {
         let Geometry { blocks, layers, kv, tokens, heads, dim } = layout.geometry();
         let all_if_zero = |given, all| if given == 0 { all } else { given };
@@ -108,32 +114,39 @@ impl BlockFile {
             part_heads: all_if_zero(options.part_heads, heads),
             chunk: [1; 4],
         };
-        let path = path.as_ref();
-        Self::of_volume(path, open::create(path, dimensions.with_chunks_of(CHUNK_BYTES), options))
+        let name = name_of(path.as_ref());
+        let created = create::create(path.as_ref(), dimensions.with_chunks_of(CHUNK_BYTES), options);
+        let (volume, mut draft) = created.map_err(|cause| cause.within(&name))?;
+        let table = volume.devices.table.clone();
+        let file = Self::of_volume(name.clone(), volume)?;
+        draft.publish().map_err(|cause| cause.within(&name))?;
+        // The old file is gone, so this is no time to fail. Every flush of the new one tells of a failure.
+        _ = table.flush_with(|| draft.flush_name());
+        Ok(file)
     }
 
     /// Opens a file, reading only its header. A second handle for writing is refused as `Busy`.
     pub fn open(path: impl AsRef<Path>, options: &OpenOptions<'_>) -> Result<Self> {
-        Self::of_volume(path.as_ref(), open::open(path.as_ref(), options))
+        let name = name_of(path.as_ref());
+        let volume = open::open(path.as_ref(), options).map_err(|cause| cause.within(&name))?;
+        Self::of_volume(name, volume)
     }
 
     /// A cache in the caller's own file: plain bytes where `layout` puts them, counted from `offset`. It has no
-    /// header, tags or verification. The descriptor is duplicated, and its position and flags are left alone.
+    /// header, tags or verification. The descriptor is duplicated, and its position, flags and locks are left alone.
     pub fn from_descriptor(descriptor: BorrowedFd<'_>, offset: u64, layout: &Layout) -> Result<Self> {
         let name = format!("descriptor {}", std::os::fd::AsRawFd::as_raw_fd(&descriptor));
         let plain = Plain::new(descriptor, offset, layout).map_err(|cause| cause.within(&name))?;
         Self::new(name, None, Backing::Plain(plain), layout)
     }
 
-    fn of_volume(path: &Path, volume: Result<Volume>) -> Result<Self> {
-        let name = format!("file {path:?}");
-        let volume = volume.map_err(|cause| cause.within(&name))?;
+    fn of_volume(name: String, volume: Volume) -> Result<Self> {
         let Dimensions { dtype, blocks, block: [layers, kv, tokens, heads], dim, .. } = volume.header.dimensions;
         let axes: Vec<_> = Axis::ALL.into_iter().zip([blocks, layers, kv, tokens, heads, dim]).collect();
         let layout = Layout::dense(dtype, &axes).map_err(|cause| error!(Unsupported, "{name}: {cause}"))?;
         // A copy of a file keeps its id, but has another inode.
-        let inode = std::fs::metadata(path).map_or(0, |found| found.ino() ^ found.dev().rotate_left(32));
-        Self::new(name, Some(volume.header.file_id ^ inode), Backing::Chunked(Box::new(volume)), &layout)
+        let identity = volume.header.file_id ^ volume.devices.inode;
+        Self::new(name, Some(identity), Backing::Chunked(Box::new(volume)), &layout)
     }
 
     fn new(name: String, identity: Option<u64>, backing: Backing, layout: &Layout) -> Result<Self> {
@@ -170,15 +183,20 @@ impl BlockFile {
         self.store.with_volume(|volume| volume.list(blocks))
     }
 
+    /// A number that changes when a write of the block begins or ends, or the block is discarded. It tells a block
+    /// that another process is writing from one that was left incomplete.
+    pub fn revision(&self, block: u64) -> Result<u64> {
+        let count = self.layout().extent(Axis::Block);
+        require!(block < count, "block is {block}, but the file has {}", Axis::Block.counted(count));
+        self.store.with_volume(|volume| volume.revision(block))
+    }
+
     /// Makes these blocks empty. Their bytes stay on the disk until they are overwritten.
     pub fn discard(&self, blocks: &[i64]) -> Result<()> {
         let ids = IdList::checked(blocks.iter().copied(), self.layout().extent(Axis::Block), "blocks", "blocks")?;
         self.store.with_volume(|volume| {
             require!(volume.devices.writable, "it is open read-only; open it writable to discard blocks");
-            let _alone = volume.gate.write();
-            (0..ids.len()).map(|position| ids.get(position)).try_for_each(|block| {
-                volume.discard(block).map_err(|cause| cause.within(format_args!("block {block}")))
-            })
+            volume.discard((0..ids.len()).map(|position| ids.get(position)))
         })
     }
 
@@ -193,6 +211,11 @@ impl BlockFile {
     pub fn close(&self, timeout: Option<Duration>) -> Result<()> {
         self.store.close(timeout)
     }
+}
+
+/// How errors name a file.
+fn name_of(path: &Path) -> String {
+    format!("file {path:?}")
 }
 
 impl Deref for BlockFile {

@@ -11,7 +11,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::geometry::Region;
 use super::queue::{Direction, Operation, Queue};
 use super::record::Version;
-use super::volume::Volume;
+use super::volume::{Begun, Volume};
 use crate::error::{Error, Result, error};
 
 /// A read or write of one file block. It moves every chunk that holds some of `region`.
@@ -65,6 +65,11 @@ pub(super) trait Peer {
         false
     }
 
+    /// The tag for an access of a write that was given none. It is asked once the access's first cells are filled.
+    fn inherited_tag(&self, _access: usize) -> Option<u64> {
+        None
+    }
+
     /// The version of a block that a read must find. A peer that reads one block in several runs keeps the first.
     fn version(&mut self, volume: &Volume, block: u64) -> Result<Version> {
         volume.version(block)
@@ -81,6 +86,7 @@ pub(super) fn run(
     windows: Vec<&mut [u8]>,
     peer: &mut dyn Peer,
 ) -> Vec<Result<()>> {
+    let _turn = (direction == Direction::Write).then(|| volume.turns.take(accesses));
     let mut pipeline = Pipeline {
         volume,
         queue,
@@ -89,7 +95,8 @@ pub(super) fn run(
         peer,
         windows: windows.into_iter().map(Window::new).collect(),
         outcomes: Outcomes(vec![Ok(()); accesses.len()]),
-        versions: vec![None; accesses.len()],
+        writes: vec![None; accesses.len()],
+        versions_read: vec![None; accesses.len()],
         written: Vec::new(),
         started: 0,
         backlog: VecDeque::new(),
@@ -141,8 +148,9 @@ struct Pipeline<'a> {
     peer: &'a mut dyn Peer,
     windows: Vec<Window<'a>>,
     outcomes: Outcomes,
-    /// The version of each write that has begun.
-    versions: Vec<Option<Version>>,
+    /// For each access: its write once that has begun, or the version that its read found.
+    writes: Vec<Option<Begun>>,
+    versions_read: Vec<Option<Version>>,
     /// Cells that are on the disk, and have no record yet.
     written: Vec<Cell>,
     /// How many accesses have been cut into cells.
@@ -204,6 +212,7 @@ impl Pipeline<'_> {
             Direction::Write => vec![0; chunks.len()],
             Direction::Read => {
                 let version = self.peer.version(self.volume, access.block)?.expect(access.tag)?;
+                self.versions_read[index] = Some(version);
                 self.volume.checksums(access.block, version, &chunks)?
             }
         };
@@ -237,33 +246,55 @@ impl Pipeline<'_> {
             cell.checksum = xxh3_64(stored);
         }
         let (Some(first), Some(last)) = (cells.first(), cells.last()) else { return };
-        if self.versions[last.access].is_none() {
+        if self.writes[last.access].is_none() {
             let end = if self.peer.may_lack_blocks() { last.access + 1 } else { self.accesses.len() };
-            let _alone = self.volume.gate.write();
-            for (index, Access { block, region, tag }) in self.accesses.iter().enumerate().take(end).skip(first.access)
-            {
-                if self.versions[index].is_none() && self.outcomes.is_ok(index) {
-                    match self.volume.begin(*block, *tag, *region == self.volume.geometry.whole()) {
-                        Ok(version) => self.versions[index] = Some(version),
-                        Err(cause) => self.outcomes.fail(index, cause),
-                    }
+            let (accesses, volume) = (first.access..end, self.volume);
+            volume.bursts.run(|| self.begin_writes(accesses));
+        }
+        self.void_what_changes(window);
+        self.windows[window].cells.retain(|cell| self.outcomes.is_ok(cell.access));
+    }
+
+    fn begin_writes(&mut self, accesses: Range<usize>) {
+        for index in accesses {
+            if self.writes[index].is_none() && self.outcomes.is_ok(index) {
+                let Access { block, tag, .. } = self.accesses[index];
+                match self.volume.begin(block, tag.or_else(|| self.peer.inherited_tag(index))) {
+                    Ok(begun) => self.writes[index] = Some(begun),
+                    Err(cause) => self.outcomes.fail(index, cause),
                 }
             }
         }
-        cells.retain(|cell| self.outcomes.is_ok(cell.access));
+    }
+
+    fn void_what_changes(&mut self, window: usize) {
+        for run in self.windows[window].cells.chunk_by(Cell::precedes) {
+            let Cell { access, chunk, .. } = run[0];
+            let Some(begun) = self.writes[access].filter(|begun| begun.joined) else { continue };
+            let sums: Vec<_> = run.iter().map(|cell| cell.checksum).collect();
+            match self.volume.void_if_changed(&self.accesses[access], begun, chunk, &sums) {
+                Ok(begun) => self.writes[access] = Some(begun),
+                Err(cause) => self.outcomes.fail(access, cause),
+            }
+        }
     }
 
     /// Records all that was written.
     fn commit(&mut self) {
-        self.written.sort_unstable_by_key(|cell| (cell.access, cell.chunk));
-        let _alone = (!self.written.is_empty()).then(|| self.volume.gate.write());
-        for run in self.written.chunk_by(Cell::precedes) {
-            let (Cell { access, chunk, .. }, checksums) = (run[0], run.iter().map(|cell| cell.checksum));
-            if let Some(version) = self.versions[access] {
-                let committed = self.volume.commit(self.accesses[access].block, version, chunk, checksums);
-                committed.unwrap_or_else(|cause| self.outcomes.fail(access, cause));
-            }
+        if self.written.is_empty() {
+            return;
         }
+        self.written.sort_unstable_by_key(|cell| (cell.access, cell.chunk));
+        self.volume.bursts.run(|| {
+            for run in self.written.chunk_by(Cell::precedes) {
+                let (Cell { access, chunk, .. }, checksums) = (run[0], run.iter().map(|cell| cell.checksum));
+                if let Some(Begun { version, .. }) = self.writes[access]
+                    && let Err(cause) = self.volume.commit(self.accesses[access].block, version, chunk, checksums)
+                {
+                    self.outcomes.fail(access, cause);
+                }
+            }
+        });
     }
 
     /// Starts the I/O for a loaded window, and says whether there was any. Neighbouring chunks of a block move in one
@@ -273,6 +304,11 @@ impl Pipeline<'_> {
             self.prepare_write(index);
         }
         let (window, geometry) = (&mut self.windows[index], &self.volume.geometry);
+        // A direct write into a page that a record has dirtied makes every later flush fail.
+        let table_pages_end = match self.direction {
+            Direction::Write => geometry.end_of_table_pages(self.volume.devices.page_bytes),
+            Direction::Read => 0,
+        };
         window.operations.clear();
         let mut done = 0;
         for run in window.cells.chunk_by(Cell::precedes) {
@@ -288,10 +324,9 @@ impl Pipeline<'_> {
             done += run.len();
             // SAFETY: `load` placed the run within the window, which is not opened again until `flying` is 0, and
             // which outlives the drain in `drop`.
-            unsafe { self.queue.submit(operation) };
+            unsafe { self.queue.submit_around(operation, table_pages_end, &self.volume.devices.table) };
         }
-        // Records that are being written go first.
-        drop(self.volume.gate.read());
+        self.volume.bursts.stand_back();
         self.queue.start();
         window.flying > 0
     }
@@ -325,8 +360,12 @@ impl Pipeline<'_> {
             let (bytes, cells) = self.windows[window].open();
             for cell in cells {
                 let stored = &bytes[cell.at..][..self.volume.geometry.chunks[cell.chunk].stored()];
-                let proof = self.volume.prove(cell.chunk, stored, cell.checksum);
-                proof.unwrap_or_else(|cause| self.outcomes.fail(cell.access, cause));
+                if let Some(version) = self.versions_read[cell.access].filter(|_| self.outcomes.is_ok(cell.access))
+                    && let Err(cause) =
+                        self.volume.prove(self.accesses[cell.access].block, version, cell.chunk, stored, cell.checksum)
+                {
+                    self.outcomes.fail(cell.access, cause);
+                }
             }
             self.exchange(window);
         }

@@ -4,14 +4,15 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::os::fd::{BorrowedFd, RawFd};
 use std::os::unix::fs::FileTypeExt;
 use std::sync::Arc;
 
 use once_cell::sync::OnceCell;
-use rustix::fs::{OFlags, fcntl_getfl};
+use rustix::fs::OFlags;
 
 use super::device::{Caching, Channel, Device};
+use super::duplicate::Duplicate;
 use super::queue::{Direction, Operation, Queue};
 use super::task::{Area, Failures, Step, file_side, meet, source_tokens, staged};
 use crate::error::{Error, Result, require};
@@ -23,11 +24,11 @@ use crate::plan::{Nesting, SRC, Selection, Tiling, nests};
 /// Bounds the list of operations where runs are only a few bytes long.
 const MOST_WAITING: usize = 1024;
 
-/// The caller's file. Its flags are shared with the caller, so leaving direct I/O takes another open.
+/// The caller's file.
 struct Borrowed {
-    given: File,
-    buffered: OnceCell<File>,
-    writable: bool,
+    given: Duplicate,
+    /// Takes its place once direct I/O was refused.
+    buffered: OnceCell<Duplicate>,
 }
 
 impl Borrowed {
@@ -50,8 +51,7 @@ impl Device for Borrowed {
     }
 
     fn leave_direct(&self) -> io::Result<()> {
-        let path = format!("/proc/self/fd/{}", self.given.as_raw_fd());
-        self.buffered.get_or_try_init(|| File::options().read(true).write(self.writable).open(path)).map(drop)
+        self.buffered.get_or_try_init(|| self.given.buffered()).map(drop)
     }
 
     fn descriptor(&self) -> Option<RawFd> {
@@ -70,9 +70,8 @@ impl Plain {
         let (buffers, bytes) = (layout.buffer_count(), layout.buffer_bytes());
         require!(buffers == 1, "layout \"{layout}\" has {buffers} buffers, but a file is one; give no axis before a /");
         let failed = |cause| Error::io("cannot use it", cause);
-        let given = File::from(descriptor.try_clone_to_owned().map_err(failed)?);
-        let (flags, found) =
-            (fcntl_getfl(&given).map_err(|code| failed(code.into()))?, given.metadata().map_err(failed)?);
+        let given = Duplicate::of(descriptor).map_err(failed)?;
+        let (flags, found) = (given.flags(), given.metadata().map_err(failed)?);
         require!(found.is_file() || found.file_type().is_block_device(), "it is no regular file or block device");
         require!(
             !flags.intersects(OFlags::WRONLY | OFlags::APPEND | OFlags::PATH),
@@ -85,7 +84,7 @@ impl Plain {
             check_size_limit(end)?;
         }
         let caching = if flags.contains(OFlags::DIRECT) { Caching::Direct } else { Caching::Buffered };
-        let device = Arc::new(Borrowed { given, buffered: OnceCell::new(), writable });
+        let device = Arc::new(Borrowed { given, buffered: OnceCell::new() });
         Ok(Self { channel: Arc::new(Channel::new(device, caching)), writable, offset })
     }
 

@@ -56,13 +56,25 @@ pub(super) struct Queue {
     waiting: VecDeque<Operation>,
     ring: Option<Ring>,
     threads: Option<Threads>,
-    /// Bytes of the operations that succeeded, until someone takes the count.
+    /// Operations that ended as they were submitted.
+    ended: VecDeque<Completion>,
+    /// Bytes that the channel moved, until someone takes the count.
     pub moved: u64,
+    /// The same for those that [`Self::submit_around`] sent through the page cache.
+    pub moved_cached: u64,
 }
 
 impl Queue {
     pub fn new(channel: Arc<Channel>) -> Self {
-        let mut queue = Self { channel, waiting: VecDeque::new(), ring: None, threads: None, moved: 0 };
+        let mut queue = Self {
+            channel,
+            waiting: VecDeque::new(),
+            ring: None,
+            threads: None,
+            ended: VecDeque::new(),
+            moved: 0,
+            moved_cached: 0,
+        };
         if queue.channel.device().descriptor().is_some() {
             queue.ring = if queue.channel.ring_refused() { None } else { Ring::new().ok() };
             if queue.ring.is_none() {
@@ -85,6 +97,34 @@ impl Queue {
         self.waiting.push_back(operation);
     }
 
+    /// As [`Self::submit`], but keeps direct I/O out of the file's first `boundary` bytes. What lies there is moved at
+    /// once through `cached`, a buffered channel to the same file.
+    ///
+    /// # Safety
+    /// As for [`Self::submit`].
+    pub unsafe fn submit_around(&mut self, operation: Operation, boundary: u64, cached: &Channel) {
+        let Operation { memory, length, offset, .. } = operation;
+        let head = (boundary.saturating_sub(offset) as usize).min(length);
+        if head == 0 || !self.channel.is_direct() {
+            return self.waiting.push_back(operation);
+        }
+        let (_, result) = Operation { length: head, ..operation }.finish(cached, 0);
+        if result.is_ok() {
+            self.moved_cached += head as u64;
+        }
+        let rest = Operation {
+            memory: memory.wrapping_add(head),
+            length: length - head,
+            offset: offset + head as u64,
+            ..operation
+        };
+        if result.is_ok() && rest.length > 0 {
+            self.waiting.push_back(rest);
+        } else {
+            self.ended.push_back((operation, result));
+        }
+    }
+
     pub fn start(&mut self) {
         if let (Some(ring), None) = (&mut self.ring, &self.threads)
             && let Some(descriptor) = self.channel.device().descriptor()
@@ -100,6 +140,9 @@ impl Queue {
     /// The next operation to complete, or `None` when none is left.
     pub fn wait(&mut self) -> Option<Completion> {
         self.start();
+        if let Some(completion) = self.ended.pop_front() {
+            return Some(completion);
+        }
         let (operation, result) = self.complete()?;
         self.moved += if result.is_ok() { operation.length as u64 } else { 0 };
         Some((operation, result))

@@ -4,7 +4,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::geometry::RECORD;
 use super::header::array_at;
-use crate::error::{Result, error};
+use crate::error::{Error, Result};
 
 pub(super) type RawRecord = [u8; RECORD as usize];
 
@@ -26,9 +26,9 @@ impl Version {
     /// Itself, if it has the tag that a read expects.
     pub fn expect(self, tag: Option<u64>) -> Result<Self> {
         match (tag, self.tag) {
-            (Some(tag), None) => Err(error!(NotFound, "it has no tag, but tag {tag} was expected")),
+            (Some(tag), None) => Err(Error::miss(format!("it has no tag, but tag {tag} was expected"))),
             (Some(tag), Some(held)) if tag != held => {
-                Err(error!(NotFound, "it has tag {held}, but tag {tag} was expected"))
+                Err(Error::miss(format!("it has tag {held}, but tag {tag} was expected")))
             }
             _ => Ok(self),
         }

@@ -189,6 +189,7 @@ impl Lease {
         let result = work(&mut queue);
         let bytes = if channel.is_direct() { Counter::DirectIoBytes } else { Counter::BufferedIoBytes };
         engine.counters.add(bytes, Route::File, std::mem::take(&mut queue.moved));
+        engine.counters.add(Counter::BufferedIoBytes, Route::File, std::mem::take(&mut queue.moved_cached));
         store.state.lock().idle_queues.push(queue);
         let fallbacks = [
             (

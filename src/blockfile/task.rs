@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::chunked::{self, Versions, visits};
+use super::chunked::{self, Memo, Source, Versions, visits};
 use super::geometry::PAGE;
 use super::queue::Direction;
 use super::store::{Backing, FileStore, Lease};
@@ -102,11 +102,23 @@ impl End {
         self.windows * self.window_bytes
     }
 
-    fn run(&self, engine: &Engine, job: &Job, area: Area<'_>, step: &mut Step<'_>) -> Result<Failures> {
+    fn as_source(&self) -> Option<Source<'_>> {
+        let Backing::Chunked(volume) = &*self.lease.backing else { return None };
+        Some(Source { volume, versions: self.versions.as_ref()? })
+    }
+
+    /// `source` is the file that `step` reads, if it reads one.
+    fn run(
+        &self,
+        engine: &Engine,
+        job: &Job,
+        area: Area<'_>,
+        source: Option<&Self>,
+        step: &mut Step<'_>,
+    ) -> Result<Failures> {
+        let memo = Memo { versions: self.versions.as_ref(), source: source.and_then(Self::as_source) };
         let failures = self.lease.with_queue(engine, |queue| match &*self.lease.backing {
-            Backing::Chunked(volume) => {
-                Ok(chunked::run(volume, queue, self.direction, job, area, self.versions.as_ref(), step))
-            }
+            Backing::Chunked(volume) => Ok(chunked::run(volume, queue, self.direction, job, area, memo, step)),
             Backing::Plain(plain) => plain.run(queue, self.direction, job, area, step),
         })?;
         Ok(failures.into_iter().map(|(tokens, cause)| (tokens, cause.within(&self.lease.store().name))).collect())
@@ -205,14 +217,14 @@ impl Task for FileTask {
             let mut failures = Failures::new();
             for job in jobs {
                 let area = Area { buffer, offset: split, bytes: inner_bytes, window_bytes: inner.window_bytes };
-                failures.extend(inner.run(engine, &job, area, &mut in_memory)?);
+                failures.extend(inner.run(engine, &job, area, None, &mut in_memory)?);
             }
             Ok(failures)
         };
         let job = self.job.narrow(&self.job.window().with(Axis::Token, self.cuts[piece]..self.cuts[piece + 1]));
         let area = Area { buffer, offset: 0, bytes: outer_bytes, window_bytes: self.outer.window_bytes };
         let first = self.job.src.selection.window.start(Axis::Token);
-        for (tokens, cause) in self.outer.run(engine, &job, area, &mut step)? {
+        for (tokens, cause) in self.outer.run(engine, &job, area, self.inner.as_ref(), &mut step)? {
             worker.fail(self.positions_of(tokens.start - first..tokens.end - first), cause);
         }
         Ok(())

@@ -13,22 +13,31 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::device::Channel;
 use super::geometry::{Chunk, Geometry, HEAD, LAYER, RECORD};
 use super::header::{HEADER_BYTES, Header};
-use super::open::WriteLock;
+use super::pipeline::Access;
 use super::record::{Place, RawRecord, Record, Version};
+use super::turns::{Bursts, Turns};
 use crate::error::{Error, Result, error, require, try_collect, try_vec};
-use crate::sync::{Mutex, RwLock};
+use crate::sync::Mutex;
 
 /// A listing reads about this many records at a time.
 const LISTING_RECORDS: usize = 8192;
 /// Blocks share this many locks.
 const STRIPES: usize = 64;
+/// A discard holds up other work for this many blocks at a time.
+const DISCARD_BURST: usize = 256;
+/// How often damaged records that keep changing are read again.
+const MOST_LOOKS: usize = 8;
 
 /// One file, opened once for its header and table and once for its payloads.
 pub(super) struct Devices {
-    pub table: Channel,
+    /// A writer's also holds the file's lock.
+    pub table: Arc<Channel>,
     pub payload: Arc<Channel>,
     pub writable: bool,
-    pub _lock: Option<WriteLock>,
+    /// Tells the file from a copy of it.
+    pub inode: u64,
+    /// The least that the page cache holds of it.
+    pub page_bytes: u64,
 }
 
 /// What the table says of a block. Its payload may still turn out to be damaged.
@@ -53,13 +62,20 @@ pub(super) enum Check {
     Version,
 }
 
+/// A write that has begun.
+#[derive(Clone, Copy)]
+pub(super) struct Begun {
+    pub version: Version,
+    /// Whether records of that version may prove the chunks that it overwrites.
+    pub joined: bool,
+}
+
 pub(super) struct Volume {
     pub devices: Devices,
     pub header: Header,
     pub geometry: Geometry,
-    /// On ext4 a buffered write waits for the file's direct I/O to drain (`file_write`). So records are written in
-    /// bursts, and a burst holds this against new payload I/O, to wait only once. No promise depends on it.
-    pub gate: RwLock<()>,
+    pub turns: Turns,
+    pub bursts: Bursts,
     /// Starts at random, so that no generation of an earlier run comes up again.
     next_generation: AtomicU64,
     /// Held to read or change a block's own record.
@@ -74,7 +90,8 @@ impl Volume {
             devices,
             header,
             geometry,
-            gate: RwLock::new(()),
+            turns: Turns::default(),
+            bursts: Bursts::default(),
             next_generation: first_generation.into(),
             stripes: [const { Mutex::new(()) }; STRIPES],
             #[cfg(test)]
@@ -109,19 +126,45 @@ impl Volume {
         Ok(Self::new(devices, header, geometry, first_generation))
     }
 
-    /// Starts a write, and returns the version for its chunks. Only a partial write under the block's present tag
-    /// joins the present version; any other voids what the block holds.
-    pub fn begin(&self, block: u64, tag: Option<u64>, whole: bool) -> Result<Version> {
+    /// Starts a write, and returns the version for its chunks. A write under the block's present tag joins the present
+    /// version; any other voids what the block holds.
+    pub fn begin(&self, block: u64, tag: Option<u64>) -> Result<Begun> {
         let _guard = self.stripe(block).lock();
-        if !whole
+        if tag.is_some()
             && let Record::Sealed { version, .. } = self.records(block, 0..1)?[0]
             && version.tag == tag
         {
-            return Ok(version);
+            return Ok(Begun { version, joined: true });
         }
+        self.begin_version(block, tag)
+    }
+
+    fn begin_version(&self, block: u64, tag: Option<u64>) -> Result<Begun> {
         let version = Version::new(self.next_generation.fetch_add(1, Relaxed), tag);
         self.put(block, 0, &[self.place(block, 0).encode(version, 0)])?;
-        Ok(version)
+        Ok(Begun { version, joined: false })
+    }
+
+    /// Comes before a write that joined a version overwrites neighbouring chunks, from `first` on. Their bytes should
+    /// be the same, as their tag is. If they are not, what the write covers is voided first, so that neither a reader
+    /// nor a crash finds it half old and half new.
+    pub fn void_if_changed(&self, write: &Access, begun: Begun, first: usize, sums: &[u64]) -> Result<Begun> {
+        let records = self.records(write.block, first + 1..first + 1 + sums.len())?;
+        let differs = |(record, sum): (&Record, &u64)| match *record {
+            Record::Sealed { version, checksum } => version == begun.version && checksum != *sum,
+            Record::Empty | Record::Damaged => false,
+        };
+        if !records.iter().zip(sums).any(differs) {
+            return Ok(begun);
+        }
+        if write.region == self.geometry.whole() {
+            let _guard = self.stripe(write.block).lock();
+            return self.begin_version(write.block, begun.version.tag);
+        }
+        for run in self.geometry.chunks_in(&write.region).chunk_by(|chunk, next| chunk + 1 == *next) {
+            self.put(write.block, run[0] + 1, &vec![RawRecord::default(); run.len()])?;
+        }
+        Ok(Begun { joined: false, ..begun })
     }
 
     /// Records the checksums of neighbouring chunks, from `first` on, whose bytes have been written.
@@ -134,7 +177,7 @@ impl Volume {
     pub fn version(&self, block: u64) -> Result<Version> {
         let _guard = self.stripe(block).lock();
         match self.records(block, 0..1)?[0] {
-            Record::Empty => Err(error!(NotFound, "it was never written, or was discarded")),
+            Record::Empty => Err(Error::miss("it was never written, or was discarded")),
             Record::Damaged => Err(error!(Corrupt, "its record is damaged")),
             Record::Sealed { version, .. } => Ok(version),
         }
@@ -149,21 +192,26 @@ impl Volume {
             #[cfg(test)]
             Record::Sealed { checksum, .. } if self.without == Some(Check::Version) => Ok(checksum),
             Record::Damaged => Err(error!(Corrupt, "the record of {} is damaged", self.name(chunk))),
-            _ => Err(error!(NotFound, "it is incomplete: {} are missing from its latest write", self.name(chunk))),
+            _ => Err(Error::miss(format!("it is incomplete: {} are missing from its latest write", self.name(chunk)))),
         };
         chunks.iter().map(checksum).collect()
     }
 
-    /// Checks a chunk as it was read, padding included.
-    pub fn prove(&self, chunk: usize, stored: &[u8], expected: u64) -> Result<()> {
+    /// Checks a chunk of `version` as it was read, padding included.
+    pub fn prove(&self, block: u64, version: Version, chunk: usize, stored: &[u8], expected: u64) -> Result<()> {
         #[cfg(test)]
         if self.without == Some(Check::Payload) {
             return Ok(());
         }
-        match xxh3_64(stored) == expected {
-            true => Ok(()),
-            false => Err(error!(Corrupt, "it is damaged: {} do not match their checksum", self.name(chunk))),
+        if xxh3_64(stored) == expected {
+            return Ok(());
         }
+        // A writer voids a record before it changes the bytes behind it. So if the records stand, the disk is at fault.
+        let still_proved = Record::Sealed { version, checksum: expected };
+        if self.version(block)? != version || self.records(block, chunk + 1..chunk + 2)?[0] != still_proved {
+            return Err(Error::miss("it was written again while it was being read"));
+        }
+        Err(error!(Corrupt, "it is damaged: {} do not match their checksum", self.name(chunk)))
     }
 
     /// The state of each of `blocks`, from the table alone.
@@ -172,14 +220,19 @@ impl Volume {
         let entry = self.geometry.entry_records();
         let step = LISTING_RECORDS.div_ceil(entry);
         for first in blocks.clone().step_by(step) {
-            let raw = self.get(first, 0, entry * step.min((blocks.end - first) as usize))?;
-            states.extend((first..).zip(raw.chunks(entry)).map(|(block, raw)| self.state(block, raw)));
+            let records = self.records(first, 0..entry * step.min((blocks.end - first) as usize))?;
+            states.extend(records.chunks(entry).map(Self::state));
         }
         Ok(states)
     }
 
-    fn state(&self, block: u64, raw: &[RawRecord]) -> BlockState {
-        let mut records = raw.iter().enumerate().map(|(index, raw)| self.place(block, index).decode(raw));
+    /// A number that changes whenever one of the block's records does.
+    pub fn revision(&self, block: u64) -> Result<u64> {
+        Ok(xxh3_64(self.get(block, 0, self.geometry.entry_records())?.as_flattened()))
+    }
+
+    fn state(entry: &[Record]) -> BlockState {
+        let mut records = entry.iter().copied();
         let mut state = match records.next() {
             Some(Record::Sealed { version, .. }) => Some((version, true)),
             Some(Record::Empty) => None,
@@ -202,9 +255,22 @@ impl Volume {
         }
     }
 
-    pub fn discard(&self, block: u64) -> Result<()> {
-        let _guard = self.stripe(block).lock();
-        self.put(block, 0, &vec![RawRecord::default(); self.geometry.entry_records()])
+    pub fn discard(&self, mut blocks: impl Iterator<Item = u64>) -> Result<()> {
+        let zeros = try_collect(std::iter::repeat_n(RawRecord::default(), self.geometry.entry_records()), "records")?;
+        loop {
+            let whole = |block| Access { block, region: self.geometry.whole(), tag: None };
+            let burst: Vec<_> = blocks.by_ref().take(DISCARD_BURST).map(whole).collect();
+            if burst.is_empty() {
+                return Ok(());
+            }
+            let _turn = self.turns.take(&burst);
+            self.bursts.run(|| {
+                burst.iter().try_for_each(|&Access { block, .. }| {
+                    let _guard = self.stripe(block).lock();
+                    self.put(block, 0, &zeros).map_err(|cause| cause.within(format_args!("block {block}")))
+                })
+            })?;
+        }
     }
 
     /// Makes every finished write and discard last through a power cut.
@@ -225,9 +291,27 @@ impl Volume {
         format!("layers {:?}, heads {:?}", region.0[LAYER], region.0[HEAD])
     }
 
+    /// Records counted from a block's own, which may go on into the next blocks.
     fn records(&self, block: u64, indices: Range<usize>) -> Result<Vec<Record>> {
-        let raw = self.get(block, indices.start, indices.len())?;
-        Ok(indices.zip(&raw).map(|(index, raw)| self.place(block, index).decode(raw)).collect())
+        let entry = self.geometry.entry_records();
+        let decode =
+            |(index, raw): (usize, &RawRecord)| self.place(block + (index / entry) as u64, index % entry).decode(raw);
+        let mut raw = self.get(block, indices.start, indices.len())?;
+        let mut records = try_collect(indices.clone().zip(&raw).map(decode), "records")?;
+        // A read may catch a record half written. Only damage is still the same at a second look.
+        for _ in 0..MOST_LOOKS {
+            if !records.contains(&Record::Damaged) {
+                break;
+            }
+            std::thread::yield_now();
+            let again = self.get(block, indices.start, indices.len())?;
+            if (0..raw.len()).all(|at| records[at] != Record::Damaged || again[at] == raw[at]) {
+                break;
+            }
+            raw = again;
+            records = try_collect(indices.clone().zip(&raw).map(decode), "records")?;
+        }
+        Ok(records)
     }
 
     fn get(&self, block: u64, first: usize, count: usize) -> Result<Vec<RawRecord>> {

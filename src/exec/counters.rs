@@ -31,10 +31,14 @@ pub enum Counter {
     BufferedIoBytes = 10,
     /// How often a reading of this counter found that graph replays had skipped ids out of range since the last.
     ReplayIdErrors = 11,
+    /// Destination ids that did not arrive because a file lacks their block, or holds it under another tag.
+    Misses = 12,
+    /// Payload that arrived. Unlike `Bytes`, it counts the ids that did arrive in a copy where others did not.
+    ArrivedBytes = 13,
 }
 
 impl Counter {
-    const ALL: [Self; 11] = [
+    const ALL: [Self; 13] = [
         Self::Bytes,
         Self::Transfers,
         Self::Failures,
@@ -46,6 +50,8 @@ impl Counter {
         Self::DirectIoBytes,
         Self::BufferedIoBytes,
         Self::ReplayIdErrors,
+        Self::Misses,
+        Self::ArrivedBytes,
     ];
 }
 

@@ -14,6 +14,7 @@ const MOST_MESSAGES: usize = 65_536;
 struct Cause {
     kind: ErrorKind,
     message: Option<u16>,
+    is_miss: bool,
 }
 
 /// The failures of one copy. A position keeps the first that it met.
@@ -24,6 +25,8 @@ struct Losses {
     count: usize,
     /// What a summary tells: the first failure by position, a cancellation only if alone.
     first: (usize, Error),
+    /// What the log tells: one that is neither a cancellation nor a miss.
+    fault: Option<(usize, Error)>,
 }
 
 struct Tally {
@@ -77,8 +80,11 @@ impl Outcome {
         let Tally { positions: total, losses } = &mut self.copies[copy];
         let first = (positions.start, error);
         let losses = losses.get_or_insert_with(|| {
-            Box::new(Losses { causes: Vec::new(), of_all: None, count: 0, first: first.clone() })
+            Box::new(Losses { causes: Vec::new(), of_all: None, count: 0, first: first.clone(), fault: None })
         });
+        if losses.fault.is_none() && !is_cancel(&first.1) && !first.1.is_miss() {
+            losses.fault = Some(first.clone());
+        }
         if (is_cancel(&first.1), first.0) < (is_cancel(&losses.first.1), losses.first.0) {
             losses.first = first;
         }
@@ -88,7 +94,7 @@ impl Outcome {
     fn remember(&mut self, error: &Error) -> Cause {
         let kept = self.messages.last() == Some(error)
             || self.messages.len() < MOST_MESSAGES && try_push(&mut self.messages, error.clone(), "errors").is_ok();
-        Cause { kind: error.kind(), message: kept.then(|| (self.messages.len() - 1) as u16) }
+        Cause { kind: error.kind(), message: kept.then(|| (self.messages.len() - 1) as u16), is_miss: error.is_miss() }
     }
 
     /// One error for the failures of the copies that `counts`: the first by position, a cancellation only if alone.
@@ -103,7 +109,23 @@ impl Outcome {
         let lost: usize = failed().map(|(_, losses)| losses.count).sum();
         let total: usize = counted().map(|(_, copy)| copy.positions).sum();
         let place = format!("copy {copy}, position {position}");
-        Err(Error::new(error.kind(), format!("{error} ({place}; {lost} of {total} positions did not arrive)")))
+        Err(error.clone().followed_by(format_args!(" ({place}; {lost} of {total} positions did not arrive)")))
+    }
+
+    /// A failure that is neither a cancellation nor a miss.
+    pub fn fault(&self) -> Option<Error> {
+        self.copies.iter().enumerate().find_map(|(copy, tally)| {
+            let (position, error) = tally.losses.as_ref()?.fault.clone()?;
+            Some(error.followed_by(format_args!(" (copy {copy}, position {position})")))
+        })
+    }
+
+    pub fn has_arrived(&self, copy: usize, position: usize) -> bool {
+        self.copies[copy].cause_at(position).is_none()
+    }
+
+    pub fn is_miss(&self, copy: usize, position: usize) -> bool {
+        self.copies[copy].cause_at(position).is_some_and(|cause| cause.is_miss)
     }
 
     pub fn has_failed(&self, copy: usize) -> bool {
@@ -124,7 +146,7 @@ impl Outcome {
         let found = self.copy(copy)?;
         let count = found.positions;
         require!(position < count, "position is {position}, but copy {copy} has {count} destination ids");
-        Ok(found.cause_at(position).map(|Cause { kind, message }| match message {
+        Ok(found.cause_at(position).map(|Cause { kind, message, .. }| match message {
             Some(index) => self.messages[usize::from(index)].clone(),
             None => Error::new(kind, format!("position {position} failed after too many others to keep its message")),
         }))

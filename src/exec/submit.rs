@@ -13,6 +13,7 @@ use super::task::Queued;
 use super::{Engine, Job, LogLevel, Order, Task, Transfer, TransferOptions};
 use crate::cuda::{Capture, Entered, Stream};
 use crate::error::{Result, catch, error, require, try_collect, try_gather, try_push};
+use crate::layout::Axis;
 use crate::limits::MAX_COPIES;
 use crate::plan::{Facts, Route, Setting};
 
@@ -104,6 +105,7 @@ impl<'a> Batch<'a> {
 
     fn add_routed(&mut self, copy: usize, job: Job, route: Route, facts: Option<Facts>) -> Result<()> {
         let (engine, bytes) = (self.engine, job.bytes());
+        let (tokens, per_id) = (job.dst.selection.window.range(Axis::Token), job.dst.selection.tokens_per_id());
         let task: Arc<dyn Task> = match (job.dst.store().or(job.src.store()).cloned(), facts) {
             (Some(store), _) => store.task(engine, job)?,
             (_, Some(facts)) if route.is_gpu_only() => {
@@ -112,24 +114,24 @@ impl<'a> Batch<'a> {
             _ if route == Route::Staged => Arc::new(StagedTask::new(engine, job)?),
             _ => Arc::new(CpuTask::new(engine, job)),
         };
-        self.add_part(copy, task, route, bytes)
+        self.add_part(Part::new(copy, task, route, bytes).of_tokens(tokens, per_id))
     }
 
     /// Adds a feature's own task as the next copy, with this many positions and bytes.
     pub fn add_task(&mut self, task: Arc<dyn Task>, route: Route, positions: usize, bytes: u64) -> Result<()> {
         let copy = self.add_copy(0, positions)?;
         crate::plan::choose_stored(route, self.setting()?, None)?;
-        self.add_part(copy, task, route, bytes)
+        self.add_part(Part::new(copy, task, route, bytes))
     }
 
-    fn add_part(&mut self, copy: usize, task: Arc<dyn Task>, route: Route, bytes: u64) -> Result<()> {
-        if self.options.nonblocking && task.as_gpu().is_none() && matches!(self.order, Order::On(_)) {
+    fn add_part(&mut self, part: Part) -> Result<()> {
+        if self.options.nonblocking && !part.is_gpu() && matches!(self.order, Order::On(_)) {
             return Err(error!(
                 Busy,
-                "route {route} needs host threads, so on the caller's stream the call would wait"
+                "route {} needs host threads, so on the caller's stream the call would wait", part.route
             ));
         }
-        self.push(Part::new(copy, task, route, bytes))
+        self.push(part)
     }
 
     fn push(&mut self, part: Part) -> Result<()> {

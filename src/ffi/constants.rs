@@ -116,6 +116,11 @@ pub const KVF_COUNTER_DIRECT_IO_BYTES: u32 = 9;
 pub const KVF_COUNTER_BUFFERED_IO_BYTES: u32 = 10;
 /// Rises when a reading finds that graph replays have skipped ids out of range since the last.
 pub const KVF_COUNTER_REPLAY_ID_ERRORS: u32 = 11;
+/// Destination ids that did not arrive because a file lacks their block, or holds it under another tag.
+pub const KVF_COUNTER_MISSES: u32 = 12;
+/// Payload that arrived. Unlike KVF_COUNTER_BYTES, it counts the ids that did arrive in a copy where
+/// others did not.
+pub const KVF_COUNTER_ARRIVED_BYTES: u32 = 13;
 
 /// A transfer failed.
 pub const KVF_LOG_ERROR: u32 = 1;

@@ -1,5 +1,9 @@
 //! Tells a forked child from its parent without a system call, and keeps process-wide state fit for it.
 
+use std::fs::{File, OpenOptions};
+use std::mem::ManuallyDrop;
+use std::os::fd::{AsRawFd, RawFd};
+use std::path::Path;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use once_cell::sync::OnceCell;
@@ -22,6 +26,10 @@ extern "C" fn open_gate() {
 
 extern "C" fn begin_child() {
     FORKS.fetch_add(1, Ordering::Relaxed);
+    for descriptor in UNINHERITED.0.lock().drain(..) {
+        // SAFETY: its owner sees that the process has changed, and neither uses nor closes it.
+        unsafe { libc::close(descriptor) };
+    }
     open_gate();
 }
 
@@ -77,6 +85,49 @@ impl<T> Inherited<T> {
         close_gate();
         let _closed = Closed;
         work(&mut self.0.lock())
+    }
+}
+
+/// The descriptor of each [`UninheritedFile`].
+static UNINHERITED: Inherited<Vec<RawFd>> = Inherited::new(Vec::new());
+
+/// A file that a forked child closes at once, so that a lock on it ends with this process.
+pub(crate) struct UninheritedFile {
+    file: ManuallyDrop<File>,
+    process: Process,
+}
+
+impl UninheritedFile {
+    pub fn open(options: &OpenOptions, path: &Path) -> std::io::Result<Self> {
+        // No fork may come between opening it and listing it.
+        UNINHERITED.with(|descriptors| {
+            let file = options.open(path)?;
+            descriptors.push(file.as_raw_fd());
+            Ok(Self { file: ManuallyDrop::new(file), process: Process::current() })
+        })
+    }
+
+    /// False in a forked child, which must not use it.
+    pub fn is_open_here(&self) -> bool {
+        self.process.is_current()
+    }
+}
+
+impl std::ops::Deref for UninheritedFile {
+    type Target = File;
+
+    fn deref(&self) -> &File {
+        &self.file
+    }
+}
+
+impl Drop for UninheritedFile {
+    fn drop(&mut self) {
+        if self.is_open_here() {
+            UNINHERITED.with(|descriptors| descriptors.retain(|&each| each != self.file.as_raw_fd()));
+            // SAFETY: the field is not used again.
+            unsafe { ManuallyDrop::drop(&mut self.file) };
+        }
     }
 }
 

@@ -163,20 +163,3 @@ impl Condvar {
         pending(guard)
     }
 }
-
-/// Writers go before later readers.
-pub(crate) struct RwLock<T>(std::sync::RwLock<T>);
-
-impl<T> RwLock<T> {
-    pub const fn new(value: T) -> Self {
-        Self(std::sync::RwLock::new(value))
-    }
-
-    pub fn read(&self) -> std::sync::RwLockReadGuard<'_, T> {
-        self.0.read().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    pub fn write(&self) -> std::sync::RwLockWriteGuard<'_, T> {
-        self.0.write().unwrap_or_else(PoisonError::into_inner)
-    }
-}

@@ -15,6 +15,6 @@ mod threads;
 use model as base;
 
 pub(crate) use base::thread_local;
-pub(crate) use fork::{Inherited, Process, Startup};
-pub(crate) use lock::{Condvar, Mutex, MutexGuard, RwLock};
+pub(crate) use fork::{Inherited, Process, Startup, UninheritedFile};
+pub(crate) use lock::{Condvar, Mutex, MutexGuard};
 pub(crate) use threads::{Thread, without_host_signals};

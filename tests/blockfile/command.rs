@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::*;
 
 /// Whether it succeeded, and all that it printed on stdout and on stderr.
-fn verify(bench: &Bench, arguments: &[&str]) -> (bool, String, String) {
+pub fn verify(bench: &Bench, arguments: &[&str]) -> (bool, String, String) {
     let program = std::env::var("KVFERRY_BIN").unwrap_or(env!("CARGO_BIN_EXE_kvferry").into());
     let output = Command::new(program).arg("verify").arg(bench.path()).args(arguments).output().unwrap();
     assert!(matches!(output.status.code(), Some(0 | 1)), "{output:?}");

@@ -65,3 +65,40 @@ fn unfit_descriptors_and_requests_are_refused() {
     assert_fails(bench.context.checksum(&tagged, Order::Unordered), InvalidArgument, &["no tags"]);
     assert_fails(file.list(0..1), Unsupported, &["plain bytes"]);
 }
+
+/// Asks through a descriptor that stays open, since closing one would itself drop the lock.
+fn is_locked(own: &File) -> bool {
+    let mut lock = libc::flock { l_type: libc::F_WRLCK as _, l_whence: 0, l_start: 0, l_len: 0, l_pid: 0 };
+    // SAFETY: the call writes only to `lock`.
+    assert_eq!(unsafe { libc::fcntl(std::os::fd::AsRawFd::as_raw_fd(own), libc::F_OFD_GETLK, &raw mut lock) }, 0);
+    lock.l_type != libc::F_UNLCK as libc::c_short
+}
+
+#[test]
+fn the_callers_record_lock_outlasts_the_cache_and_no_descriptors_pile_up() {
+    use rustix::fs::{FlockOperation, fcntl_lock};
+    let bench = Bench::new();
+    fs::write(bench.path(), [0; 20_000]).unwrap();
+    let Ok(own) = File::options().read(true).write(true).custom_flags(libc::O_DIRECT).open(bench.path()) else {
+        return skipped("this file system has no direct I/O");
+    };
+    let descriptors = || {
+        let links = fs::read_dir("/proc/self/fd").unwrap().filter_map(|entry| fs::read_link(entry.ok()?.path()).ok());
+        links.filter(|link| *link == bench.path()).count()
+    };
+    // The odd offset makes it open the file once more, without direct I/O.
+    let use_once = || {
+        let file = BlockFile::from_descriptor(own.as_fd(), 1, &layout(SMALL)).unwrap();
+        bench.fill(&Side::blocks(&file, &ALL), Pattern::Sequence).and(file.close(None)).unwrap();
+    };
+    fcntl_lock(&own, FlockOperation::LockExclusive).unwrap();
+    for _ in 0..20 {
+        use_once();
+        assert_fails(BlockFile::from_descriptor(own.as_fd(), 1 << 20, &layout(SMALL)), InvalidArgument, &["extend"]);
+        assert!(is_locked(&own));
+    }
+    assert!(descriptors() <= 5, "{} are open", descriptors());
+    fcntl_lock(&own, FlockOperation::Unlock).unwrap();
+    use_once();
+    assert_eq!(descriptors(), 1);
+}

@@ -2,13 +2,17 @@
 
 mod command;
 mod copies;
+mod creation;
 mod descriptor;
 mod format;
 mod lifecycle;
+mod misses;
+mod overlaps;
 mod pool;
 mod processes;
 mod refusals;
 mod rules;
+mod stand_ins;
 
 use std::path::PathBuf;
 

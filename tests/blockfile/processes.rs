@@ -14,7 +14,7 @@ const GEOMETRY: Geometry = Geometry { blocks: 8, layers: 4, kv: 2, tokens: 4, he
 const TAGS: [u64; 4] = [0, 1, 2, 3];
 
 /// This program again, running one test that finds `KVFERRY_TEST_CHILD` set.
-fn child(test: &str, argument: String) -> Command {
+pub fn child(test: &str, argument: String) -> Command {
     let mut command = Command::new(std::env::current_exe().unwrap());
     command.args(["--exact", test, "--nocapture"]).env("KVFERRY_TEST_CHILD", argument).stdout(Stdio::piped());
     command

@@ -174,3 +174,29 @@ fn two_handles_to_one_file_race_but_a_copy_of_it_does_not() {
     let spare = BlockFile::open(spare, &read_only()).unwrap();
     swap(&spare).unwrap().wait(None).unwrap();
 }
+
+#[test]
+fn tags_follow_whole_blocks_that_arrive_unchanged_in_another_file() {
+    let (bench, other) = (Bench::new(), Bench::new());
+    let (pool, file) = bench.filled((0, 0));
+    bench.copy(Side::blocks(&pool, &[0, 1, 2]), Side::blocks(&file, &[0, 1, 2]).tags(&[0, 11, 12])).unwrap();
+    let spare = other.create(SMALL, (1, 2));
+    let tags_after = |src: Side<'_>, dst: Side<'_>| {
+        spare.discard(&ALL).and(bench.copy(src, dst)).unwrap();
+        spare.list(0..4).unwrap()
+    };
+    let reversed = tags_after(Side::blocks(&file, &ALL), Side::blocks(&spare, &[3, 2, 1, 0]));
+    assert_eq!(reversed, [None, Some(12), Some(11), Some(0)].map(Complete));
+    let first = || Side::blocks(&spare, &[0]);
+    assert_eq!(tags_after(Side::blocks(&file, &[1]), first().tags(&[5]))[0], Complete(Some(5)));
+    assert_eq!(tags_after(Side::slots(&file, &[4, 5, 6, 7]), first())[0], Complete(Some(11)));
+    assert_eq!(tags_after(Side::slots(&file, &[4, 5, 7, 6]), first())[0], Complete(None));
+    assert_eq!(tags_after(Side::blocks(&file, &[1, 2]).tokens(2..6), first())[0], Complete(None));
+
+    drop(spare);
+    let halves = Layout::parse("operational", Dtype::F16, SMALL).unwrap();
+    let cast = BlockFile::create(other.path(), &halves, &lifecycle::overwriting()).unwrap();
+    let copy = CacheCopy::new(Side::blocks(&file, &[1]), Side::blocks(&cast, &[0])).cast(&[1.0]);
+    bench.context.submit(&[copy], Order::Unordered, &Default::default()).unwrap().wait(None).unwrap();
+    assert_eq!(cast.list(0..1).unwrap(), [Complete(None)]);
+}

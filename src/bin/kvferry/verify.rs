@@ -2,6 +2,7 @@
 
 use std::io::Write;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
 use kvferry::blockfile::{BlockFile, BlockState, OpenOptions};
@@ -16,6 +17,8 @@ const BATCH_BYTES: u64 = 128 << 20;
 const BATCH_BLOCKS: u64 = 16_384;
 /// The library's own default, which only a file of very long rows exceeds.
 const STAGING_BYTES: u64 = 256 << 20;
+/// A block that stays incomplete for this long is not in the middle of a write.
+const WRITE_PATIENCE: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -32,10 +35,19 @@ struct Bad {
     reason: String,
 }
 
+impl Bad {
+    fn new(block: i64, error: &kvferry::Error) -> Self {
+        let reason = error.message().rsplit(&format!("block {block}: ")).next().unwrap_or_default();
+        Self { block, reason: reason.into() }
+    }
+}
+
 #[derive(Default)]
 struct Findings {
     good: u64,
     empty: u64,
+    /// Blocks that another handle wrote or discarded while they were being checked.
+    changed: u64,
     bad: Vec<Bad>,
 }
 
@@ -51,17 +63,21 @@ pub fn run(args: &Args, json: bool) -> Result {
         let size = HumanBytes(layout.block_bytes());
         say(format_args!("blocks    {blocks} of {size}, in parts of {part_layers} layers and {part_heads} heads"))?;
     }
-    let Findings { good, empty, bad } = check(&file)?;
+    let Findings { good, empty, changed, bad } = check(&file)?;
     let failure = (!bad.is_empty()).then(|| format!("{} of {blocks} blocks are bad; write them again", bad.len()));
     if !json {
         bad.iter().try_for_each(|Bad { block, reason }| say(format_args!("bad       block {block}: {reason}")))?;
         say(format_args!("result    {good} good, {empty} empty, {} bad", bad.len()))?;
+        if changed > 0 {
+            say(format_args!("changed   {changed} not checked, because a writer changed them meanwhile"))?;
+        }
         return failure.map_or(Ok(()), |failure| Err(failure.into()));
     }
     say(json!({
         "file": args.file.to_string_lossy(), "identity": file.identity(), "dtype": layout.dtype().name(),
         "layout": layout.to_string(), "blocks": blocks, "layers": layers, "kv": kv, "tokens": tokens, "heads": heads,
         "dim": dim, "part_layers": part_layers, "part_heads": part_heads, "good": good, "empty": empty, "bad": bad,
+        "changed": changed,
     }))?;
     if let Some(failure) = failure {
         // Returning the error would print a second object after the report.
@@ -81,6 +97,7 @@ fn check(file: &BlockFile) -> Result<Findings> {
     let scratch = Cache::allocate(&context, &scratch, Tier::System, &Default::default())?;
     let style = ProgressStyle::with_template("{wide_bar} {human_pos}/{human_len} blocks, {eta} left")?;
     let (bar, mut findings) = (ProgressBar::new(geometry.blocks).with_style(style), Findings::default());
+    let mut incomplete = Vec::new();
     for first in (0..geometry.blocks).step_by(batch as usize) {
         let states = file.list(first..geometry.blocks.min(first + batch))?;
         let written = (first as i64..).zip(&states).filter(|(_, state)| **state != BlockState::Empty);
@@ -94,15 +111,33 @@ fn check(file: &BlockFile) -> Result<Findings> {
         for (position, &block) in ids.iter().enumerate() {
             match transfer.reason(0, position)? {
                 None => findings.good += 1,
-                Some(error) if matches!(error.kind(), ErrorKind::Corrupt | ErrorKind::NotFound | ErrorKind::Io) => {
-                    let reason = error.message().rsplit(&format!("block {block}: ")).next().unwrap_or_default();
-                    findings.bad.push(Bad { block, reason: reason.into() });
+                Some(error) if error.kind() == ErrorKind::NotFound => {
+                    let number = block as u64;
+                    let revision = file.revision(number)?;
+                    match file.list(number..number + 1)?[0] {
+                        BlockState::Complete(_) | BlockState::Empty => findings.changed += 1,
+                        _ => incomplete.push((Bad::new(block, &error), revision)),
+                    }
+                }
+                Some(error) if matches!(error.kind(), ErrorKind::Corrupt | ErrorKind::Io) => {
+                    findings.bad.push(Bad::new(block, &error));
                 }
                 Some(error) => return Err(error.into()),
             }
         }
         bar.inc(states.len() as u64);
     }
+    if !incomplete.is_empty() {
+        std::thread::sleep(WRITE_PATIENCE);
+    }
+    for (bad, revision) in incomplete {
+        if file.revision(bad.block as u64)? == revision {
+            findings.bad.push(bad);
+        } else {
+            findings.changed += 1;
+        }
+    }
+    findings.bad.sort_by_key(|bad| bad.block);
     bar.finish_and_clear();
     Ok(findings)
 }

@@ -67,7 +67,7 @@ impl Schedule {
             9 => {
                 let expected = &mut self.blocks[block as usize];
                 (expected.written, expected.durable) = Default::default();
-                volume.discard(block)?;
+                volume.discard([block].into_iter())?;
                 expected.present = None;
                 Ok(())
             }

@@ -115,7 +115,7 @@ fn a_failed_flush_is_never_forgotten() {
 #[test]
 fn a_listing_reads_no_payload() {
     let (disk, volume) = filled(small(4));
-    volume.discard(0).unwrap();
+    volume.discard([0].into_iter()).unwrap();
     write(&volume, &part(1, 0, 1, Some(8)), 8).unwrap();
     write(&volume, &whole(&volume, 2, None), 9).unwrap();
     let payload = volume.geometry.chunk_offset(0, 0);

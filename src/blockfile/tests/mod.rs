@@ -4,6 +4,7 @@ mod crashes;
 mod disk;
 mod faults;
 mod format;
+mod neighbours;
 mod transfers;
 
 use std::sync::Arc;
@@ -37,10 +38,10 @@ fn format_disk(dimensions: Dimensions) -> Arc<SimulatedDisk> {
 }
 
 fn mount(disk: &Arc<SimulatedDisk>, first_generation: u64) -> Result<Volume> {
-    let table = Channel::new(disk.clone(), Caching::Buffered);
+    let table = Arc::new(Channel::new(disk.clone(), Caching::Buffered));
     let payload = Arc::new(Channel::new(disk.clone(), Caching::Direct));
     let length = disk.state().cached.len() as u64;
-    Volume::open(Devices { table, payload, writable: true, _lock: None }, length, None, first_generation)
+    Volume::open(Devices { table, payload, writable: true, inode: 0, page_bytes: PAGE }, length, None, first_generation)
 }
 
 fn whole(volume: &Volume, block: u64, tag: Option<u64>) -> Access {

@@ -1,7 +1,6 @@
 //! Whole transfers over a disk that stalls or refuses.
 
 use std::io;
-use std::path::Path;
 use std::sync::mpsc;
 use std::time::Duration;
 
@@ -13,7 +12,7 @@ use crate::{Cache, CacheCopy, Context, Counter, ErrorKind, Order, Pattern, Side,
 /// A file with a pattern in both its blocks, and memory to read them into.
 fn filled(context: &Context) -> (Arc<SimulatedDisk>, BlockFile, Cache) {
     let disk = format_disk(small(2));
-    let file = BlockFile::of_volume(Path::new("simulated"), mount(&disk, 1)).unwrap();
+    let file = BlockFile::of_volume("simulated".into(), mount(&disk, 1).unwrap()).unwrap();
     let filling =
         context.fill(&Side::blocks(&file, &[0, 1]), Pattern::Random(1), Order::Unordered, &Default::default());
     filling.unwrap().wait(None).unwrap();

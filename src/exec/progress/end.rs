@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use super::{Part, Progress, State, wait};
-use crate::error::{ErrorKind, Result};
+use super::{Part, Progress, Shares, State, wait};
+use crate::error::{Error, ErrorKind, Result};
 use crate::exec::outcome::Outcome;
 use crate::exec::{Counter, LogLevel, Task};
 use crate::memory::Deferred;
@@ -13,6 +13,8 @@ use crate::sync::MutexGuard;
 /// What the thread that saw the last piece done has still to do, outside the lock.
 struct Ending {
     result: Result<()>,
+    /// What is logged as an error. A cancellation and a cache miss are none.
+    fault: Option<Error>,
     hooks: Vec<Box<dyn FnOnce(bool) + Send>>,
 }
 
@@ -48,13 +50,18 @@ impl Progress {
         spent.extend(parts.iter_mut().filter_map(|part| part.task.take()));
         self.count(parts, outcome);
         let result = outcome.summary(|_| true).map_err(|error| error.labelled(self.label.as_deref()));
-        Some((std::mem::take(spent), Ending { result, hooks: std::mem::take(on_end) }))
+        let fault = match &result {
+            Err(error) if error.is_miss() => outcome.fault().map(|fault| fault.labelled(self.label.as_deref())),
+            Err(error) if error.kind() != ErrorKind::Cancelled => Some(error.clone()),
+            _ => None,
+        };
+        Some((std::mem::take(spent), Ending { result, fault, hooks: std::mem::take(on_end) }))
     }
 
-    fn end<T>(&self, memory: T, Ending { result, hooks }: Ending) {
+    fn end<T>(&self, memory: T, Ending { result, fault, hooks }: Ending) {
         drop(memory);
         hooks.into_iter().for_each(|call| call(result.is_ok()));
-        self.announce(&result);
+        self.announce(&result, fault);
         let mut state = self.state.lock();
         state.end = Some(result);
         state.signals.drain(..).for_each(|signal| wait::raise(&signal));
@@ -77,17 +84,35 @@ impl Progress {
             counters.add(Counter::Failures, route, on_route().any(failed).into());
             counters.add(Counter::Bytes, route, on_route().filter(|part| !failed(part)).map(|part| part.bytes).sum());
         }
+        for part in parts {
+            let (arrived_bytes, misses) = if failed(part) { part.count_by_id(outcome) } else { (part.bytes, 0) };
+            counters.add(Counter::ArrivedBytes, part.route, arrived_bytes);
+            counters.add(Counter::Misses, part.route, misses);
+        }
     }
 
-    fn announce(&self, end: &Result<()>) {
-        match end {
-            Ok(()) => {
+    fn announce(&self, end: &Result<()>, fault: Option<Error>) {
+        match (end, fault) {
+            (_, Some(fault)) => self.engine.log(LogLevel::Error, format_args!("{fault}")),
+            (Err(error), None) => self.engine.log(LogLevel::Debug, format_args!("{error}")),
+            (Ok(()), None) => {
                 self.engine.log(LogLevel::Debug, format_args!("{:?}: done", self.label.as_deref().unwrap_or_default()))
             }
-            Err(error) if error.kind() == ErrorKind::Cancelled => {
-                self.engine.log(LogLevel::Debug, format_args!("{error}"))
-            }
-            Err(error) => self.engine.log(LogLevel::Error, format_args!("{error}")),
         }
+    }
+}
+
+impl Part {
+    /// The bytes that arrived, and the ids that were misses.
+    fn count_by_id(&self, outcome: &Outcome) -> (u64, u64) {
+        let Some(Shares { tokens, per_id }) = &self.shares else { return (0, 0) };
+        let (mut arrived_tokens, mut misses) = (0, 0);
+        for position in tokens.start / per_id..tokens.end.div_ceil(*per_id) {
+            if outcome.has_arrived(self.copy, position as usize) {
+                arrived_tokens += tokens.end.min((position + 1) * per_id) - tokens.start.max(position * per_id);
+            }
+            misses += u64::from(outcome.is_miss(self.copy, position as usize));
+        }
+        (self.bytes / (tokens.end - tokens.start) * arrived_tokens, misses)
     }
 }

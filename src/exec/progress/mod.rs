@@ -43,19 +43,32 @@ pub(super) struct Part {
     task: Option<Arc<dyn Task>>,
     copy: usize,
     stage: usize,
-    route: Route,
+    pub route: Route,
     bytes: u64,
+    /// How the bytes are shared among the positions, where that is by their tokens.
+    shares: Option<Shares>,
     unclaimed: Range<usize>,
+}
+
+/// The tokens that a part writes along its destination's ids, and how many belong to each id.
+struct Shares {
+    tokens: Range<u64>,
+    per_id: u64,
 }
 
 impl Part {
     pub fn new(copy: usize, task: Arc<dyn Task>, route: Route, bytes: u64) -> Self {
-        Self { unclaimed: 0..task.pieces(), task: Some(task), copy, stage: 0, route, bytes }
+        Self { unclaimed: 0..task.pieces(), task: Some(task), copy, stage: 0, route, bytes, shares: None }
+    }
+
+    /// Says that it writes these tokens of ids that have `per_id` each, so that it can be counted id by id.
+    pub fn of_tokens(self, tokens: Range<u64>, per_id: u64) -> Self {
+        Self { shares: Some(Shares { tokens, per_id }), ..self }
     }
 
     /// Stands for a copy that has nothing left to move, so that its route counts it.
     pub fn empty(copy: usize, route: Route) -> Self {
-        Self { unclaimed: 0..0, task: None, copy, stage: 0, route, bytes: 0 }
+        Self { unclaimed: 0..0, task: None, copy, stage: 0, route, bytes: 0, shares: None }
     }
 
     pub fn task(&self) -> Option<Arc<dyn Task>> {

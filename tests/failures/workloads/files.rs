@@ -75,8 +75,7 @@ fn replace(trial: &Trial<'_>) -> Result<()> {
     let (stored, mut options) = (Stored::new(trial, &pool), CreateOptions::default());
     options.overwrite = true;
     let created = trial.risk(|_| BlockFile::create(&stored.path, pool.cache.layout(), &options).map(drop));
-    let replaced = created.as_ref().err().is_none_or(|error| error.message().contains("its folder"));
-    assert_eq!(stored.sums(trial), if replaced { [None; 2] } else { old }, "{created:?}");
+    assert_eq!(stored.sums(trial), if created.is_ok() { [None; 2] } else { old }, "{created:?}");
     assert_eq!(stored.folder.path().read_dir().unwrap().count(), 1, "a draft was left: {created:?}");
     created
 }
