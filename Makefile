@@ -18,7 +18,7 @@ ON_SIMGPU := env LD_LIBRARY_PATH=$(SIMGPU)$(if $(LD_LIBRARY_PATH),:$(LD_LIBRARY_
 VERSION := $(shell scripts/version)
 
 TEST_TARGETS := test-rust test-rust-simgpu
-LINT_TARGETS := lint-rust lint-ruff check-header check-ptx
+LINT_TARGETS := lint-rust lint-rustdoc lint-ruff lint-header check-header check-ptx
 BUNDLE_TARGETS :=
 DIST_TARGETS :=
 
@@ -51,12 +51,19 @@ lint-rust:
 	$(CARGO) fmt --check
 	$(CARGO) clippy --all-targets -- -D warnings
 
+# With the private items, because most comments are on those, and all that the header is made from.
+lint-rustdoc:
+	RUSTDOCFLAGS="-D warnings" $(CARGO) doc --no-deps --document-private-items
+
 lint-ruff:
 	scripts/with python -- ruff check .
 	scripts/with python -- ruff format --check .
 
-header: ## Regenerate include/kvferry.h from src/ffi
+header: ## Regenerate include/kvferry.h from src/ffi and the version in Cargo.toml
 	scripts/with cbindgen -- scripts/generate header
+
+lint-header:
+	python3 scripts/check_header_comments.py include/kvferry.h
 
 check-header:
 	scripts/with cbindgen -- scripts/generate --check header

@@ -13,6 +13,8 @@ from pathlib import Path
 
 # Every struct's size is set in one place, and reserved fields stay zero.
 IMPLICIT_FIELDS = {"size", "reserved"}
+# The version macros describe the header, and a binding reports the library's version instead.
+CONSTANT = r"#define (KVF_(?!VERSION_)\w+)"
 
 
 def code_of(path: str) -> str:
@@ -22,7 +24,7 @@ def code_of(path: str) -> str:
 
 def unbound(header: str, binding: str) -> Iterator[str]:
     words = set(re.findall(r"\w+", binding))
-    for name in re.findall(r"\b(kvf_\w+)\(", header) + re.findall(r"#define (KVF_\w+)", header):
+    for name in re.findall(r"\b(kvf_\w+)\(", header) + re.findall(CONSTANT, header):
         if name not in words:
             yield name
     # A field counts only in a paragraph that names its struct, since many structs share field names.

@@ -5,7 +5,10 @@
  * Errors     A fallible call returns KVF_OK (0) or a KVF_ERROR_* status. If it fails and its last
  *            argument is not NULL, it also stores an error there, which the caller frees with
  *            kvf_error_free. Other outputs are written only on success. A refused call writes
- *            no data.
+ *            no data. A comment names the statuses that are particular to its call. Besides those,
+ *            expect INVALID_ARGUMENT for a NULL or an unknown constant, NO_GPU for a stream or
+ *            device memory in a context with no GPU, UNSUPPORTED for a handle from before a fork,
+ *            and OUT_OF_MEMORY, CUDA, IO or INTERNAL when something fails underneath.
  * Ownership  Each handle that a call stores through a pointer is the caller's, to be freed once
  *            with its kvf_*_free, which accepts NULL. Handles may be freed in any order, once no
  *            call is using them: a cache keeps its buffers alive, and a transfer its caches.
@@ -18,6 +21,9 @@
  * Transfers  Each call that starts one ends with the same five arguments: a KVF_ORDER_*, its
  *            stream, the options, the transfer and the error. If `transfer` is NULL, the call
  *            waits for the end and returns its status.
+ * Blocking   A call waits for the GPU, a disk or a peer only where its comment says so. But one
+ *            that queues GPU work may first compile a kernel, and the driver holds any caller
+ *            whose stream is full. A timeout is in nanoseconds from the call, or KVF_FOREVER.
  * Threads    Every handle may be used from any thread, and from several at once. Callbacks run
  *            on any thread. They may call the library, but must not wait for a transfer.
  * Streams    A stream is a CUstream or cudaStream_t of the GPU's primary context. NULL is refused:
@@ -35,63 +41,100 @@
 #include <stddef.h>
 #include <stdint.h>
 
+// The major version of this header. kvf_library_version gives the version of the library.
+#define KVF_VERSION_MAJOR 0
+
+// The minor version of this header.
+#define KVF_VERSION_MINOR 1
+
+// The patch version of this header.
+#define KVF_VERSION_PATCH 0
+
+// 1000000 * major + 1000 * minor + patch, to compare in an #if: version 1.2.3 is 1002003.
+#define KVF_VERSION_NUMBER 1000
+
+// IEEE 754 half precision.
 #define KVF_DTYPE_F16 1
 
+// bfloat16: the upper half of an F32.
 #define KVF_DTYPE_BF16 2
 
+// IEEE 754 single precision.
 #define KVF_DTYPE_F32 3
 
+// IEEE 754 double precision.
 #define KVF_DTYPE_F64 4
 
-// The finite-only form, PyTorch's float8_e4m3fn.
+// An 8-bit float with 4 bits of exponent and no infinity: PyTorch's float8_e4m3fn.
 #define KVF_DTYPE_F8_E4M3 5
 
+// An 8-bit float with 5 bits of exponent: PyTorch's float8_e5m2.
 #define KVF_DTYPE_F8_E5M2 6
 
+// An unsigned integer of 8 bits.
 #define KVF_DTYPE_U8 7
 
+// A signed integer of 8 bits.
 #define KVF_DTYPE_I8 8
 
+// An unsigned integer of 16 bits.
 #define KVF_DTYPE_U16 9
 
+// A signed integer of 16 bits.
 #define KVF_DTYPE_I16 10
 
+// An unsigned integer of 32 bits.
 #define KVF_DTYPE_U32 11
 
+// A signed integer of 32 bits.
 #define KVF_DTYPE_I32 12
 
+// An unsigned integer of 64 bits.
 #define KVF_DTYPE_U64 13
 
+// A signed integer of 64 bits.
 #define KVF_DTYPE_I64 14
 
-// This and the dtypes after it occur only in checkpoints.
+// A boolean in one byte. Only in checkpoints.
 #define KVF_DTYPE_BOOL 64
 
+// A complex number of two F32. Only in checkpoints.
 #define KVF_DTYPE_C64 65
 
+// An 8-bit power of two, which scales a block of narrow floats. Only in checkpoints.
 #define KVF_DTYPE_F8_E8M0 66
 
+// PyTorch's float8_e4m3fnuz, with no infinity or negative zero. Only in checkpoints.
 #define KVF_DTYPE_F8_E4M3FNUZ 67
 
+// PyTorch's float8_e5m2fnuz, with no infinity or negative zero. Only in checkpoints.
 #define KVF_DTYPE_F8_E5M2FNUZ 68
 
+// A packed 6-bit float with 2 bits of exponent. Only in checkpoints.
 #define KVF_DTYPE_F6_E2M3 69
 
+// A packed 6-bit float with 3 bits of exponent. Only in checkpoints.
 #define KVF_DTYPE_F6_E3M2 70
 
+// A 4-bit float, packed two to a byte. Only in checkpoints.
 #define KVF_DTYPE_F4 71
 
-// The six axes, to which no release will add.
+// The blocks that ids name. There are six axes, to which no release will add.
 #define KVF_AXIS_BLOCK 1
 
+// The model's layers.
 #define KVF_AXIS_LAYER 2
 
+// Keys (0) and values (1).
 #define KVF_AXIS_KV 3
 
+// The tokens of one block.
 #define KVF_AXIS_TOKEN 4
 
+// The KV heads.
 #define KVF_AXIS_HEAD 5
 
+// The elements of one head's row.
 #define KVF_AXIS_DIM 6
 
 // Ordinary, pageable host memory.
@@ -100,9 +143,10 @@
 // Page-locked host memory, which every GPU can address.
 #define KVF_TIER_PINNED 2
 
+// One GPU's memory.
 #define KVF_TIER_DEVICE 3
 
-// Only a cache has this tier.
+// A file. No buffer has this tier.
 #define KVF_TIER_FILE 4
 
 // Another process's memory, reached through NIXL. Only a cache has this tier.
@@ -132,8 +176,10 @@
 // Host threads pass pageable memory through pinned staging.
 #define KVF_ROUTE_STAGED 5
 
+// Host threads read or write a file through staging.
 #define KVF_ROUTE_FILE 6
 
+// NIXL reads or writes another process's memory.
 #define KVF_ROUTE_REMOTE 7
 
 // Payload of the copies, fills, verifies and checksums that ended whole.
@@ -142,7 +188,7 @@
 // Transfers that have ended. One that took several routes counts for each.
 #define KVF_COUNTER_TRANSFERS 2
 
-// Those of them that failed or were cancelled.
+// Transfers that failed or were cancelled.
 #define KVF_COUNTER_FAILURES 3
 
 // Time from each submit until its end was seen.
@@ -160,8 +206,10 @@
 // Times that io_uring was refused.
 #define KVF_COUNTER_THREAD_IO_FALLBACKS 8
 
+// Bytes of files read or written with direct I/O.
 #define KVF_COUNTER_DIRECT_IO_BYTES 9
 
+// Bytes of files read or written through the page cache.
 #define KVF_COUNTER_BUFFERED_IO_BYTES 10
 
 // Rises when a reading finds that graph replays have skipped ids out of range since the last.
@@ -179,7 +227,7 @@
 // As a device: a context for host memory and files, which needs no driver.
 #define KVF_NO_DEVICE (-1)
 
-// As a timeout: none.
+// As a timeout in nanoseconds: none.
 #define KVF_FOREVER 18446744073709551615ull
 
 // The legacy default stream.
@@ -236,13 +284,13 @@
 // Convert between the two dtypes.
 #define KVF_COPY_CAST 1
 
-// Hold each stage until kvf_stage_ready lets it go.
+// Hold each stage until kvf_stage_ready lets it go. Not with KVF_ORDER_ON_STREAM.
 #define KVF_TRANSFER_HELD 1
 
 // Return KVF_ERROR_BUSY where the submit would have to wait for the GPU or for host threads.
 #define KVF_TRANSFER_NONBLOCKING 2
 
-// `value` is the byte.
+// One byte throughout. `value` is the byte.
 #define KVF_PATTERN_CONSTANT 1
 
 // `(block + layer + offset) % 256`, where offset counts the payload bytes of one (block, layer, kv)
@@ -255,11 +303,13 @@
 // The copy goes whichever way its pointers say.
 #define KVF_KIND_INFERRED 0
 
-// Host memory is system or pinned memory.
+// From system or pinned memory to the GPU.
 #define KVF_KIND_HOST_TO_DEVICE 1
 
+// From the GPU to system or pinned memory.
 #define KVF_KIND_DEVICE_TO_HOST 2
 
+// Within the GPU.
 #define KVF_KIND_DEVICE_TO_DEVICE 3
 
 // The kernel for many short pairs, and otherwise the driver.
@@ -394,6 +444,7 @@ typedef struct kvf_upload kvf_upload;
 // The result of a fallible call. Later releases may add values.
 typedef int32_t kvf_status;
 
+// The CUDA driver, as kvf_driver_describe reports it.
 typedef struct kvf_driver_info {
     size_t size;
     // The newest CUDA that the driver supports, as 1000 * major + 10 * minor.
@@ -405,33 +456,46 @@ typedef struct kvf_driver_info {
     uint32_t reserved;
 } kvf_driver_info;
 
+// One GPU, as kvf_device_describe reports it.
 typedef struct kvf_device_info {
     size_t size;
+    // Its product name, which ends with a NUL.
     char name[256];
+    // All of its memory, free or not.
     uint64_t memory_bytes;
+    // How many streaming multiprocessors it has.
     uint32_t multiprocessors;
     // 10 * major + minor.
     uint32_t compute_capability;
 } kvf_device_info;
 
-// Takes a KVF_LOG_* level and one line, which lives until it returns.
+// Takes the `user_data` that was given with it, a KVF_LOG_* `level`, and one `line`, which lives until it
+// returns. It runs on any thread, the library's too, and on several at once. It must not wait for a
+// transfer.
 typedef void (*kvf_log_callback)(void *user_data, uint32_t level, const char *line);
 
-// Runs once, after the last use of what the caller lent, and never inside a CUDA host function.
+// Says that the library has made its last use of what the caller lent. It runs once, with the `user_data`
+// that was given with it, on whichever thread lets go last: the caller's, in a free, or the library's. It
+// never runs inside a CUDA host function. It may call the library, but must not wait for a transfer or
+// drain a context.
 typedef void (*kvf_release_callback)(void *user_data);
 
+// Options of kvf_context_create.
 typedef struct kvf_context_options {
     size_t size;
     // The most host staging, at least 1 MiB. The default is 512 MiB, allocated only as it is needed.
     uint64_t staging_bytes;
-    // Host threads for each route. The default is what the affinity mask and cgroup allow, up to 16.
+    // Host threads for each route, KVF_MAX_THREADS at most. The default is what the affinity mask and
+    // cgroup allow, up to 16.
     uint32_t threads;
-    // The most thread blocks in any kernel, which caps how much of the GPU a transfer takes.
+    // The most thread blocks in any kernel, which caps how much of the GPU a transfer takes. The default is
+    // no cap.
     uint32_t max_thread_blocks;
-    // It may be called until the context is freed and its last transfer has ended.
+    // Where log lines go, or NULL for nowhere. It may be called until `log_release` is.
     kvf_log_callback log;
+    // The first argument of `log` and `log_release`.
     void *log_user_data;
-    // Runs once with `log_user_data`, after the last line. It does not run if the call fails.
+    // Runs once, after the last line, or is NULL. It does not run if kvf_context_create fails.
     kvf_release_callback log_release;
     // The least important KVF_LOG_* level to log. The default is KVF_LOG_WARNING.
     uint32_t log_level;
@@ -440,12 +504,15 @@ typedef struct kvf_context_options {
 
 // The extent of every axis. An axis that a cache lacks has extent 1.
 typedef struct kvf_geometry {
+    // Blocks in the cache.
     uint64_t blocks;
+    // Layers of the model that the cache holds.
     uint64_t layers;
     // 2 for keys and values, 1 for one of them or for MLA.
     uint64_t kv;
     // Tokens in a block.
     uint64_t tokens;
+    // KV heads that the cache holds.
     uint64_t heads;
     // Elements in a head's row.
     uint64_t dim;
@@ -455,27 +522,34 @@ typedef struct kvf_geometry {
 typedef struct kvf_stride {
     // A KVF_AXIS_*.
     uint64_t axis;
+    // How many coordinates it has.
     uint64_t extent;
     // From one coordinate to the next; 0 for an axis that chooses a buffer.
     uint64_t bytes;
 } kvf_stride;
 
+// A layout, as kvf_layout_describe reports it.
 typedef struct kvf_layout_info {
     size_t size;
+    // The extent of each axis. That of a split axis is the product of its parts.
     struct kvf_geometry geometry;
-    // How many buffers a cache of this layout has, and the least size of each.
+    // How many buffers a cache of this layout has.
     uint64_t buffer_count;
+    // The least size of each buffer.
     uint64_t buffer_bytes;
     // The payload of one block, without padding.
     uint64_t block_bytes;
-    // The axes, outermost first. The first `buffer_axes` of the `stride_count` choose a buffer.
+    // The axes, outermost first.
     struct kvf_stride strides[KVF_MAX_STRIDES];
+    // How many of `strides` are in use.
     size_t stride_count;
+    // How many of the first `strides` choose a buffer.
     uint32_t buffer_axes;
     // A KVF_DTYPE_*.
     uint32_t dtype;
 } kvf_layout_info;
 
+// Options of kvf_buffer_allocate and kvf_cache_allocate.
 typedef struct kvf_allocate_options {
     size_t size;
     // A power of two up to 1 GiB. The default is a page on the host, and 256 bytes on the GPU.
@@ -487,23 +561,28 @@ typedef struct kvf_allocate_options {
     uint32_t reserved;
 } kvf_allocate_options;
 
+// Options of kvf_buffer_borrow and kvf_cache_borrow.
 typedef struct kvf_borrow_options {
     size_t size;
     // The KVF_TIER_* that the memory is claimed to be, or 0 to take it for what it is.
     uint32_t tier;
     // KVF_BORROW_* flags.
     uint32_t flags;
-    // Register this many bytes a call, for drivers that refuse a huge range. The default is all at once.
+    // With KVF_BORROW_REGISTER, pin this many bytes a call, for drivers that refuse a huge range. The
+    // default is all at once.
     uint64_t register_piece_bytes;
-    // It does not run if the call fails.
+    // Runs once the memory is no longer used, or is NULL. It does not run if the borrow fails.
     kvf_release_callback release;
+    // The argument of `release`.
     void *release_user_data;
 } kvf_borrow_options;
 
+// A buffer, as kvf_buffer_describe reports it.
 typedef struct kvf_buffer_info {
     size_t size;
     // A host address, or a device address for device memory.
     void *pointer;
+    // Its size.
     uint64_t bytes;
     // A KVF_TIER_*.
     uint32_t tier;
@@ -514,9 +593,10 @@ typedef struct kvf_buffer_info {
     uint32_t reserved;
 } kvf_buffer_info;
 
+// A cache, as kvf_cache_describe reports it.
 typedef struct kvf_cache_info {
     size_t size;
-    // A KVF_TIER_*.
+    // A KVF_TIER_*. Host buffers that are not all pinned count as system memory.
     uint32_t tier;
     // The GPU that holds device memory, or KVF_NO_DEVICE.
     int32_t device;
@@ -527,25 +607,32 @@ typedef struct kvf_cache_info {
 
 // `count` coordinates from `start`.
 typedef struct kvf_range {
+    // The first coordinate.
     uint64_t start;
+    // How many coordinates there are.
     uint64_t count;
 } kvf_range;
 
 // A cache, ids into it, and the ranges that take part.
 typedef struct kvf_side {
     size_t size;
+    // The cache that the ids point into. Its handle may be freed once the call returns.
     const struct kvf_cache *cache;
+    // Block ids, or with KVF_IDS_SLOTS token slots. On the host, an id out of range is refused.
     const void *ids;
+    // How many ids there are, KVF_MAX_IDS at most.
     size_t id_count;
     // KVF_DTYPE_I32 or KVF_DTYPE_I64.
     uint32_t id_dtype;
     // KVF_IDS_* flags.
     uint32_t id_flags;
-    // Each range is NULL for the whole axis.
+    // The layers that take part, or NULL for all.
     const struct kvf_range *layers;
+    // {0, 1} for keys alone, {1, 1} for values alone, or NULL for all.
     const struct kvf_range *kv;
+    // The heads that take part, or NULL for all.
     const struct kvf_range *heads;
-    // It counts along the whole sequence of tokens that the ids spell.
+    // The tokens that take part, counted along the whole sequence that the ids spell, or NULL for all.
     const struct kvf_range *tokens;
     // For a block file, one tag for each id: what a write stores, or what a read expects. Or NULL.
     const uint64_t *tags;
@@ -554,11 +641,14 @@ typedef struct kvf_side {
 // Copies the tokens of `src` to those of `dst`, in order.
 typedef struct kvf_copy {
     size_t size;
+    // What is read.
     const struct kvf_side *src;
+    // What is written. It has as many tokens, layers, kv, heads and dim as `src`.
     const struct kvf_side *dst;
     // For a cast with FP8 on one side: one scale, or one for each (layer, kv) of that whole cache.
     // The real value is the stored value times its scale. The default is 1.
     const float *scales;
+    // How many scales there are, KVF_MAX_SCALES at most. It is 0 without KVF_COPY_CAST.
     size_t scale_count;
     // KVF_COPY_* flags.
     uint32_t flags;
@@ -569,42 +659,49 @@ typedef struct kvf_copy {
     uint32_t reserved;
 } kvf_copy;
 
+// The way that a copy would take, as kvf_copy_explain reports it.
 typedef struct kvf_route_info {
     size_t size;
     // A KVF_ROUTE_*.
     uint32_t route;
     uint32_t reserved;
-    // The longest run that is contiguous on both sides.
+    // The longest run that is contiguous on both sides, or 0 for a file or a remote cache.
     uint64_t run_bytes;
-    // Why, in words for people.
+    // Why, in words for people. It ends with a NUL.
     char reason[128];
 } kvf_route_info;
 
+// Options of every call that starts a transfer.
 typedef struct kvf_transfer_options {
     size_t size;
     // On the context's streams, a higher priority overtakes a lower. Above 0 is urgent.
     int32_t priority;
-    // KVF_TRANSFER_* flags.
+    // KVF_TRANSFER_* flags. They must be 0 where the call waits, as a NULL `transfer` asks.
     uint32_t flags;
-    // Names the transfer in errors, logs and NVTX ranges.
+    // Names the transfer in errors, logs and NVTX ranges, or is NULL.
     const char *label;
 } kvf_transfer_options;
 
-// Runs on the calling thread, about every 50 ms. Returning other than 0 makes the call stop soon
-// with KVF_ERROR_CANCELLED.
+// Is asked, with the `user_data` that was given with it, whether a verify or a checksum should stop. It
+// runs on the calling thread, about every 50 ms, and never after the call has returned. Returning other
+// than 0 makes the call stop soon with KVF_ERROR_CANCELLED.
 typedef int (*kvf_interrupt_callback)(void *user_data);
 
 // Options of a verify or a checksum.
 typedef struct kvf_scan_options {
     size_t size;
+    // Can stop the call, or is NULL.
     kvf_interrupt_callback interrupt;
+    // The argument of `interrupt`.
     void *interrupt_user_data;
 } kvf_scan_options;
 
 // Many copies, each from `src[i]` to `dst[i]`.
 typedef struct kvf_batch {
     size_t size;
+    // The address that each pair reads.
     const void *const *src;
+    // The address that each pair writes.
     void *const *dst;
     // The size of each pair, or NULL where all have `pair_size`.
     const uint64_t *sizes;
@@ -625,18 +722,22 @@ typedef struct kvf_batch {
 // The two sides of a permute. The tables and the blocks are in device or pinned memory.
 typedef struct kvf_permute {
     size_t size;
+    // The table of pointers to what is read.
     const void *const *src;
+    // The table of pointers to what is written. It cannot be `src`.
     void *const *dst;
     // How many blocks there are, and the five dimensions of one.
     struct kvf_geometry geometry;
-    // Each is a KVF_FORM_*.
+    // The KVF_FORM_* that `src` points to.
     uint32_t src_form;
+    // The KVF_FORM_* that `dst` points to.
     uint32_t dst_form;
     // A KVF_DTYPE_*.
     uint32_t dtype;
     uint32_t reserved;
 } kvf_permute;
 
+// Options of kvf_file_create.
 typedef struct kvf_file_create_options {
     size_t size;
     // What the blocks are good for, such as a model and its revision. NULL is the empty string.
@@ -650,6 +751,7 @@ typedef struct kvf_file_create_options {
     uint32_t reserved;
 } kvf_file_create_options;
 
+// Options of kvf_file_open.
 typedef struct kvf_file_open_options {
     size_t size;
     // Refuse a file that was created under another identity. NULL accepts any.
@@ -659,11 +761,14 @@ typedef struct kvf_file_open_options {
     uint32_t reserved;
 } kvf_file_open_options;
 
+// A file, as kvf_file_describe reports it.
 typedef struct kvf_file_info {
     size_t size;
-    // It lives as long as the cache's handle.
+    // What it was created under, or the empty string. It lives as long as the cache's handle.
     const char *identity;
+    // Layers in a part, which is the least that can be written. It is 1 for a caller's descriptor.
     uint64_t part_layers;
+    // Heads in a part. It is 1 for a caller's descriptor.
     uint64_t part_heads;
 } kvf_file_info;
 
@@ -673,30 +778,37 @@ typedef struct kvf_block_entry {
     uint32_t state;
     // 1 if the block has a tag, and otherwise 0.
     uint32_t has_tag;
+    // The tag that it was written with, or 0 if it has none.
     uint64_t tag;
 } kvf_block_entry;
 
 // A string that the library lends. It ends with a NUL, which `length` leaves out, and may hold others.
 typedef struct kvf_text {
+    // Its first byte. The handle that gave it owns it.
     const char *data;
+    // Its size in bytes.
     size_t length;
 } kvf_text;
 
 // A stored or a loaded tensor. Its pointers live as long as the handle that gave it.
 typedef struct kvf_tensor_info {
     size_t size;
+    // A stored tensor's name in the checkpoint, or a loaded one's result name.
     struct kvf_text name;
     // The dtype as safetensors spells it, such as "BF16".
     const char *dtype_name;
+    // A KVF_DTYPE_*.
     uint32_t dtype;
+    // How many dimensions it has: 0 for a scalar.
     uint32_t rank;
     // `rank` extents, outermost first.
     const uint64_t *shape;
     // The size of its elements together.
     uint64_t bytes;
-    // A loaded tensor's first element: a host or a device address.
+    // A loaded tensor's first element: a host or a device address. NULL for a stored one.
     void *pointer;
-    // A loaded tensor's `rank` strides in bytes. NULL for a scalar, and for F4 and F6, which are dense.
+    // A loaded tensor's `rank` strides in bytes. NULL for a stored one, for a scalar, and for F4 and F6,
+    // which are dense.
     const uint64_t *strides;
     // A loaded tensor's KVF_TIER_*, and KVF_TIER_FILE for a stored one.
     uint32_t tier;
@@ -707,14 +819,17 @@ typedef struct kvf_tensor_info {
 // One tensor to load, or one slice of it.
 typedef struct kvf_upload_entry {
     size_t size;
-    // The stored tensor. With a length of 0, a name ends with a NUL.
+    // The stored tensor.
     const char *name;
+    // The bytes in `name`, or 0 if it ends with a NUL.
     size_t name_length;
     // What the result is called, or NULL for the same.
     const char *result_name;
+    // The bytes in `result_name`, or 0 if it ends with a NUL.
     size_t result_name_length;
     // Ranges of the leading dimensions. The other dimensions are whole.
     const struct kvf_range *ranges;
+    // How many ranges there are: 0 for the whole tensor.
     size_t range_count;
     // The KVF_DTYPE_* to cast to, or 0 to load as stored.
     uint32_t dtype;
@@ -724,15 +839,18 @@ typedef struct kvf_upload_entry {
     const struct kvf_buffer *buffer;
     // Bytes from the start of `buffer` to the first element.
     uint64_t offset;
-    // The destination's stride in bytes for every dimension, or NULL for dense and row-major.
+    // The stride in bytes in `buffer` for every dimension, or NULL for dense and row-major.
     const uint64_t *strides;
+    // How many strides there are.
     size_t stride_count;
 } kvf_upload_entry;
 
-// Runs on the thread that called kvf_upload_finish: at the start, about every 50 ms, and after the
-// last byte. Returning other than 0 cancels the upload.
+// Is told, with the `user_data` that was given with it, that `done_bytes` of `total_bytes` have arrived. It
+// runs on the thread that called kvf_upload_finish: at the start, about every 50 ms, and after the last
+// byte, but never after that call has returned. Returning other than 0 cancels what is left of the upload.
 typedef int (*kvf_progress_callback)(void *user_data, uint64_t done_bytes, uint64_t total_bytes);
 
+// Options of kvf_upload_finish.
 typedef struct kvf_upload_options {
     size_t size;
     // The KVF_TIER_* for entries with no buffer. The default is the context's GPU if it has one, or
@@ -740,7 +858,9 @@ typedef struct kvf_upload_options {
     uint32_t tier;
     // KVF_UPLOAD_* flags.
     uint32_t flags;
+    // Follows the upload and can cancel it, or is NULL.
     kvf_progress_callback progress;
+    // The first argument of `progress`.
     void *progress_user_data;
 } kvf_upload_options;
 
@@ -760,6 +880,7 @@ typedef struct kvf_notification {
     size_t count;
 } kvf_notification;
 
+// The call succeeded.
 #define KVF_OK 0
 
 // The request was refused as malformed, before any write.
@@ -771,6 +892,7 @@ typedef struct kvf_notification {
 // There is no usable CUDA driver or GPU.
 #define KVF_ERROR_NO_GPU 3
 
+// Host, pinned or device memory ran out.
 #define KVF_ERROR_OUT_OF_MEMORY 4
 
 // The CUDA driver reported an error.
@@ -780,6 +902,7 @@ typedef struct kvf_notification {
 // ends with this status.
 #define KVF_ERROR_TIMEOUT 6
 
+// The work was cancelled, by a call or by a callback.
 #define KVF_ERROR_CANCELLED 7
 
 // The call would have blocked, or something else holds the resource.
@@ -804,63 +927,99 @@ typedef struct kvf_notification {
 extern "C" {
 #endif // __cplusplus
 
-// The status that came with the error, or KVF_OK for NULL.
+// Returns the status of `error`, which is what the failed call returned, or KVF_OK for NULL.
 kvf_status kvf_error_status(const struct kvf_error *error);
 
-// The message, which lives as long as the error. It is empty for NULL.
+// Returns the message of `error`, or "" for NULL. The error owns the string, which lives until
+// kvf_error_free.
 const char *kvf_error_message(const struct kvf_error *error);
 
+// Frees `error` and its message. NULL is ignored.
 void kvf_error_free(struct kvf_error *error);
 
-// The library's version, such as "1.2.3".
+// Returns the version of the library that is running, such as "1.2.3", as a string that is never freed.
+// KVF_VERSION_NUMBER gives the header's.
 const char *kvf_library_version(void);
 
-// Bytes in one element of a KVF_DTYPE_* that a cache can have, or 0 for any other value.
+// Returns the bytes in one element of `dtype`, a KVF_DTYPE_* that a cache can have, or 0 for any other
+// value.
 uint64_t kvf_dtype_size(uint32_t dtype);
 
-// Loads the CUDA driver and describes it. KVF_ERROR_NO_GPU says what is missing.
-kvf_status kvf_driver_describe(struct kvf_driver_info *info, struct kvf_error **error);
+// Describes the CUDA driver in `info`, whose `size` the caller sets. The process's first use of the driver
+// blocks while that is loaded and started.
+//
+// Returns KVF_ERROR_NO_GPU, with a message that says what is missing, if there is no usable driver.
+kvf_status kvf_driver_describe(struct kvf_driver_info *info,
+                               struct kvf_error **error);
 
-// Describes one GPU, without making a context on it.
+// Describes GPU number `device`, counted from 0, in `info`, whose `size` the caller sets. It makes no
+// context on the GPU. The process's first use of the driver blocks while that is loaded and started.
+//
+// Returns KVF_ERROR_NO_GPU if there is no usable driver, or no such GPU.
 kvf_status kvf_device_describe(int32_t device,
                                struct kvf_device_info *info,
                                struct kvf_error **error);
 
-// Makes a context on GPU `device`, or with KVF_NO_DEVICE one that needs no driver.
+// Makes a context, and stores it in `context` for the caller to free with kvf_context_free.
+//
+// - `device`: a GPU's number, or KVF_NO_DEVICE for host memory and files, which need no driver.
+// - `options`: NULL for the defaults. Its log callback runs on any thread, and can outlive kvf_context_free
+//   while transfers or uploads remain. Keep its data valid until `log_release` runs.
+//
+// With a GPU, it blocks while the driver starts and makes the GPU's primary context, unless the process has
+// those already. Returns KVF_ERROR_NO_GPU if there is no usable driver or no such GPU, or if its compute
+// capability is below 7.5.
 kvf_status kvf_context_create(int32_t device,
                               const struct kvf_context_options *options,
                               struct kvf_context **context,
                               struct kvf_error **error);
 
-// Waits until no transfer of the context is in flight. This is the way to shut down.
+// Blocks until no transfer of `context` is in flight, for `timeout_ns` nanoseconds at most, or KVF_FOREVER.
+// Call it to shut down, and never from a callback. It waits for held stages too, but not for the replays of
+// a graph, and it does not refuse new transfers.
+//
+// Returns KVF_OK however the transfers ended, or KVF_ERROR_TIMEOUT if some still use their memory.
 kvf_status kvf_context_drain(const struct kvf_context *context,
                              uint64_t timeout_ns,
                              struct kvf_error **error);
 
-// Reads a KVF_COUNTER_* for one KVF_ROUTE_*, or with route 0 over all.
+// Stores in `value` one figure that `context` has kept since it was made. It does not block.
+//
+// - `counter`: a KVF_COUNTER_*.
+// - `route`: the KVF_ROUTE_* to count, or 0 for all.
 kvf_status kvf_context_counter(const struct kvf_context *context,
                                uint32_t counter,
                                uint32_t route,
                                uint64_t *value,
                                struct kvf_error **error);
 
-// Never waits for a transfer: those in flight run to their end.
+// Frees `context`, or ignores NULL. It never waits for a transfer: those in flight run to their end, and
+// buffers and caches stay valid. With none in flight, it blocks while the context's threads exit and its
+// staging and GPU memory are freed.
 void kvf_context_free(struct kvf_context *context);
 
-// Makes a layout from an axis string, such as "layer / kv block token head dim", or a preset: "nhd",
-// "hnd", "operational", "fully_contiguous", "universal" or "layer_separate".
+// Makes a layout from text, and stores it in `layout` for the caller to free with kvf_layout_free.
 //
-// Axes run from outermost to innermost, and those before a "/" choose a buffer. "axis:N" gives the
-// extent of one part of a split axis, and "axis@N" a stride in bytes where there is padding.
+// - `axes`: an axis string, such as "layer / kv block token head dim", or a preset: "nhd", "hnd",
+//   "operational", "fully_contiguous", "universal" or "layer_separate". Axes run from outermost to
+//   innermost, and those before a "/" choose a buffer. "axis:N" gives the extent of one part of a split
+//   axis, and "axis@N" a stride in bytes where there is padding.
+// - `dtype`: a KVF_DTYPE_* that a cache can have.
+// - `geometry`: the extent of each axis.
+//
+// Returns KVF_ERROR_INVALID_ARGUMENT if the text is malformed or does not fit the geometry.
 kvf_status kvf_layout_parse(const char *axes,
                             uint32_t dtype,
                             const struct kvf_geometry *geometry,
                             struct kvf_layout **layout,
                             struct kvf_error **error);
 
-// Makes a layout from its axes, outermost first. The first `buffer_axes` choose among separate
-// buffers, in row-major order. An axis that appears twice is split, its first part the more
-// significant. One that is left out has extent 1.
+// Makes a layout from strides, and stores it in `layout` for the caller to free with kvf_layout_free.
+//
+// - `strides`, `count`: the axes, outermost first, KVF_MAX_STRIDES at most. An axis that appears twice is
+//   split, its first part the more significant. One that is left out has extent 1.
+// - `buffer_axes`: how many of the first axes choose among separate buffers, in row-major order.
+// - `dtype`: a KVF_DTYPE_* that a cache can have.
 kvf_status kvf_layout_create(const struct kvf_stride *strides,
                              size_t count,
                              uint32_t buffer_axes,
@@ -868,12 +1027,16 @@ kvf_status kvf_layout_create(const struct kvf_stride *strides,
                              struct kvf_layout **layout,
                              struct kvf_error **error);
 
+// Describes `layout` in `info`, whose `size` the caller sets.
 kvf_status kvf_layout_describe(const struct kvf_layout *layout,
                                struct kvf_layout_info *info,
                                struct kvf_error **error);
 
-// Gives the buffer and the byte offset at which a (block, layer, kv) region starts. Inside it, token,
-// head and dim step as kvf_layout_info.strides says.
+// Finds where the region at `block`, `layer` and `kv` starts in `layout`. Stores the number of its buffer
+// in `buffer`, and its offset there, in bytes, in `offset`. Inside the region, token, head and dim step as
+// kvf_layout_info.strides says.
+//
+// Returns KVF_ERROR_INVALID_ARGUMENT if a coordinate is out of range.
 kvf_status kvf_layout_locate(const struct kvf_layout *layout,
                              uint64_t block,
                              uint64_t layer,
@@ -882,12 +1045,28 @@ kvf_status kvf_layout_locate(const struct kvf_layout *layout,
                              uint64_t *offset,
                              struct kvf_error **error);
 
-// Writes the axis string with its extents, like snprintf, and returns its whole length.
-size_t kvf_layout_format(const struct kvf_layout *layout, char *text, size_t capacity);
+// Writes the axis string of `layout`, with its extents, into the `capacity` bytes at `text`. As with
+// snprintf, it is cut to fit and ends with a NUL, and nothing is written if `text` is NULL or `capacity` is
+// 0.
+//
+// Returns the length of the whole string without its NUL, which is 0 for a NULL layout.
+size_t kvf_layout_format(const struct kvf_layout *layout,
+                         char *text,
+                         size_t capacity);
 
+// Frees `layout`, or ignores NULL. The caches that were made with it stay valid.
 void kvf_layout_free(struct kvf_layout *layout);
 
-// Allocates system, pinned or device memory. Host memory comes zeroed.
+// Allocates memory, and stores it in `buffer` for the caller to free with kvf_buffer_free. Host memory
+// comes zeroed, and device memory does not.
+//
+// - `context`: needs a GPU for pinned or device memory. The buffer may outlive it.
+// - `bytes`: 1 to KVF_MAX_BYTES.
+// - `tier`: KVF_TIER_SYSTEM, KVF_TIER_PINNED or KVF_TIER_DEVICE.
+// - `options`: NULL for the defaults. KVF_ALLOCATE_SHARED is refused.
+//
+// It blocks while the driver allocates or pins. Returns KVF_ERROR_OUT_OF_MEMORY if there is no room, and
+// KVF_ERROR_NO_GPU if the context lacks the GPU that it needs.
 kvf_status kvf_buffer_allocate(const struct kvf_context *context,
                                uint64_t bytes,
                                uint32_t tier,
@@ -895,8 +1074,18 @@ kvf_status kvf_buffer_allocate(const struct kvf_context *context,
                                struct kvf_buffer **buffer,
                                struct kvf_error **error);
 
-// Borrows the caller's memory, after finding out what it really is. It must stay valid until the
-// buffer, its caches and their transfers are all gone, which is when the release callback runs.
+// Wraps the caller's memory, after finding out what it really is, and stores a handle in `buffer` for the
+// caller to free with kvf_buffer_free.
+//
+// - `context`: needs a GPU to recognise pinned or device memory. The buffer may outlive it.
+// - `pointer`, `bytes`: the memory, which stays the caller's. It must stay valid until the buffer is freed
+//   and nothing that was made from it remains: no cache, transfer, graph, export, upload or tensor.
+// - `options`: NULL for the defaults. Its release callback runs once at that moment, on any thread, and not
+//   at all if this call fails.
+//
+// With KVF_BORROW_REGISTER it blocks while the driver pins the pages. Returns KVF_ERROR_INVALID_ARGUMENT if
+// the range is not mapped, leaves its device allocation, or is not of the tier claimed, and
+// KVF_ERROR_NO_GPU if that tier or the pinning needs a GPU that the context lacks.
 kvf_status kvf_buffer_borrow(const struct kvf_context *context,
                              void *pointer,
                              uint64_t bytes,
@@ -904,13 +1093,26 @@ kvf_status kvf_buffer_borrow(const struct kvf_context *context,
                              struct kvf_buffer **buffer,
                              struct kvf_error **error);
 
+// Describes `buffer` in `info`, whose `size` the caller sets. The address there is valid for as long as the
+// buffer is.
 kvf_status kvf_buffer_describe(const struct kvf_buffer *buffer,
                                struct kvf_buffer_info *info,
                                struct kvf_error **error);
 
+// Frees the handle `buffer`, or ignores NULL. The memory lives on while anything else, such as a cache or a
+// transfer, uses it. If nothing does, this call gives it back or runs its release callback, and for device
+// memory or memory that the library pinned, it blocks while the driver waits for every stream.
 void kvf_buffer_free(struct kvf_buffer *buffer);
 
-// Allocates every buffer of a layout, in one allocation. Host memory comes zeroed.
+// Allocates every buffer of `layout` in one allocation, and stores the result in `cache` for the caller to
+// free with kvf_cache_free. Host memory comes zeroed, and device memory does not.
+//
+// - `context`: needs a GPU for pinned or device memory. The cache may outlive it.
+// - `tier`: KVF_TIER_SYSTEM, KVF_TIER_PINNED or KVF_TIER_DEVICE.
+// - `options`: NULL for the defaults.
+//
+// It blocks while the driver allocates or pins. Returns KVF_ERROR_OUT_OF_MEMORY if there is no room, and
+// KVF_ERROR_NO_GPU if the context lacks the GPU that it needs.
 kvf_status kvf_cache_allocate(const struct kvf_context *context,
                               const struct kvf_layout *layout,
                               uint32_t tier,
@@ -918,8 +1120,15 @@ kvf_status kvf_cache_allocate(const struct kvf_context *context,
                               struct kvf_cache **cache,
                               struct kvf_error **error);
 
-// Binds a layout to one buffer for each of its own. `offsets` says where the layout starts in each,
-// or is NULL for 0.
+// Lays `layout` over existing buffers, and stores the result in `cache` for the caller to free with
+// kvf_cache_free. It does not block.
+//
+// - `buffers`, `count`: one handle for each buffer of the layout. The cache keeps their memory alive, so
+//   the handles may be freed. If any is read-only, the cache is.
+// - `offsets`: for each buffer, the byte at which the layout starts in it, or NULL for 0.
+//
+// Returns KVF_ERROR_INVALID_ARGUMENT if the count is not the layout's, a buffer is too short, or the
+// buffers are neither all in host memory nor all on one GPU.
 kvf_status kvf_cache_bind(const struct kvf_layout *layout,
                           const struct kvf_buffer *const *buffers,
                           const uint64_t *offsets,
@@ -927,8 +1136,18 @@ kvf_status kvf_cache_bind(const struct kvf_layout *layout,
                           struct kvf_cache **cache,
                           struct kvf_error **error);
 
-// Binds a layout to the caller's own pointers, each to `bytes_each` bytes. The release callback runs
-// once for all of them.
+// Lays `layout` over the caller's memory, after finding out what that really is, and stores the result in
+// `cache` for the caller to free with kvf_cache_free. It does not wait for the GPU.
+//
+// - `context`: needs a GPU to recognise pinned or device memory. The cache may outlive it.
+// - `pointers`, `count`: one address for each buffer of the layout. The memory stays the caller's, and must
+//   stay valid until the cache is freed and no transfer, graph, export, importer or agent holds it.
+// - `bytes_each`: the size of the memory at each address.
+// - `options`: NULL for the defaults. Its release callback runs once at that moment, for all the memory, on
+//   any thread, and not at all if this call fails. KVF_BORROW_REGISTER is refused.
+//
+// Returns KVF_ERROR_INVALID_ARGUMENT if the count is not the layout's, if a range is too short, not mapped
+// or not of the tier claimed, or if they are neither all in host memory nor all on one GPU.
 kvf_status kvf_cache_borrow(const struct kvf_context *context,
                             const struct kvf_layout *layout,
                             void *const *pointers,
@@ -938,16 +1157,21 @@ kvf_status kvf_cache_borrow(const struct kvf_context *context,
                             struct kvf_cache **cache,
                             struct kvf_error **error);
 
+// Describes `cache` in `info`, whose `size` the caller sets.
 kvf_status kvf_cache_describe(const struct kvf_cache *cache,
                               struct kvf_cache_info *info,
                               struct kvf_error **error);
 
-// Gives a new handle to the cache's layout.
+// Stores in `layout` a new handle to the layout of `cache`, for the caller to free with kvf_layout_free.
 kvf_status kvf_cache_layout(const struct kvf_cache *cache,
                             struct kvf_layout **layout,
                             struct kvf_error **error);
 
-// Gives the address at which a (block, layer, kv) region starts.
+// Stores in `pointer` the address at which the region at `block`, `layer` and `kv` starts in `cache`. It is
+// a device address for device memory, and is valid for as long as the cache is.
+//
+// Returns KVF_ERROR_INVALID_ARGUMENT if a coordinate is out of range, and KVF_ERROR_UNSUPPORTED for a file
+// or a remote cache, which have no addresses.
 kvf_status kvf_cache_locate(const struct kvf_cache *cache,
                             uint64_t block,
                             uint64_t layer,
@@ -955,9 +1179,18 @@ kvf_status kvf_cache_locate(const struct kvf_cache *cache,
                             void **pointer,
                             struct kvf_error **error);
 
+// Frees the handle `cache`, or ignores NULL. It neither waits for a transfer nor flushes a file: see
+// kvf_file_close. The memory lives on while anything else, such as a transfer or an export, uses it. If
+// nothing does, this call gives it back or runs its release callback, and for device memory or memory that
+// the library pinned, it blocks while the driver waits for every stream.
 void kvf_cache_free(struct kvf_cache *cache);
 
-// Says which route a copy would take, and why. Nothing is moved.
+// Says in `info`, whose `size` the caller sets, which route `context` would choose for `copy` at the
+// default priority, and why. `order` and `stream` are those that kvf_transfer_submit would get. It moves
+// nothing, and does not wait for the GPU.
+//
+// It checks the copy as a submit does, except for races. Returns KVF_ERROR_UNSUPPORTED if no route, or not
+// the one demanded, can serve it.
 kvf_status kvf_copy_explain(const struct kvf_context *context,
                             const struct kvf_copy *copy,
                             uint32_t order,
@@ -965,7 +1198,28 @@ kvf_status kvf_copy_explain(const struct kvf_context *context,
                             struct kvf_route_info *info,
                             struct kvf_error **error);
 
-// Checks the copies and starts them as one transfer.
+// Checks copies between caches, and starts them as one transfer, which keeps the caches alive until it
+// ends.
+//
+// - `context`: whose GPU, threads and staging do the work.
+// - `copies`, `count`: KVF_MAX_COPIES at most. No copy may write what the transfer reads or writes
+//   elsewhere. Ids on the device must stay valid until the end, or while a graph replays it; all else is
+//   copied.
+// - `order`, `stream`: KVF_ORDER_NONE and NULL to start at once, KVF_ORDER_AFTER_STREAM to follow the work
+//   now queued on the stream, or KVF_ORDER_ON_STREAM to run on it, like a kernel.
+// - `options`: NULL for the defaults.
+// - `transfer`: receives a handle, for the caller to free with kvf_transfer_free. If it is NULL, the call
+//   blocks until the end, and returns what kvf_transfer_wait would.
+//
+// Unless `transfer` is NULL, it waits only where a route needs host threads, as for system memory, files
+// and remote caches: for their work under KVF_ORDER_ON_STREAM, and for the GPU if the ids are on the
+// device. But it may do a small host copy itself, and it compiles a kernel or uploads a cache's addresses
+// at their first use.
+//
+// KVF_OK then means that the transfer has started, and only a wait or a poll says whether it arrived.
+// Returns KVF_ERROR_INVALID_ARGUMENT for a bad id, unequal shapes or dtypes, or a race;
+// KVF_ERROR_UNSUPPORTED for memory on another GPU, or a route that cannot serve or cannot be captured; and
+// KVF_ERROR_BUSY where KVF_TRANSFER_NONBLOCKING forbids a wait.
 kvf_status kvf_transfer_submit(const struct kvf_context *context,
                                const struct kvf_copy *copies,
                                size_t count,
@@ -975,73 +1229,143 @@ kvf_status kvf_transfer_submit(const struct kvf_context *context,
                                struct kvf_transfer **transfer,
                                struct kvf_error **error);
 
-// Stores 0 while the transfer is in flight, and 1 once everything has arrived. If it has ended
-// otherwise, returns its error.
+// Asks whether `transfer` has ended, without blocking. Stores 0 in `done` while it is in flight, and 1 once
+// everything has arrived.
+//
+// If it has ended otherwise, returns its error as kvf_transfer_wait does, and leaves `done` alone. Returns
+// KVF_ERROR_UNSUPPORTED for a transfer that was captured into a graph.
 kvf_status kvf_transfer_poll(const struct kvf_transfer *transfer,
                              int *done,
                              struct kvf_error **error);
 
-// Waits for the end, and fails if any position did not arrive. KVF_ERROR_TIMEOUT is not an end: the
-// memory is still in use.
+// Blocks until `transfer` ends, for `timeout_ns` nanoseconds at most, or KVF_FOREVER. Once it has ended, it
+// touches the caller's memory no more, and every wait gives the same result.
+//
+// Returns KVF_OK if everything arrived, or else the status of the first position that did not, such as
+// KVF_ERROR_NOT_FOUND or KVF_ERROR_CORRUPT from a file. It is KVF_ERROR_CANCELLED only if nothing else
+// failed. kvf_transfer_statuses tells the positions apart.
+//
+// KVF_ERROR_TIMEOUT is not an end: the memory is still in use. Returns KVF_ERROR_UNSUPPORTED for a transfer
+// that was captured into a graph.
 kvf_status kvf_transfer_wait(const struct kvf_transfer *transfer,
                              uint64_t timeout_ns,
                              struct kvf_error **error);
 
-// Holds later work on `stream` until everything has arrived, and returns the failures known by then.
-// The host waits, for `timeout_ns` at most, until the last GPU step is queued.
+// Holds later work on `stream` until `transfer` has arrived. The host does not wait for GPU work. It blocks
+// only until host threads have done their part and held stages are let go, for `timeout_ns` nanoseconds at
+// most, or KVF_FOREVER.
+//
+// Returns the failures known by then, so only kvf_transfer_wait says that nothing failed. After
+// KVF_ERROR_TIMEOUT the stream is not held. Returns KVF_ERROR_UNSUPPORTED if the stream is being captured
+// or the transfer was, and KVF_ERROR_NO_GPU if its context has no GPU.
 kvf_status kvf_transfer_wait_stream(const struct kvf_transfer *transfer,
                                     void *stream,
                                     uint64_t timeout_ns,
                                     struct kvf_error **error);
 
-// Gives a new non-blocking eventfd that becomes readable when the transfer ends. The caller closes it.
+// Stores in `fd` a new eventfd that becomes readable when `transfer` ends, however it does;
+// kvf_transfer_poll then says how. It is non-blocking and close-on-exec, and the caller closes it. The call
+// does not block.
+//
+// Each call uses two descriptors: the caller's, and a duplicate that the library closes when the transfer
+// ends, or at once if it has. Closing `fd` or freeing the transfer does not close the duplicate sooner.
+//
+// Returns KVF_ERROR_IO if the process has no two descriptors to spare, and KVF_ERROR_UNSUPPORTED for a
+// transfer that was captured into a graph.
 kvf_status kvf_transfer_event_fd(const struct kvf_transfer *transfer,
                                  int *fd,
                                  struct kvf_error **error);
 
-// Drops the pieces that have not started. The rest run on, so wait before reusing the memory.
-kvf_status kvf_transfer_cancel(const struct kvf_transfer *transfer, struct kvf_error **error);
+// Drops the pieces of `transfer` that have not started, whose positions fail with KVF_ERROR_CANCELLED. It
+// does not block, and the rest run on, so wait before reusing the memory. After the end it does nothing.
+//
+// Returns KVF_ERROR_UNSUPPORTED for a transfer that was captured into a graph.
+kvf_status kvf_transfer_cancel(const struct kvf_transfer *transfer,
+                               struct kvf_error **error);
 
-// After the end, gives a status for each of the `count` destination ids of copy number `copy`: KVF_OK
-// if it arrived or was padding.
+// Says which positions of `transfer` arrived, once it has ended. It does not block.
+//
+// - `copy`: the index of a copy in the submit, or 0 for a fill or a batch.
+// - `statuses`, `count`: the caller's array, with exactly one entry for each destination id of that copy,
+//   or pair of the batch. Each gets KVF_OK if it arrived or was padding, or else its failure.
+//
+// Returns KVF_OK whatever the entries say, KVF_ERROR_BUSY if the transfer has not ended, and
+// KVF_ERROR_UNSUPPORTED if it was captured into a graph.
 kvf_status kvf_transfer_statuses(const struct kvf_transfer *transfer,
                                  size_t copy,
                                  kvf_status *statuses,
                                  size_t count,
                                  struct kvf_error **error);
 
-// After the end, gives the reason why one position did not arrive, or NULL if it did.
+// Says why one position of `transfer` did not arrive, once it has ended. It does not block.
+//
+// - `copy`: the index of a copy in the submit, or 0 for a fill or a batch.
+// - `position`: an index into the destination ids of that copy, or the pairs of the batch.
+// - `reason`: receives NULL if the position arrived, or else an error for the caller to free with
+//   kvf_error_free.
+//
+// Returns KVF_OK in either case, KVF_ERROR_BUSY if the transfer has not ended, and KVF_ERROR_UNSUPPORTED if
+// it was captured into a graph.
 kvf_status kvf_transfer_reason(const struct kvf_transfer *transfer,
                                size_t copy,
                                size_t position,
                                struct kvf_error **reason,
                                struct kvf_error **error);
 
-// Neither waits nor cancels, except that stages which are still held are cancelled.
+// Frees the handle `transfer`, or ignores NULL. It neither waits nor cancels, except that stages which are
+// still held are cancelled. The rest runs on and uses its memory, which kvf_context_drain can wait out.
 void kvf_transfer_free(struct kvf_transfer *transfer);
 
-// Lets a held stage go: at once with KVF_ORDER_NONE, or with KVF_ORDER_AFTER_STREAM after the work
-// now queued on `stream`.
+// Lets one stage of a `transfer` go that was submitted with KVF_TRANSFER_HELD. It does not wait for the
+// GPU.
+//
+// - `stage`: the number that some of its copies carry.
+// - `order`, `stream`: KVF_ORDER_NONE and NULL to go at once, or KVF_ORDER_AFTER_STREAM to follow the work
+//   now queued on the stream.
+//
+// Returns KVF_ERROR_INVALID_ARGUMENT if there is no such stage or it is not held, KVF_ERROR_UNSUPPORTED if
+// the stream is being captured, and the stage's failure if a cancel or a fault has stopped the transfer.
 kvf_status kvf_stage_ready(const struct kvf_transfer *transfer,
                            uint32_t stage,
                            uint32_t order,
                            void *stream,
                            struct kvf_error **error);
 
-// As kvf_transfer_wait, for one stage.
+// Blocks until the copies of `transfer` that carry the number `stage` have ended, for `timeout_ns`
+// nanoseconds at most, or KVF_FOREVER. A held stage does not end before it is let go or cancelled.
+//
+// Returns KVF_OK if they all arrived, or else their first failure. After KVF_ERROR_TIMEOUT their memory is
+// still in use. Returns KVF_ERROR_INVALID_ARGUMENT if there is no such stage, and KVF_ERROR_UNSUPPORTED for
+// a transfer that was captured into a graph.
 kvf_status kvf_stage_wait(const struct kvf_transfer *transfer,
                           uint32_t stage,
                           uint64_t timeout_ns,
                           struct kvf_error **error);
 
-// As kvf_transfer_wait_stream, for one stage.
+// Holds later work on `stream` until the copies of `transfer` that carry the number `stage` have arrived.
+// The host does not wait for GPU work. It blocks only until that stage is let go and host threads have done
+// their part of it, for `timeout_ns` nanoseconds at most, or KVF_FOREVER.
+//
+// Returns the stage's failures known by then, so only kvf_transfer_wait says that nothing failed. After
+// KVF_ERROR_TIMEOUT the stream is not held. Returns KVF_ERROR_INVALID_ARGUMENT if there is no such stage,
+// KVF_ERROR_UNSUPPORTED if the stream is being captured or the transfer was, and KVF_ERROR_NO_GPU if its
+// context has no GPU.
 kvf_status kvf_stage_wait_stream(const struct kvf_transfer *transfer,
                                  uint32_t stage,
                                  void *stream,
                                  uint64_t timeout_ns,
                                  struct kvf_error **error);
 
-// Starts a transfer that fills blocks, or ranges of them, with a KVF_PATTERN_*.
+// Starts a transfer on `context` that fills `blocks`, or their ranges, with a pattern. It keeps their cache
+// alive until it ends.
+//
+// - `pattern`, `value`: a KVF_PATTERN_*, and the byte or seed that it takes.
+// - `order`, `stream`: a KVF_ORDER_* and its stream, which is NULL for KVF_ORDER_NONE.
+// - `options`: NULL for the defaults.
+// - `transfer`: receives a handle, for the caller to free with kvf_transfer_free. If it is NULL, the call
+//   blocks until the end, and returns what kvf_transfer_wait would.
+//
+// It blocks and fails as kvf_transfer_submit does. Returns KVF_ERROR_UNSUPPORTED for a remote cache.
 kvf_status kvf_blocks_fill(const struct kvf_context *context,
                            const struct kvf_side *blocks,
                            uint32_t pattern,
@@ -1052,8 +1376,16 @@ kvf_status kvf_blocks_fill(const struct kvf_context *context,
                            struct kvf_transfer **transfer,
                            struct kvf_error **error);
 
-// Checks blocks against a pattern, and waits for the result. KVF_ERROR_CORRUPT names the first wrong
-// coordinate.
+// Checks `blocks` against a pattern, on `context`, and blocks until it has the result.
+//
+// - `blocks`: block ids, not slots, and no range of tokens.
+// - `pattern`, `value`: the KVF_PATTERN_* and the byte or seed that kvf_blocks_fill was given.
+// - `order`, `stream`: a KVF_ORDER_* and its stream, which is NULL for KVF_ORDER_NONE.
+// - `options`: NULL for the defaults. Its interrupt callback runs on this thread, during this call.
+//
+// Returns KVF_ERROR_CORRUPT with the first wrong coordinate, KVF_ERROR_NOT_FOUND for a block that a file
+// does not hold, KVF_ERROR_CANCELLED if it was interrupted, and KVF_ERROR_UNSUPPORTED if the stream is
+// being captured.
 kvf_status kvf_blocks_verify(const struct kvf_context *context,
                              const struct kvf_side *blocks,
                              uint32_t pattern,
@@ -1063,8 +1395,17 @@ kvf_status kvf_blocks_verify(const struct kvf_context *context,
                              const struct kvf_scan_options *options,
                              struct kvf_error **error);
 
-// Gives one checksum for each id, of its whole block or its ranges, and waits for the result. The
-// value is the same in every layout, tier and block id.
+// Sums each of `blocks`, whole or in its ranges, on `context`, and blocks until it has the result. A
+// checksum is the same in every layout, tier and block id.
+//
+// - `blocks`: block ids, not slots, and no range of tokens.
+// - `order`, `stream`: a KVF_ORDER_* and its stream, which is NULL for KVF_ORDER_NONE.
+// - `options`: NULL for the defaults. Its interrupt callback runs on this thread, during this call.
+// - `checksums`: the caller's array, with room for one value for each id.
+//
+// Returns KVF_ERROR_NOT_FOUND or KVF_ERROR_CORRUPT for a block that a file does not hold or that is
+// damaged, KVF_ERROR_CANCELLED if it was interrupted, and KVF_ERROR_UNSUPPORTED if the stream is being
+// captured.
 kvf_status kvf_blocks_checksum(const struct kvf_context *context,
                                const struct kvf_side *blocks,
                                uint32_t order,
@@ -1073,11 +1414,19 @@ kvf_status kvf_blocks_checksum(const struct kvf_context *context,
                                uint64_t *checksums,
                                struct kvf_error **error);
 
-// Copies between raw pointers. `kind` is a KVF_KIND_*. NULLs, overlap, a wrong direction and a range
-// that leaves its allocation are refused. The memory must stay valid until the transfer ends.
+// Starts a transfer on `context` that copies `bytes` from `src` to `dst`, in system, pinned or device
+// memory. Both stay the caller's, and must stay valid until it ends. Zero bytes succeeds without touching
+// the driver, even with NULL memory or a NULL stream.
 //
-// In this call and the five after it, zero bytes succeeds without touching the driver, even with
-// NULL memory or a NULL stream.
+// - `kind`: the KVF_KIND_* that the two pointers must agree with.
+// - `order`, `stream`: a KVF_ORDER_* and its stream, which is NULL for KVF_ORDER_NONE.
+// - `options`: NULL for the defaults.
+// - `transfer`: receives a handle, for the caller to free with kvf_transfer_free. If it is NULL, the call
+//   blocks until the end, and returns what kvf_transfer_wait would.
+//
+// Unless `transfer` is NULL, it waits only for work that needs host threads, as system memory does, under
+// KVF_ORDER_ON_STREAM. Returns KVF_ERROR_INVALID_ARGUMENT for overlap, a wrong direction, or a range that
+// is not mapped or leaves its device allocation.
 kvf_status kvf_bytes_copy(const struct kvf_context *context,
                           const void *src,
                           void *dst,
@@ -1089,7 +1438,18 @@ kvf_status kvf_bytes_copy(const struct kvf_context *context,
                           struct kvf_transfer **transfer,
                           struct kvf_error **error);
 
-// Sets bytes of system, pinned or device memory to `value`.
+// Starts a transfer on `context` that sets `bytes` at `dst` to `value`, in system, pinned or device memory.
+// That stays the caller's, and must stay valid until it ends. Zero bytes succeeds without touching the
+// driver, even with NULL memory or a NULL stream.
+//
+// - `order`, `stream`: a KVF_ORDER_* and its stream, which is NULL for KVF_ORDER_NONE.
+// - `options`: NULL for the defaults.
+// - `transfer`: receives a handle, for the caller to free with kvf_transfer_free. If it is NULL, the call
+//   blocks until the end, and returns what kvf_transfer_wait would.
+//
+// Unless `transfer` is NULL, it waits only for work that needs host threads, as system memory does, under
+// KVF_ORDER_ON_STREAM. Returns KVF_ERROR_INVALID_ARGUMENT for a range that is not mapped or leaves its
+// device allocation.
 kvf_status kvf_bytes_memset(const struct kvf_context *context,
                             void *dst,
                             uint8_t value,
@@ -1100,7 +1460,19 @@ kvf_status kvf_bytes_memset(const struct kvf_context *context,
                             struct kvf_transfer **transfer,
                             struct kvf_error **error);
 
-// Copies between buffers of any tiers, which the transfer keeps alive.
+// Starts a transfer on `context` that copies `bytes` between buffers of any tiers, and keeps them alive
+// until it ends. Zero bytes succeeds without touching the driver, even with NULL buffers or a NULL stream.
+//
+// - `src`, `src_offset`: the buffer to read, and the first byte in it.
+// - `dst`, `dst_offset`: the buffer to write, and the first byte in it.
+// - `order`, `stream`: a KVF_ORDER_* and its stream, which is NULL for KVF_ORDER_NONE.
+// - `options`: NULL for the defaults.
+// - `transfer`: receives a handle, for the caller to free with kvf_transfer_free. If it is NULL, the call
+//   blocks until the end, and returns what kvf_transfer_wait would.
+//
+// Unless `transfer` is NULL, it waits only for work that needs host threads, as system memory does, under
+// KVF_ORDER_ON_STREAM. Returns KVF_ERROR_INVALID_ARGUMENT for overlap, a range that leaves its buffer, or a
+// read-only destination, and KVF_ERROR_UNSUPPORTED for a buffer on another GPU.
 kvf_status kvf_buffer_copy(const struct kvf_context *context,
                            const struct kvf_buffer *src,
                            uint64_t src_offset,
@@ -1113,7 +1485,18 @@ kvf_status kvf_buffer_copy(const struct kvf_context *context,
                            struct kvf_transfer **transfer,
                            struct kvf_error **error);
 
-// Sets bytes of a buffer of any tier to `value`.
+// Starts a transfer on `context` that sets `bytes` of a buffer of any tier to `value`, and keeps it alive
+// until it ends. Zero bytes succeeds without touching the driver, even with a NULL buffer or stream.
+//
+// - `dst`, `dst_offset`: the buffer to write, and the first byte in it.
+// - `order`, `stream`: a KVF_ORDER_* and its stream, which is NULL for KVF_ORDER_NONE.
+// - `options`: NULL for the defaults.
+// - `transfer`: receives a handle, for the caller to free with kvf_transfer_free. If it is NULL, the call
+//   blocks until the end, and returns what kvf_transfer_wait would.
+//
+// Unless `transfer` is NULL, it waits only for work that needs host threads, as system memory does, under
+// KVF_ORDER_ON_STREAM. Returns KVF_ERROR_INVALID_ARGUMENT for a range that leaves the buffer or a read-only
+// buffer, and KVF_ERROR_UNSUPPORTED for a buffer on another GPU.
 kvf_status kvf_buffer_memset(const struct kvf_context *context,
                              const struct kvf_buffer *dst,
                              uint64_t dst_offset,
@@ -1125,8 +1508,20 @@ kvf_status kvf_buffer_memset(const struct kvf_context *context,
                              struct kvf_transfer **transfer,
                              struct kvf_error **error);
 
-// Queues a batch, with KVF_ORDER_ON_STREAM only. Its copies run in any order. Each pair from host
-// arrays is checked as kvf_bytes_copy checks it, and no destination may overlap another pair.
+// Queues many copies between raw pointers as one transfer of `context`. They run in any order. A batch of
+// no bytes succeeds without touching the driver, even with a NULL stream.
+//
+// - `batch`: the pairs. Their memory, and tables on the device, stay the caller's and must stay valid until
+//   the transfer ends. No destination may overlap another destination or a source.
+// - `order`, `stream`: KVF_ORDER_ON_STREAM, and the stream to run on.
+// - `options`: NULL for the defaults.
+// - `transfer`: receives a handle, for the caller to free with kvf_transfer_free. If it is NULL, the call
+//   blocks until the end, and returns what kvf_transfer_wait would.
+//
+// Unless `transfer` is NULL, the call waits only where the driver does, for a pair in system memory;
+// KVF_TRANSFER_NONBLOCKING turns that into KVF_ERROR_BUSY. Pairs in host arrays are checked as
+// kvf_bytes_copy checks them, and for overlap. Returns KVF_ERROR_UNSUPPORTED for another order, or a mode
+// that cannot serve the batch.
 kvf_status kvf_batch_copy(const struct kvf_context *context,
                           const struct kvf_batch *batch,
                           uint32_t order,
@@ -1135,10 +1530,20 @@ kvf_status kvf_batch_copy(const struct kvf_context *context,
                           struct kvf_transfer **transfer,
                           struct kvf_error **error);
 
-// Converts blocks from one form to another with one kernel, with KVF_ORDER_ON_STREAM only, and
-// allocates no GPU or pinned memory. The kernel reads the tables in stream order, so they must stay
-// valid until the transfer ends, and their entries are not checked. No destination may overlap
-// another, or a source.
+// Queues one kernel, as a transfer of `context`, that converts blocks from one form to another. It
+// allocates no GPU or pinned memory. A geometry with an extent of 0 succeeds without touching the driver,
+// even with NULL tables or a NULL stream.
+//
+// - `permute`: the two tables, which the kernel reads in stream order, so their entries are not checked.
+//   They and the blocks stay the caller's, and must stay valid until the transfer ends. No destination may
+//   overlap another, or a source.
+// - `order`, `stream`: KVF_ORDER_ON_STREAM, and the stream to run on.
+// - `options`: NULL for the defaults.
+// - `transfer`: receives a handle, for the caller to free with kvf_transfer_free. If it is NULL, the call
+//   blocks until the end, and returns what kvf_transfer_wait would.
+//
+// Unless `transfer` is NULL, it blocks only to compile the kernel, at its first use. Returns
+// KVF_ERROR_INVALID_ARGUMENT if the GPU cannot read a table, and KVF_ERROR_UNSUPPORTED for another order.
 kvf_status kvf_blocks_permute(const struct kvf_context *context,
                               const struct kvf_permute *permute,
                               uint32_t order,
@@ -1147,147 +1552,260 @@ kvf_status kvf_blocks_permute(const struct kvf_context *context,
                               struct kvf_transfer **transfer,
                               struct kvf_error **error);
 
-// Rounds `bytes` up to a multiple of 16, the kernels' widest access, or reports overflow.
-kvf_status kvf_bytes_round_up(uint64_t bytes, uint64_t *rounded, struct kvf_error **error);
+// Stores in `rounded` the least multiple of 16, the kernels' widest access, that is not below `bytes`.
+//
+// Returns KVF_ERROR_INVALID_ARGUMENT if that overflows.
+kvf_status kvf_bytes_round_up(uint64_t bytes,
+                              uint64_t *rounded,
+                              struct kvf_error **error);
 
-// Creates a block file for blocks of the dtype and geometry of `layout`, and reserves all its space.
-// Free the result with kvf_cache_free, which does not flush.
+// Creates a block file at `path`, which only its owner may read, and blocks until all its space is reserved
+// and its header is on the disk.
+//
+// - `layout`: gives the dtype and the geometry. Its order of axes does not matter.
+// - `options`: NULL for the defaults.
+// - `file`: receives a cache, which is the file's one writer. The caller frees it with kvf_cache_free,
+//   which does not flush: call kvf_file_close first.
+//
+// Returns KVF_ERROR_INVALID_ARGUMENT if the file exists and KVF_FILE_OVERWRITE is not set, KVF_ERROR_BUSY
+// if the file to replace has a writer, KVF_ERROR_NOT_FOUND if the folder is missing, and KVF_ERROR_IO if
+// there is no space or no permission.
 kvf_status kvf_file_create(const char *path,
                            const struct kvf_layout *layout,
                            const struct kvf_file_create_options *options,
                            struct kvf_cache **file,
                            struct kvf_error **error);
 
-// Opens a block file. A second handle for writing gets KVF_ERROR_BUSY.
+// Opens the block file at `path`, and blocks while it reads the header.
+//
+// - `options`: NULL to open it for writing, under any identity.
+// - `file`: receives a cache. The caller frees it with kvf_cache_free, which does not flush: call
+//   kvf_file_close first.
+//
+// Returns KVF_ERROR_NOT_FOUND if there is no file, KVF_ERROR_BUSY at once to a second writer,
+// KVF_ERROR_INVALID_ARGUMENT for another identity, KVF_ERROR_CORRUPT if it is damaged or no block file, and
+// KVF_ERROR_UNSUPPORTED if it needs a later library.
 kvf_status kvf_file_open(const char *path,
                          const struct kvf_file_open_options *options,
                          struct kvf_cache **file,
                          struct kvf_error **error);
 
-// Makes a cache in the caller's own file: plain bytes where `layout` puts them, counted from `offset`,
-// with no header, tags or verification. `fd` is duplicated.
+// Makes a cache in the caller's own file: plain bytes, with no header, tags or verification. It reads and
+// writes nothing.
+//
+// - `fd`: a regular file or block device, opened with O_RDWR, or O_RDONLY for a read-only cache. It is
+//   duplicated, so the caller may close it at once. Its position and flags are left alone.
+// - `offset`: the byte of the file at which the layout starts.
+// - `layout`: where each element lies. It must have one buffer.
+// - `file`: receives the cache. The caller frees it with kvf_cache_free, which does not flush.
+//
+// Returns KVF_ERROR_INVALID_ARGUMENT if the file is too short, or was opened with O_WRONLY, O_APPEND or
+// O_PATH.
 kvf_status kvf_file_from_descriptor(int fd,
                                     uint64_t offset,
                                     const struct kvf_layout *layout,
                                     struct kvf_cache **file,
                                     struct kvf_error **error);
 
+// Describes `file` in `info`, whose `size` the caller sets. The handle owns the identity there. It does not
+// touch the disk.
+//
+// Returns KVF_ERROR_INVALID_ARGUMENT for a cache that is not a file.
 kvf_status kvf_file_describe(const struct kvf_cache *file,
                              struct kvf_file_info *info,
                              struct kvf_error **error);
 
-// Says what `count` blocks hold, from `first_block` on, without reading payloads.
+// Says what `count` blocks of `file` hold, from `first_block` on, in the caller's array `entries`. It
+// blocks while it reads the file's table, and reads no payload.
+//
+// A damaged block is an entry, not a failure. Returns KVF_ERROR_INVALID_ARGUMENT if the blocks are out of
+// range or the file is closed, and KVF_ERROR_UNSUPPORTED for a cache from kvf_file_from_descriptor.
 kvf_status kvf_file_list(const struct kvf_cache *file,
                          uint64_t first_block,
                          struct kvf_block_entry *entries,
                          size_t count,
                          struct kvf_error **error);
 
-// Makes blocks empty. Their bytes stay on the disk until they are overwritten.
+// Empties the blocks of `file` whose `count` ids are in `blocks`. Their bytes stay on the disk until they
+// are overwritten. It blocks while it writes the file's table, and does not flush.
+//
+// Returns KVF_ERROR_INVALID_ARGUMENT if an id is out of range or the file is read-only or closed, and
+// KVF_ERROR_UNSUPPORTED for a cache from kvf_file_from_descriptor. After KVF_ERROR_IO, some of the blocks
+// may be empty.
 kvf_status kvf_file_discard(const struct kvf_cache *file,
                             const int64_t *blocks,
                             size_t count,
                             struct kvf_error **error);
 
-// Makes every write and discard that has ended last through a power cut. After one failure, every
-// flush of the handle fails.
-kvf_status kvf_file_flush(const struct kvf_cache *file, struct kvf_error **error);
+// Blocks until every write and discard of `file` that has ended would last through a power cut. It does not
+// wait for transfers in flight.
+//
+// Returns KVF_ERROR_IO if the disk fails, after which every flush of the handle fails, and
+// KVF_ERROR_INVALID_ARGUMENT if the file is closed.
+kvf_status kvf_file_flush(const struct kvf_cache *file,
+                          struct kvf_error **error);
 
-// Refuses new transfers, waits for those in flight, flushes, and lets another handle write. After
-// KVF_ERROR_TIMEOUT, call it again. The handle must still be freed.
+// Makes `file` refuse new transfers, blocks until those in flight end, flushes, and lets another handle
+// write. The handle must still be freed with kvf_cache_free.
+//
+// - `timeout_ns`: how many nanoseconds to wait for the transfers, or KVF_FOREVER. It does not limit the
+//   flush.
+//
+// After KVF_ERROR_TIMEOUT, call it again. Otherwise it returns the result of the flush, which later calls
+// repeat.
 kvf_status kvf_file_close(const struct kvf_cache *file,
                           uint64_t timeout_ns,
                           struct kvf_error **error);
 
-// Reads the headers of a .safetensors file, of the shards that an index names, or of a model's folder.
+// Reads the headers of a checkpoint, blocking while it does, and stores the result in `checkpoint` for the
+// caller to free with kvf_checkpoint_free. No file stays open.
+//
+// - `path`: a .safetensors file, a .json index that names shards, or a model's folder.
+//
+// Returns KVF_ERROR_NOT_FOUND if the path, a shard or a tensor that the index lists is missing, and
+// KVF_ERROR_CORRUPT if a file is truncated, malformed or not safetensors.
 kvf_status kvf_checkpoint_open(const char *path,
                                struct kvf_checkpoint **checkpoint,
                                struct kvf_error **error);
 
-// How many tensors it has, or 0 for NULL.
+// Returns how many tensors `checkpoint` has, or 0 for NULL.
 size_t kvf_checkpoint_count(const struct kvf_checkpoint *checkpoint);
 
-// Describes a tensor. They are numbered in the order of the files and of the bytes in them.
+// Describes tensor number `index` of `checkpoint` in `info`, whose `size` the caller sets. Tensors count
+// from 0, in the order of the files and of the bytes in them. The checkpoint owns what `info` points to.
+//
+// Returns KVF_ERROR_INVALID_ARGUMENT unless the index is below kvf_checkpoint_count.
 kvf_status kvf_checkpoint_describe(const struct kvf_checkpoint *checkpoint,
                                    size_t index,
                                    struct kvf_tensor_info *info,
                                    struct kvf_error **error);
 
-// Gives a tensor's number, or KVF_ERROR_NOT_FOUND. With a `name_length` of 0, `name` ends with a NUL.
+// Stores in `index` the number of the tensor of `checkpoint` that is called `name`. That has `name_length`
+// bytes, or with 0 ends with a NUL.
+//
+// Returns KVF_ERROR_NOT_FOUND if there is none.
 kvf_status kvf_checkpoint_find(const struct kvf_checkpoint *checkpoint,
                                const char *name,
                                size_t name_length,
                                size_t *index,
                                struct kvf_error **error);
 
-// How many pairs of metadata it has, or 0 for NULL.
+// Returns how many pairs of metadata `checkpoint` has, or 0 for NULL.
 size_t kvf_checkpoint_metadata_count(const struct kvf_checkpoint *checkpoint);
 
-// Lends one pair of the files' "__metadata__", in order of key, for as long as the checkpoint lives.
+// Stores in `key` and `value` pair number `index` of the "__metadata__" of `checkpoint`, which owns the
+// strings. Pairs count from 0, in order of key. Where shards disagree, the first one's value stands.
+//
+// Returns KVF_ERROR_INVALID_ARGUMENT unless the index is below kvf_checkpoint_metadata_count.
 kvf_status kvf_checkpoint_metadata(const struct kvf_checkpoint *checkpoint,
                                    size_t index,
                                    struct kvf_text *key,
                                    struct kvf_text *value,
                                    struct kvf_error **error);
 
+// Frees `checkpoint`, or ignores NULL. The names, shapes and metadata that it lent must not be used
+// afterwards. Its uploads and their tensors stay valid.
 void kvf_checkpoint_free(struct kvf_checkpoint *checkpoint);
 
-// How many tensors there are, or 0 for NULL.
+// Returns how many `tensors` there are, or 0 for NULL.
 size_t kvf_tensors_count(const struct kvf_tensors *tensors);
 
+// Describes number `index` of `tensors` in `info`, whose `size` the caller sets. They count from 0, in the
+// order that they were enqueued. What `info` points to is valid until kvf_tensors_free.
+//
+// Returns KVF_ERROR_INVALID_ARGUMENT unless the index is below kvf_tensors_count.
 kvf_status kvf_tensors_describe(const struct kvf_tensors *tensors,
                                 size_t index,
                                 struct kvf_tensor_info *info,
                                 struct kvf_error **error);
 
-// As kvf_checkpoint_find, by result name.
+// Stores in `index` the number of the one of `tensors` whose result name is `name`. That has `name_length`
+// bytes, or with 0 ends with a NUL.
+//
+// Returns KVF_ERROR_NOT_FOUND if there is none.
 kvf_status kvf_tensors_find(const struct kvf_tensors *tensors,
                             const char *name,
                             size_t name_length,
                             size_t *index,
                             struct kvf_error **error);
 
-// Gives a new handle to the buffer that holds a tensor, and the tensor's offset in it. The handle keeps
-// the memory alive after the set is freed.
+// Gives the memory that holds number `index` of `tensors`, which other tensors may share.
+//
+// - `buffer`: receives a new handle, for the caller to free with kvf_buffer_free. It keeps the memory alive
+//   after kvf_tensors_free.
+// - `offset`: receives the bytes from the start of the buffer to the tensor's first element.
+//
+// Returns KVF_ERROR_INVALID_ARGUMENT unless the index is below kvf_tensors_count.
 kvf_status kvf_tensors_buffer(const struct kvf_tensors *tensors,
                               size_t index,
                               struct kvf_buffer **buffer,
                               uint64_t *offset,
                               struct kvf_error **error);
 
-// Gives a new DLManagedTensorVersioned, which keeps the memory alive until its deleter is called.
-// `flags` are KVF_DLPACK_*. Pinned memory is described as the CPU's. F4 with an even last extent is
-// described as pairs, as PyTorch takes it.
+// Describes number `index` of `tensors` for DLPack, without a copy. Pinned memory is described as the
+// CPU's. F4 with an even last extent is described as pairs, as PyTorch takes it.
+//
+// - `flags`: 0, or KVF_DLPACK_LEGACY for a DLManagedTensor.
+// - `managed`: receives a new DLManagedTensorVersioned, which keeps the memory alive until the caller or
+//   its consumer calls the deleter, once and on any thread. That may block as kvf_buffer_free does.
+//
+// Returns KVF_ERROR_UNSUPPORTED if DLPack cannot describe the tensor, as with strides that are not whole
+// elements.
 kvf_status kvf_tensors_export_dlpack(const struct kvf_tensors *tensors,
                                      size_t index,
                                      uint32_t flags,
                                      void **managed,
                                      struct kvf_error **error);
 
-// Frees the memory that the upload allocated, except what a buffer or a DLPack tensor still holds.
+// Frees `tensors`, or ignores NULL, and with them the memory that the upload allocated, except what a
+// buffer or a DLPack tensor still holds. For device or pinned memory, it blocks while the driver waits for
+// every stream.
 void kvf_tensors_free(struct kvf_tensors *tensors);
 
-// Makes an empty batch, which will use the context's threads and staging.
+// Makes an empty batch of tensors to load from `checkpoint`, with the GPU, threads and staging of
+// `context`, and keeps both alive. Stores it in `upload` for the caller to free with kvf_upload_free. It
+// reads nothing.
 kvf_status kvf_upload_create(const struct kvf_context *context,
                              const struct kvf_checkpoint *checkpoint,
                              struct kvf_upload **upload,
                              struct kvf_error **error);
 
-// Checks an entry and adds it. A refused entry leaves the batch as it was.
+// Checks `entry` and adds it to `upload`, which keeps the entry's buffer alive. It reads no file and writes
+// no memory. A refused entry leaves the batch as it was.
+//
+// Returns KVF_ERROR_NOT_FOUND if the checkpoint has no such tensor, and KVF_ERROR_INVALID_ARGUMENT if the
+// ranges, cast or destination do not fit it, the result name is taken, or kvf_upload_finish has been
+// called.
 kvf_status kvf_upload_enqueue(const struct kvf_upload *upload,
                               const struct kvf_upload_entry *entry,
                               struct kvf_error **error);
 
-// Adds every tensor of the checkpoint, whole and under its own name, or none if one is refused.
-// `dtype` and `flags` are as in an entry.
+// Adds every tensor of the checkpoint to `upload`, whole and under its own name, or none if one is refused.
+// The library will allocate their memory. It reads no file.
+//
+// - `dtype`: the KVF_DTYPE_* to cast to, or 0 to load as stored.
+// - `flags`: 0, or with a dtype KVF_ENTRY_FLOATS_ONLY.
+//
+// Returns KVF_ERROR_INVALID_ARGUMENT if a tensor cannot be cast, a name is taken, or kvf_upload_finish has
+// been called.
 kvf_status kvf_upload_enqueue_all(const struct kvf_upload *upload,
                                   uint32_t dtype,
                                   uint32_t flags,
                                   struct kvf_error **error);
 
-// Loads the batch, once, and returns when every byte has arrived or nothing more will be written.
-// With KVF_ORDER_AFTER_STREAM or KVF_ORDER_ON_STREAM, the first write follows the work now queued on
-// `stream`. After a failure, what it allocated is freed and the caller's buffers hold undefined bytes.
+// Loads the batch of `upload`, once, and blocks until every byte has arrived or nothing more will be
+// written.
+//
+// - `order`, `stream`: KVF_ORDER_NONE and NULL to start at once. With KVF_ORDER_AFTER_STREAM or
+//   KVF_ORDER_ON_STREAM, the first write follows the work now queued on the stream.
+// - `options`: NULL for the defaults. Its progress callback runs on this thread, during this call.
+// - `tensors`: receives the results, for the caller to free with kvf_tensors_free. The upload must still be
+//   freed.
+//
+// Returns KVF_ERROR_INVALID_ARGUMENT if destinations overlap or the batch was loaded before,
+// KVF_ERROR_OUT_OF_MEMORY if the tensors do not fit, KVF_ERROR_CANCELLED after a cancel, KVF_ERROR_IO or
+// KVF_ERROR_NOT_FOUND if a file cannot be read, and KVF_ERROR_CORRUPT if one has changed since it was
+// opened. After a failure, what it allocated is freed and the caller's buffers hold undefined bytes.
 kvf_status kvf_upload_finish(const struct kvf_upload *upload,
                              uint32_t order,
                              void *stream,
@@ -1295,30 +1813,59 @@ kvf_status kvf_upload_finish(const struct kvf_upload *upload,
                              struct kvf_tensors **tensors,
                              struct kvf_error **error);
 
-// From any thread: makes kvf_upload_finish, now or later, stop soon with KVF_ERROR_CANCELLED.
-kvf_status kvf_upload_cancel(const struct kvf_upload *upload, struct kvf_error **error);
+// Makes the kvf_upload_finish of `upload`, running now on another thread or called later, stop soon with
+// KVF_ERROR_CANCELLED. It does not block: the writes have stopped only when that call returns.
+kvf_status kvf_upload_cancel(const struct kvf_upload *upload,
+                             struct kvf_error **error);
 
+// Frees `upload`, or ignores NULL. The tensors that it gave stay valid. If it is the last to hold its
+// context or an entry's buffer, it blocks as kvf_context_free or kvf_buffer_free does.
 void kvf_upload_free(struct kvf_upload *upload);
 
-// Describes a cache for another process. `access` is a KVF_ACCESS_*. With a NULL `agent`, that
-// process is on this machine, and the cache lies in device memory or a shared pool. With an agent it
-// may be anywhere, any memory serves, and the agent keeps that memory until it ends.
+// Describes `cache` for another process, without waiting for any, and stores the descriptor in `exported`
+// for the caller to free with kvf_export_free. Send kvf_export_bytes and kvf_export_fds.
+//
+// - `agent`: NULL for a process on this machine. The cache must then lie in device memory or a shared pool,
+//   which is kept until every importer lets go. With an agent the process may be anywhere, any memory
+//   serves, and the agent keeps that memory until it ends.
+// - `access`: a KVF_ACCESS_*. A read-only cache cannot be exported as writable.
+//
+// Returns KVF_ERROR_UNSUPPORTED for a file or a remote cache, and with no agent for memory that cannot be
+// shared.
 kvf_status kvf_cache_export(const struct kvf_cache *cache,
                             const struct kvf_agent *agent,
                             uint32_t access,
                             struct kvf_export **exported,
                             struct kvf_error **error);
 
-// The bytes to send, which live as long as the export. There are none for NULL.
-const void *kvf_export_bytes(const struct kvf_export *exported, size_t *count);
+// Returns the bytes of `exported` to send, and stores their number in `count` unless that is NULL. The
+// export owns them. A NULL export gives NULL and 0.
+const void *kvf_export_bytes(const struct kvf_export *exported,
+                             size_t *count);
 
-// The file descriptors to send with them, in order. They belong to the export, which closes them.
-const int *kvf_export_fds(const struct kvf_export *exported, size_t *count);
+// Returns the file descriptors of `exported` to send with its bytes, in order, and stores their number in
+// `count` unless that is NULL. The export owns the array, and closes them when it is freed. A NULL export,
+// or one through an agent, gives NULL and 0.
+const int *kvf_export_fds(const struct kvf_export *exported,
+                          size_t *count);
 
+// Frees `exported` and closes its file descriptors, or ignores NULL. What was sent can still be imported.
+// If it is the last to hold a cache in device memory, it may block as kvf_cache_free does.
 void kvf_export_free(struct kvf_export *exported);
 
-// Gives the cache that a descriptor describes. `fds` stay the caller's, and may be closed at once. A
-// descriptor made through an agent needs one here too, and the call waits for the peer to answer.
+// Opens the cache that another process exported, and stores it in `cache` for the caller to free with
+// kvf_cache_free.
+//
+// - `context`: needs the exporter's GPU for device memory. If it has a GPU, a shared pool is pinned.
+// - `agent`: needed if the export used one, and kept alive by the cache. Otherwise it may be NULL.
+// - `bytes`, `byte_count`: what kvf_export_bytes gave.
+// - `fds`, `fd_count`: this process's copies of kvf_export_fds, in order. They stay the caller's, and may
+//   be closed at once.
+//
+// It blocks while the memory is mapped and pinned, or until the peer's agent answers, for this agent's
+// timeout at most. Returns KVF_ERROR_CORRUPT if the bytes were cut or changed, KVF_ERROR_UNSUPPORTED if
+// they need a later library, and KVF_ERROR_REMOTE if the exporter of device memory has exited, or the peer
+// has restarted or does not answer.
 kvf_status kvf_cache_import(const struct kvf_context *context,
                             const struct kvf_agent *agent,
                             const void *bytes,
@@ -1328,8 +1875,15 @@ kvf_status kvf_cache_import(const struct kvf_context *context,
                             struct kvf_cache **cache,
                             struct kvf_error **error);
 
-// Sends a message to the agent that exported a remote cache: at once if `after` is NULL, or else when
-// that transfer ends, however it does. The call does not wait, and nothing acknowledges the message.
+// Sends a message to the agent that exported `cache`, which gets it from kvf_agent_receive. The call does
+// not wait, and nothing acknowledges the message.
+//
+// - `after`: NULL to send at once, or a transfer at whose end to send, however it ends. The notification
+//   says whether everything arrived. A failure to send it then is not reported.
+// - `message`, `count`: any bytes, KVF_MAX_MESSAGE_BYTES at most. They are copied.
+//
+// Returns KVF_ERROR_INVALID_ARGUMENT unless the cache was imported through an agent, and KVF_ERROR_REMOTE
+// if a message cannot be sent at once.
 kvf_status kvf_cache_notify(const struct kvf_cache *cache,
                             const struct kvf_transfer *after,
                             const void *message,
@@ -1352,30 +1906,49 @@ kvf_status kvf_agent_receive(const struct kvf_agent *agent,
 // and let go of what it exported.
 void kvf_agent_free(struct kvf_agent *agent);
 
-// Makes an event on the context's GPU.
+// Makes an event on the GPU of `context`, and stores it in `event` for the caller to free with
+// kvf_event_free, once no other process uses it. It does not wait for the GPU.
+//
+// Returns KVF_ERROR_NO_GPU if the context has none.
 kvf_status kvf_event_create(const struct kvf_context *context,
                             struct kvf_event **event,
                             struct kvf_error **error);
 
-// The event's descriptor, which lives as long as the event. It is empty for NULL.
-const void *kvf_event_bytes(const struct kvf_event *event, size_t *count);
+// Returns the descriptor of `event`, for another process's kvf_event_import, and stores its size in `count`
+// unless that is NULL. The event owns the bytes. A NULL event gives NULL and 0.
+const void *kvf_event_bytes(const struct kvf_event *event,
+                            size_t *count);
 
-// Opens the event whose descriptor another process on this machine sent.
+// Opens, on the GPU of `context`, an event that another process on this machine made and still has. Stores
+// it in `event` for the caller to free with kvf_event_free. It does not wait for the GPU.
+//
+// - `bytes`, `count`: what kvf_event_bytes gave there.
+//
+// Returns KVF_ERROR_CORRUPT if the bytes were cut or changed, KVF_ERROR_NO_GPU if the context has no GPU,
+// and KVF_ERROR_CUDA if the driver cannot open the event.
 kvf_status kvf_event_import(const struct kvf_context *context,
                             const void *bytes,
                             size_t count,
                             struct kvf_event **event,
                             struct kvf_error **error);
 
-// Marks the work now queued on `stream`, replacing any earlier mark.
-kvf_status kvf_event_record(const struct kvf_event *event, void *stream, struct kvf_error **error);
+// Makes `event` mark the work now queued on `stream`, replacing any earlier mark. It does not block.
+//
+// Returns KVF_ERROR_UNSUPPORTED if the stream is being captured.
+kvf_status kvf_event_record(const struct kvf_event *event,
+                            void *stream,
+                            struct kvf_error **error);
 
-// Holds later work on `stream` until the work that the latest record marked is done. The host does
-// not wait.
+// Holds later work on `stream` until the work that `event` marks is done. That is the latest
+// kvf_event_record that any process has called by now. The host does not block.
+//
+// Returns KVF_ERROR_UNSUPPORTED if the stream is being captured.
 kvf_status kvf_event_wait_stream(const struct kvf_event *event,
                                  void *stream,
                                  struct kvf_error **error);
 
+// Frees `event`, or ignores NULL. It does not block, and waits that are queued still finish. The process
+// that made an event must keep it for as long as others use it.
 void kvf_event_free(struct kvf_event *event);
 
 #ifdef __cplusplus

@@ -28,7 +28,10 @@ def facts(header: str) -> Iterator[str]:
         name = cursor.spelling
         if not name.lower().startswith("kvf_"):
             continue
-        if cursor.kind == CursorKind.MACRO_DEFINITION:
+        if name.startswith("KVF_VERSION_"):
+            # Each release changes the value, and that is no break.
+            yield f"constant {name} follows the release"
+        elif cursor.kind == CursorKind.MACRO_DEFINITION:
             yield f"constant {name} = {''.join(token.spelling for token in list(cursor.get_tokens())[1:])}"
         elif cursor.kind == CursorKind.FUNCTION_DECL:
             yield f"function {name}: {cursor.type.spelling}"

@@ -62,7 +62,8 @@ public:
         return detail::call(kvf_stage_ready, get(), stage, order.kind, order.stream);
     }
 
-    /// A new non-blocking eventfd that becomes readable at the end. The caller closes it.
+    /// A new non-blocking eventfd that becomes readable at the end. The caller closes it. The library
+    /// holds a second descriptor until then.
     Result<int> event_fd() const { return detail::get<int, int>(kvf_transfer_event_fd, get()); }
 
     /// Drops the pieces that have not started. The rest run on, so wait before reusing the memory.

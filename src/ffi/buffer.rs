@@ -17,6 +17,7 @@ pub struct kvf_buffer(pub(super) Buffer);
 /// kvf_cache_allocate, and with no alignment or NUMA node.
 pub const KVF_ALLOCATE_SHARED: u32 = 1;
 
+/// Options of kvf_buffer_allocate and kvf_cache_allocate.
 #[repr(C)]
 pub struct kvf_allocate_options {
     pub size: usize,
@@ -58,9 +59,13 @@ pub const KVF_BORROW_READ_ONLY: u32 = 1;
 /// Pin ordinary host memory for as long as it is borrowed. Only for kvf_buffer_borrow.
 pub const KVF_BORROW_REGISTER: u32 = 2;
 
-/// Runs once, after the last use of what the caller lent, and never inside a CUDA host function.
+/// Says that the library has made its last use of what the caller lent. It runs once, with the `user_data`
+/// that was given with it, on whichever thread lets go last: the caller's, in a free, or the library's. It
+/// never runs inside a CUDA host function. It may call the library, but must not wait for a transfer or
+/// drain a context.
 pub type kvf_release_callback = Option<unsafe extern "C" fn(user_data: *mut c_void)>;
 
+/// Options of kvf_buffer_borrow and kvf_cache_borrow.
 #[repr(C)]
 pub struct kvf_borrow_options {
     pub size: usize,
@@ -68,10 +73,12 @@ pub struct kvf_borrow_options {
     pub tier: u32,
     /// KVF_BORROW_* flags.
     pub flags: u32,
-    /// Register this many bytes a call, for drivers that refuse a huge range. The default is all at once.
+    /// With KVF_BORROW_REGISTER, pin this many bytes a call, for drivers that refuse a huge range. The
+    /// default is all at once.
     pub register_piece_bytes: u64,
-    /// It does not run if the call fails.
+    /// Runs once the memory is no longer used, or is NULL. It does not run if the borrow fails.
     pub release: kvf_release_callback,
+    /// The argument of `release`.
     pub release_user_data: *mut c_void,
 }
 
@@ -94,11 +101,13 @@ pub(super) unsafe fn borrow_options(options: *const kvf_borrow_options) -> Resul
     Ok(BorrowOptions { tier: optional(tier)?, read_only, register, register_piece_bytes, release })
 }
 
+/// A buffer, as kvf_buffer_describe reports it.
 #[repr(C)]
 pub struct kvf_buffer_info {
     pub size: usize,
     /// A host address, or a device address for device memory.
     pub pointer: *mut c_void,
+    /// Its size.
     pub bytes: u64,
     /// A KVF_TIER_*.
     pub tier: u32,
@@ -118,7 +127,16 @@ pub(super) fn device_number(device: Option<u32>) -> i32 {
     device.map_or(KVF_NO_DEVICE, |device| device as i32)
 }
 
-/// Allocates system, pinned or device memory. Host memory comes zeroed.
+/// Allocates memory, and stores it in `buffer` for the caller to free with kvf_buffer_free. Host memory
+/// comes zeroed, and device memory does not.
+///
+/// - `context`: needs a GPU for pinned or device memory. The buffer may outlive it.
+/// - `bytes`: 1 to KVF_MAX_BYTES.
+/// - `tier`: KVF_TIER_SYSTEM, KVF_TIER_PINNED or KVF_TIER_DEVICE.
+/// - `options`: NULL for the defaults. KVF_ALLOCATE_SHARED is refused.
+///
+/// It blocks while the driver allocates or pins. Returns KVF_ERROR_OUT_OF_MEMORY if there is no room, and
+/// KVF_ERROR_NO_GPU if the context lacks the GPU that it needs.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvf_buffer_allocate(
     context: Option<&kvf_context>,
@@ -136,8 +154,18 @@ pub unsafe extern "C" fn kvf_buffer_allocate(
     })
 }
 
-/// Borrows the caller's memory, after finding out what it really is. It must stay valid until the
-/// buffer, its caches and their transfers are all gone, which is when the release callback runs.
+/// Wraps the caller's memory, after finding out what it really is, and stores a handle in `buffer` for the
+/// caller to free with kvf_buffer_free.
+///
+/// - `context`: needs a GPU to recognise pinned or device memory. The buffer may outlive it.
+/// - `pointer`, `bytes`: the memory, which stays the caller's. It must stay valid until the buffer is freed
+///   and nothing that was made from it remains: no cache, transfer, graph, export, upload or tensor.
+/// - `options`: NULL for the defaults. Its release callback runs once at that moment, on any thread, and not
+///   at all if this call fails.
+///
+/// With KVF_BORROW_REGISTER it blocks while the driver pins the pages. Returns KVF_ERROR_INVALID_ARGUMENT if
+/// the range is not mapped, leaves its device allocation, or is not of the tier claimed, and
+/// KVF_ERROR_NO_GPU if that tier or the pinning needs a GPU that the context lacks.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvf_buffer_borrow(
     context: Option<&kvf_context>,
@@ -154,6 +182,8 @@ pub unsafe extern "C" fn kvf_buffer_borrow(
     })
 }
 
+/// Describes `buffer` in `info`, whose `size` the caller sets. The address there is valid for as long as the
+/// buffer is.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvf_buffer_describe(
     buffer: Option<&kvf_buffer>,
@@ -177,6 +207,9 @@ pub unsafe extern "C" fn kvf_buffer_describe(
     })
 }
 
+/// Frees the handle `buffer`, or ignores NULL. The memory lives on while anything else, such as a cache or a
+/// transfer, uses it. If nothing does, this call gives it back or runs its release callback, and for device
+/// memory or memory that the library pinned, it blocks while the driver waits for every stream.
 #[unsafe(no_mangle)]
 pub extern "C" fn kvf_buffer_free(buffer: Option<Box<kvf_buffer>>) {
     free(buffer);

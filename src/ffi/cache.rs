@@ -18,10 +18,11 @@ use crate::remote::allocate_shared;
 /// A layout bound to memory, checked once so that no index in range can leave it.
 pub struct kvf_cache(pub(super) Cache);
 
+/// A cache, as kvf_cache_describe reports it.
 #[repr(C)]
 pub struct kvf_cache_info {
     pub size: usize,
-    /// A KVF_TIER_*.
+    /// A KVF_TIER_*. Host buffers that are not all pinned count as system memory.
     pub tier: u32,
     /// The GPU that holds device memory, or KVF_NO_DEVICE.
     pub device: i32,
@@ -42,7 +43,15 @@ fn check_count(layout: &kvf_layout, count: usize) -> crate::Result<()> {
     Ok(())
 }
 
-/// Allocates every buffer of a layout, in one allocation. Host memory comes zeroed.
+/// Allocates every buffer of `layout` in one allocation, and stores the result in `cache` for the caller to
+/// free with kvf_cache_free. Host memory comes zeroed, and device memory does not.
+///
+/// - `context`: needs a GPU for pinned or device memory. The cache may outlive it.
+/// - `tier`: KVF_TIER_SYSTEM, KVF_TIER_PINNED or KVF_TIER_DEVICE.
+/// - `options`: NULL for the defaults.
+///
+/// It blocks while the driver allocates or pins. Returns KVF_ERROR_OUT_OF_MEMORY if there is no room, and
+/// KVF_ERROR_NO_GPU if the context lacks the GPU that it needs.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvf_cache_allocate(
     context: Option<&kvf_context>,
@@ -67,8 +76,15 @@ pub unsafe extern "C" fn kvf_cache_allocate(
     })
 }
 
-/// Binds a layout to one buffer for each of its own. `offsets` says where the layout starts in each,
-/// or is NULL for 0.
+/// Lays `layout` over existing buffers, and stores the result in `cache` for the caller to free with
+/// kvf_cache_free. It does not block.
+///
+/// - `buffers`, `count`: one handle for each buffer of the layout. The cache keeps their memory alive, so
+///   the handles may be freed. If any is read-only, the cache is.
+/// - `offsets`: for each buffer, the byte at which the layout starts in it, or NULL for 0.
+///
+/// Returns KVF_ERROR_INVALID_ARGUMENT if the count is not the layout's, a buffer is too short, or the
+/// buffers are neither all in host memory nor all on one GPU.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvf_cache_bind(
     layout: Option<&kvf_layout>,
@@ -92,8 +108,18 @@ pub unsafe extern "C" fn kvf_cache_bind(
     })
 }
 
-/// Binds a layout to the caller's own pointers, each to `bytes_each` bytes. The release callback runs
-/// once for all of them.
+/// Lays `layout` over the caller's memory, after finding out what that really is, and stores the result in
+/// `cache` for the caller to free with kvf_cache_free. It does not wait for the GPU.
+///
+/// - `context`: needs a GPU to recognise pinned or device memory. The cache may outlive it.
+/// - `pointers`, `count`: one address for each buffer of the layout. The memory stays the caller's, and must
+///   stay valid until the cache is freed and no transfer, graph, export, importer or agent holds it.
+/// - `bytes_each`: the size of the memory at each address.
+/// - `options`: NULL for the defaults. Its release callback runs once at that moment, for all the memory, on
+///   any thread, and not at all if this call fails. KVF_BORROW_REGISTER is refused.
+///
+/// Returns KVF_ERROR_INVALID_ARGUMENT if the count is not the layout's, if a range is too short, not mapped
+/// or not of the tier claimed, or if they are neither all in host memory nor all on one GPU.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvf_cache_borrow(
     context: Option<&kvf_context>,
@@ -114,6 +140,7 @@ pub unsafe extern "C" fn kvf_cache_borrow(
     })
 }
 
+/// Describes `cache` in `info`, whose `size` the caller sets.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvf_cache_describe(
     cache: Option<&kvf_cache>,
@@ -129,7 +156,7 @@ pub unsafe extern "C" fn kvf_cache_describe(
     })
 }
 
-/// Gives a new handle to the cache's layout.
+/// Stores in `layout` a new handle to the layout of `cache`, for the caller to free with kvf_layout_free.
 #[unsafe(no_mangle)]
 pub extern "C" fn kvf_cache_layout(
     cache: Option<&kvf_cache>,
@@ -139,7 +166,11 @@ pub extern "C" fn kvf_cache_layout(
     guard(error, || store_new(layout, "layout", || Ok(kvf_layout(given(cache, "cache")?.0.layout().clone()))))
 }
 
-/// Gives the address at which a (block, layer, kv) region starts.
+/// Stores in `pointer` the address at which the region at `block`, `layer` and `kv` starts in `cache`. It is
+/// a device address for device memory, and is valid for as long as the cache is.
+///
+/// Returns KVF_ERROR_INVALID_ARGUMENT if a coordinate is out of range, and KVF_ERROR_UNSUPPORTED for a file
+/// or a remote cache, which have no addresses.
 #[unsafe(no_mangle)]
 pub extern "C" fn kvf_cache_locate(
     cache: Option<&kvf_cache>,
@@ -152,6 +183,10 @@ pub extern "C" fn kvf_cache_locate(
     guard(error, || store(pointer, "pointer", || Ok(given(cache, "cache")?.0.locate(block, layer, kv)?.cast())))
 }
 
+/// Frees the handle `cache`, or ignores NULL. It neither waits for a transfer nor flushes a file: see
+/// kvf_file_close. The memory lives on while anything else, such as a transfer or an export, uses it. If
+/// nothing does, this call gives it back or runs its release callback, and for device memory or memory that
+/// the library pinned, it blocks while the driver waits for every stream.
 #[unsafe(no_mangle)]
 pub extern "C" fn kvf_cache_free(cache: Option<Box<kvf_cache>>) {
     free(cache);

@@ -40,7 +40,9 @@ const _: () = assert!(
 /// A string that the library lends. It ends with a NUL, which `length` leaves out, and may hold others.
 #[repr(C)]
 pub struct kvf_text {
+    /// Its first byte. The handle that gave it owns it.
     pub data: *const c_char,
+    /// Its size in bytes.
     pub length: usize,
 }
 
@@ -55,18 +57,22 @@ impl kvf_text {
 #[repr(C)]
 pub struct kvf_tensor_info {
     pub size: usize,
+    /// A stored tensor's name in the checkpoint, or a loaded one's result name.
     pub name: kvf_text,
     /// The dtype as safetensors spells it, such as "BF16".
     pub dtype_name: *const c_char,
+    /// A KVF_DTYPE_*.
     pub dtype: u32,
+    /// How many dimensions it has: 0 for a scalar.
     pub rank: u32,
     /// `rank` extents, outermost first.
     pub shape: *const u64,
     /// The size of its elements together.
     pub bytes: u64,
-    /// A loaded tensor's first element: a host or a device address.
+    /// A loaded tensor's first element: a host or a device address. NULL for a stored one.
     pub pointer: *mut c_void,
-    /// A loaded tensor's `rank` strides in bytes. NULL for a scalar, and for F4 and F6, which are dense.
+    /// A loaded tensor's `rank` strides in bytes. NULL for a stored one, for a scalar, and for F4 and F6,
+    /// which are dense.
     pub strides: *const u64,
     /// A loaded tensor's KVF_TIER_*, and KVF_TIER_FILE for a stored one.
     pub tier: u32,
@@ -116,7 +122,13 @@ unsafe fn name<'a>(name: *const c_char, length: usize, argument: &str) -> Result
     str::from_utf8(bytes).map(Some).map_err(|cause| error!(InvalidArgument, "{argument} is not UTF-8: {cause}"))
 }
 
-/// Reads the headers of a .safetensors file, of the shards that an index names, or of a model's folder.
+/// Reads the headers of a checkpoint, blocking while it does, and stores the result in `checkpoint` for the
+/// caller to free with kvf_checkpoint_free. No file stays open.
+///
+/// - `path`: a .safetensors file, a .json index that names shards, or a model's folder.
+///
+/// Returns KVF_ERROR_NOT_FOUND if the path, a shard or a tensor that the index lists is missing, and
+/// KVF_ERROR_CORRUPT if a file is truncated, malformed or not safetensors.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvf_checkpoint_open(
     path: *const c_char,
@@ -131,13 +143,16 @@ pub unsafe extern "C" fn kvf_checkpoint_open(
     })
 }
 
-/// How many tensors it has, or 0 for NULL.
+/// Returns how many tensors `checkpoint` has, or 0 for NULL.
 #[unsafe(no_mangle)]
 pub extern "C" fn kvf_checkpoint_count(checkpoint: Option<&kvf_checkpoint>) -> usize {
     checkpoint.map_or(0, |checkpoint| checkpoint.0.tensors().len())
 }
 
-/// Describes a tensor. They are numbered in the order of the files and of the bytes in them.
+/// Describes tensor number `index` of `checkpoint` in `info`, whose `size` the caller sets. Tensors count
+/// from 0, in the order of the files and of the bytes in them. The checkpoint owns what `info` points to.
+///
+/// Returns KVF_ERROR_INVALID_ARGUMENT unless the index is below kvf_checkpoint_count.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvf_checkpoint_describe(
     checkpoint: Option<&kvf_checkpoint>,
@@ -154,7 +169,10 @@ pub unsafe extern "C" fn kvf_checkpoint_describe(
     })
 }
 
-/// Gives a tensor's number, or KVF_ERROR_NOT_FOUND. With a `name_length` of 0, `name` ends with a NUL.
+/// Stores in `index` the number of the tensor of `checkpoint` that is called `name`. That has `name_length`
+/// bytes, or with 0 ends with a NUL.
+///
+/// Returns KVF_ERROR_NOT_FOUND if there is none.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvf_checkpoint_find(
     checkpoint: Option<&kvf_checkpoint>,
@@ -170,13 +188,16 @@ pub unsafe extern "C" fn kvf_checkpoint_find(
     })
 }
 
-/// How many pairs of metadata it has, or 0 for NULL.
+/// Returns how many pairs of metadata `checkpoint` has, or 0 for NULL.
 #[unsafe(no_mangle)]
 pub extern "C" fn kvf_checkpoint_metadata_count(checkpoint: Option<&kvf_checkpoint>) -> usize {
     checkpoint.map_or(0, |checkpoint| checkpoint.0.metadata().len())
 }
 
-/// Lends one pair of the files' "__metadata__", in order of key, for as long as the checkpoint lives.
+/// Stores in `key` and `value` pair number `index` of the "__metadata__" of `checkpoint`, which owns the
+/// strings. Pairs count from 0, in order of key. Where shards disagree, the first one's value stands.
+///
+/// Returns KVF_ERROR_INVALID_ARGUMENT unless the index is below kvf_checkpoint_metadata_count.
 #[unsafe(no_mangle)]
 pub extern "C" fn kvf_checkpoint_metadata(
     checkpoint: Option<&kvf_checkpoint>,
@@ -195,6 +216,8 @@ pub extern "C" fn kvf_checkpoint_metadata(
     })
 }
 
+/// Frees `checkpoint`, or ignores NULL. The names, shapes and metadata that it lent must not be used
+/// afterwards. Its uploads and their tensors stay valid.
 #[unsafe(no_mangle)]
 pub extern "C" fn kvf_checkpoint_free(checkpoint: Option<Box<kvf_checkpoint>>) {
     free(checkpoint);

@@ -6,6 +6,7 @@ use std::ffi::c_void;
 /// The result of a fallible call. Later releases may add values.
 pub type kvf_status = i32;
 
+/// The call succeeded.
 pub const KVF_OK: kvf_status = 0;
 /// The request was refused as malformed, before any write.
 pub const KVF_ERROR_INVALID_ARGUMENT: kvf_status = 1;
@@ -13,12 +14,14 @@ pub const KVF_ERROR_INVALID_ARGUMENT: kvf_status = 1;
 pub const KVF_ERROR_UNSUPPORTED: kvf_status = 2;
 /// There is no usable CUDA driver or GPU.
 pub const KVF_ERROR_NO_GPU: kvf_status = 3;
+/// Host, pinned or device memory ran out.
 pub const KVF_ERROR_OUT_OF_MEMORY: kvf_status = 4;
 /// The CUDA driver reported an error.
 pub const KVF_ERROR_CUDA: kvf_status = 5;
 /// A wait reached its deadline. The transfer goes on, and its memory is still in use. No transfer
 /// ends with this status.
 pub const KVF_ERROR_TIMEOUT: kvf_status = 6;
+/// The work was cancelled, by a call or by a callback.
 pub const KVF_ERROR_CANCELLED: kvf_status = 7;
 /// The call would have blocked, or something else holds the resource.
 pub const KVF_ERROR_BUSY: kvf_status = 8;
@@ -33,45 +36,71 @@ pub const KVF_ERROR_REMOTE: kvf_status = 12;
 /// A bug in this library.
 pub const KVF_ERROR_INTERNAL: kvf_status = 13;
 
+/// IEEE 754 half precision.
 pub const KVF_DTYPE_F16: u32 = 1;
+/// bfloat16: the upper half of an F32.
 pub const KVF_DTYPE_BF16: u32 = 2;
+/// IEEE 754 single precision.
 pub const KVF_DTYPE_F32: u32 = 3;
+/// IEEE 754 double precision.
 pub const KVF_DTYPE_F64: u32 = 4;
-/// The finite-only form, PyTorch's float8_e4m3fn.
+/// An 8-bit float with 4 bits of exponent and no infinity: PyTorch's float8_e4m3fn.
 pub const KVF_DTYPE_F8_E4M3: u32 = 5;
+/// An 8-bit float with 5 bits of exponent: PyTorch's float8_e5m2.
 pub const KVF_DTYPE_F8_E5M2: u32 = 6;
+/// An unsigned integer of 8 bits.
 pub const KVF_DTYPE_U8: u32 = 7;
+/// A signed integer of 8 bits.
 pub const KVF_DTYPE_I8: u32 = 8;
+/// An unsigned integer of 16 bits.
 pub const KVF_DTYPE_U16: u32 = 9;
+/// A signed integer of 16 bits.
 pub const KVF_DTYPE_I16: u32 = 10;
+/// An unsigned integer of 32 bits.
 pub const KVF_DTYPE_U32: u32 = 11;
+/// A signed integer of 32 bits.
 pub const KVF_DTYPE_I32: u32 = 12;
+/// An unsigned integer of 64 bits.
 pub const KVF_DTYPE_U64: u32 = 13;
+/// A signed integer of 64 bits.
 pub const KVF_DTYPE_I64: u32 = 14;
-/// This and the dtypes after it occur only in checkpoints.
+/// A boolean in one byte. Only in checkpoints.
 pub const KVF_DTYPE_BOOL: u32 = 64;
+/// A complex number of two F32. Only in checkpoints.
 pub const KVF_DTYPE_C64: u32 = 65;
+/// An 8-bit power of two, which scales a block of narrow floats. Only in checkpoints.
 pub const KVF_DTYPE_F8_E8M0: u32 = 66;
+/// PyTorch's float8_e4m3fnuz, with no infinity or negative zero. Only in checkpoints.
 pub const KVF_DTYPE_F8_E4M3FNUZ: u32 = 67;
+/// PyTorch's float8_e5m2fnuz, with no infinity or negative zero. Only in checkpoints.
 pub const KVF_DTYPE_F8_E5M2FNUZ: u32 = 68;
+/// A packed 6-bit float with 2 bits of exponent. Only in checkpoints.
 pub const KVF_DTYPE_F6_E2M3: u32 = 69;
+/// A packed 6-bit float with 3 bits of exponent. Only in checkpoints.
 pub const KVF_DTYPE_F6_E3M2: u32 = 70;
+/// A 4-bit float, packed two to a byte. Only in checkpoints.
 pub const KVF_DTYPE_F4: u32 = 71;
 
-/// The six axes, to which no release will add.
+/// The blocks that ids name. There are six axes, to which no release will add.
 pub const KVF_AXIS_BLOCK: u32 = 1;
+/// The model's layers.
 pub const KVF_AXIS_LAYER: u32 = 2;
+/// Keys (0) and values (1).
 pub const KVF_AXIS_KV: u32 = 3;
+/// The tokens of one block.
 pub const KVF_AXIS_TOKEN: u32 = 4;
+/// The KV heads.
 pub const KVF_AXIS_HEAD: u32 = 5;
+/// The elements of one head's row.
 pub const KVF_AXIS_DIM: u32 = 6;
 
 /// Ordinary, pageable host memory.
 pub const KVF_TIER_SYSTEM: u32 = 1;
 /// Page-locked host memory, which every GPU can address.
 pub const KVF_TIER_PINNED: u32 = 2;
+/// One GPU's memory.
 pub const KVF_TIER_DEVICE: u32 = 3;
-/// Only a cache has this tier.
+/// A file. No buffer has this tier.
 pub const KVF_TIER_FILE: u32 = 4;
 /// Another process's memory, reached through NIXL. Only a cache has this tier.
 pub const KVF_TIER_REMOTE: u32 = 5;
@@ -93,14 +122,16 @@ pub const KVF_ROUTE_KERNEL: u32 = 3;
 pub const KVF_ROUTE_RING: u32 = 4;
 /// Host threads pass pageable memory through pinned staging.
 pub const KVF_ROUTE_STAGED: u32 = 5;
+/// Host threads read or write a file through staging.
 pub const KVF_ROUTE_FILE: u32 = 6;
+/// NIXL reads or writes another process's memory.
 pub const KVF_ROUTE_REMOTE: u32 = 7;
 
 /// Payload of the copies, fills, verifies and checksums that ended whole.
 pub const KVF_COUNTER_BYTES: u32 = 1;
 /// Transfers that have ended. One that took several routes counts for each.
 pub const KVF_COUNTER_TRANSFERS: u32 = 2;
-/// Those of them that failed or were cancelled.
+/// Transfers that failed or were cancelled.
 pub const KVF_COUNTER_FAILURES: u32 = 3;
 /// Time from each submit until its end was seen.
 pub const KVF_COUNTER_NANOSECONDS: u32 = 4;
@@ -112,7 +143,9 @@ pub const KVF_COUNTER_BATCH_FALLBACKS: u32 = 6;
 pub const KVF_COUNTER_BUFFERED_IO_FALLBACKS: u32 = 7;
 /// Times that io_uring was refused.
 pub const KVF_COUNTER_THREAD_IO_FALLBACKS: u32 = 8;
+/// Bytes of files read or written with direct I/O.
 pub const KVF_COUNTER_DIRECT_IO_BYTES: u32 = 9;
+/// Bytes of files read or written through the page cache.
 pub const KVF_COUNTER_BUFFERED_IO_BYTES: u32 = 10;
 /// Rises when a reading finds that graph replays have skipped ids out of range since the last.
 pub const KVF_COUNTER_REPLAY_ID_ERRORS: u32 = 11;
@@ -126,7 +159,7 @@ pub const KVF_LOG_DEBUG: u32 = 3;
 
 /// As a device: a context for host memory and files, which needs no driver.
 pub const KVF_NO_DEVICE: i32 = -1;
-/// As a timeout: none.
+/// As a timeout in nanoseconds: none.
 pub const KVF_FOREVER: u64 = 0xffff_ffff_ffff_ffff;
 /// The legacy default stream.
 pub const KVF_STREAM_LEGACY: *mut c_void = 1 as *mut c_void;

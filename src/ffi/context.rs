@@ -14,22 +14,28 @@ use crate::{Context, ContextOptions, LogLevel, Logger};
 /// One GPU or none, with its streams, threads, staging and counters.
 pub struct kvf_context(pub(super) Context);
 
-/// Takes a KVF_LOG_* level and one line, which lives until it returns.
+/// Takes the `user_data` that was given with it, a KVF_LOG_* `level`, and one `line`, which lives until it
+/// returns. It runs on any thread, the library's too, and on several at once. It must not wait for a
+/// transfer.
 pub type kvf_log_callback = Option<unsafe extern "C" fn(user_data: *mut c_void, level: u32, line: *const c_char)>;
 
+/// Options of kvf_context_create.
 #[repr(C)]
 pub struct kvf_context_options {
     pub size: usize,
     /// The most host staging, at least 1 MiB. The default is 512 MiB, allocated only as it is needed.
     pub staging_bytes: u64,
-    /// Host threads for each route. The default is what the affinity mask and cgroup allow, up to 16.
+    /// Host threads for each route, KVF_MAX_THREADS at most. The default is what the affinity mask and
+    /// cgroup allow, up to 16.
     pub threads: u32,
-    /// The most thread blocks in any kernel, which caps how much of the GPU a transfer takes.
+    /// The most thread blocks in any kernel, which caps how much of the GPU a transfer takes. The default is
+    /// no cap.
     pub max_thread_blocks: u32,
-    /// It may be called until the context is freed and its last transfer has ended.
+    /// Where log lines go, or NULL for nowhere. It may be called until `log_release` is.
     pub log: kvf_log_callback,
+    /// The first argument of `log` and `log_release`.
     pub log_user_data: *mut c_void,
-    /// Runs once with `log_user_data`, after the last line. It does not run if the call fails.
+    /// Runs once, after the last line, or is NULL. It does not run if kvf_context_create fails.
     pub log_release: kvf_release_callback,
     /// The least important KVF_LOG_* level to log. The default is KVF_LOG_WARNING.
     pub log_level: u32,
@@ -76,7 +82,15 @@ fn convert(options: &kvf_context_options, data: Arc<LogData>) -> Result<ContextO
     Ok(ContextOptions { threads, staging_bytes, max_thread_blocks, logger, log_level })
 }
 
-/// Makes a context on GPU `device`, or with KVF_NO_DEVICE one that needs no driver.
+/// Makes a context, and stores it in `context` for the caller to free with kvf_context_free.
+///
+/// - `device`: a GPU's number, or KVF_NO_DEVICE for host memory and files, which need no driver.
+/// - `options`: NULL for the defaults. Its log callback runs on any thread, and can outlive kvf_context_free
+///   while transfers or uploads remain. Keep its data valid until `log_release` runs.
+///
+/// With a GPU, it blocks while the driver starts and makes the GPU's primary context, unless the process has
+/// those already. Returns KVF_ERROR_NO_GPU if there is no usable driver or no such GPU, or if its compute
+/// capability is below 7.5.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvf_context_create(
     device: i32,
@@ -96,7 +110,11 @@ pub unsafe extern "C" fn kvf_context_create(
     })
 }
 
-/// Waits until no transfer of the context is in flight. This is the way to shut down.
+/// Blocks until no transfer of `context` is in flight, for `timeout_ns` nanoseconds at most, or KVF_FOREVER.
+/// Call it to shut down, and never from a callback. It waits for held stages too, but not for the replays of
+/// a graph, and it does not refuse new transfers.
+///
+/// Returns KVF_OK however the transfers ended, or KVF_ERROR_TIMEOUT if some still use their memory.
 #[unsafe(no_mangle)]
 pub extern "C" fn kvf_context_drain(
     context: Option<&kvf_context>,
@@ -106,7 +124,10 @@ pub extern "C" fn kvf_context_drain(
     guard(error, || given(context, "context")?.0.drain(timeout(timeout_ns)))
 }
 
-/// Reads a KVF_COUNTER_* for one KVF_ROUTE_*, or with route 0 over all.
+/// Stores in `value` one figure that `context` has kept since it was made. It does not block.
+///
+/// - `counter`: a KVF_COUNTER_*.
+/// - `route`: the KVF_ROUTE_* to count, or 0 for all.
 #[unsafe(no_mangle)]
 pub extern "C" fn kvf_context_counter(
     context: Option<&kvf_context>,
@@ -120,7 +141,9 @@ pub extern "C" fn kvf_context_counter(
     })
 }
 
-/// Never waits for a transfer: those in flight run to their end.
+/// Frees `context`, or ignores NULL. It never waits for a transfer: those in flight run to their end, and
+/// buffers and caches stay valid. With none in flight, it blocks while the context's threads exit and its
+/// staging and GPU memory are freed.
 #[unsafe(no_mangle)]
 pub extern "C" fn kvf_context_free(context: Option<Box<kvf_context>>) {
     free(context);

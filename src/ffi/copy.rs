@@ -14,7 +14,9 @@ use crate::{CacheCopy, DeviceIds, Ids, Side};
 /// `count` coordinates from `start`.
 #[repr(C)]
 pub struct kvf_range {
+    /// The first coordinate.
     pub start: u64,
+    /// How many coordinates there are.
     pub count: u64,
 }
 
@@ -29,18 +31,23 @@ pub const KVF_IDS_ON_DEVICE: u32 = 2;
 #[repr(C)]
 pub struct kvf_side {
     pub size: usize,
+    /// The cache that the ids point into. Its handle may be freed once the call returns.
     pub cache: *const kvf_cache,
+    /// Block ids, or with KVF_IDS_SLOTS token slots. On the host, an id out of range is refused.
     pub ids: *const c_void,
+    /// How many ids there are, KVF_MAX_IDS at most.
     pub id_count: usize,
     /// KVF_DTYPE_I32 or KVF_DTYPE_I64.
     pub id_dtype: u32,
     /// KVF_IDS_* flags.
     pub id_flags: u32,
-    /// Each range is NULL for the whole axis.
+    /// The layers that take part, or NULL for all.
     pub layers: *const kvf_range,
+    /// {0, 1} for keys alone, {1, 1} for values alone, or NULL for all.
     pub kv: *const kvf_range,
+    /// The heads that take part, or NULL for all.
     pub heads: *const kvf_range,
-    /// It counts along the whole sequence of tokens that the ids spell.
+    /// The tokens that take part, counted along the whole sequence that the ids spell, or NULL for all.
     pub tokens: *const kvf_range,
     /// For a block file, one tag for each id: what a write stores, or what a read expects. Or NULL.
     pub tags: *const u64,
@@ -58,11 +65,14 @@ pub const KVF_COPY_CAST: u32 = 1;
 #[repr(C)]
 pub struct kvf_copy {
     pub size: usize,
+    /// What is read.
     pub src: *const kvf_side,
+    /// What is written. It has as many tokens, layers, kv, heads and dim as `src`.
     pub dst: *const kvf_side,
     /// For a cast with FP8 on one side: one scale, or one for each (layer, kv) of that whole cache.
     /// The real value is the stored value times its scale. The default is 1.
     pub scales: *const f32,
+    /// How many scales there are, KVF_MAX_SCALES at most. It is 0 without KVF_COPY_CAST.
     pub scale_count: usize,
     /// KVF_COPY_* flags.
     pub flags: u32,
@@ -78,15 +88,16 @@ unsafe impl Growable for kvf_copy {
     const FIRST_SIZE: usize = 56;
 }
 
+/// The way that a copy would take, as kvf_copy_explain reports it.
 #[repr(C)]
 pub struct kvf_route_info {
     pub size: usize,
     /// A KVF_ROUTE_*.
     pub route: u32,
     pub reserved: u32,
-    /// The longest run that is contiguous on both sides.
+    /// The longest run that is contiguous on both sides, or 0 for a file or a remote cache.
     pub run_bytes: u64,
-    /// Why, in words for people.
+    /// Why, in words for people. It ends with a NUL.
     pub reason: [c_char; 128],
 }
 
@@ -147,7 +158,12 @@ pub(super) unsafe fn convert<'a>(copy: &kvf_copy) -> Result<CacheCopy<'a>> {
     Ok(if let Some(route) = optional(route)? { copy.route(route) } else { copy })
 }
 
-/// Says which route a copy would take, and why. Nothing is moved.
+/// Says in `info`, whose `size` the caller sets, which route `context` would choose for `copy` at the
+/// default priority, and why. `order` and `stream` are those that kvf_transfer_submit would get. It moves
+/// nothing, and does not wait for the GPU.
+///
+/// It checks the copy as a submit does, except for races. Returns KVF_ERROR_UNSUPPORTED if no route, or not
+/// the one demanded, can serve it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvf_copy_explain(
     context: Option<&kvf_context>,

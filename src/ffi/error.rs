@@ -28,18 +28,20 @@ pub(super) fn guard(error: Out<'_, *mut kvf_error>, body: impl FnOnce() -> Resul
     failure.kind() as kvf_status
 }
 
-/// The status that came with the error, or KVF_OK for NULL.
+/// Returns the status of `error`, which is what the failed call returned, or KVF_OK for NULL.
 #[unsafe(no_mangle)]
 pub extern "C" fn kvf_error_status(error: Option<&kvf_error>) -> kvf_status {
     error.map_or(KVF_OK, |error| error.status)
 }
 
-/// The message, which lives as long as the error. It is empty for NULL.
+/// Returns the message of `error`, or "" for NULL. The error owns the string, which lives until
+/// kvf_error_free.
 #[unsafe(no_mangle)]
 pub extern "C" fn kvf_error_message(error: Option<&kvf_error>) -> *const c_char {
     error.map_or(c"", |error| &error.message).as_ptr()
 }
 
+/// Frees `error` and its message. NULL is ignored.
 #[unsafe(no_mangle)]
 pub extern "C" fn kvf_error_free(error: Option<Box<kvf_error>>) {
     free(error);

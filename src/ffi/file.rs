@@ -35,6 +35,7 @@ pub const KVF_BLOCK_INCOMPLETE: u32 = 3;
 /// Its records are damaged.
 pub const KVF_BLOCK_DAMAGED: u32 = 4;
 
+/// Options of kvf_file_create.
 #[repr(C)]
 pub struct kvf_file_create_options {
     pub size: usize,
@@ -49,6 +50,7 @@ pub struct kvf_file_create_options {
     pub reserved: u32,
 }
 
+/// Options of kvf_file_open.
 #[repr(C)]
 pub struct kvf_file_open_options {
     pub size: usize,
@@ -59,12 +61,15 @@ pub struct kvf_file_open_options {
     pub reserved: u32,
 }
 
+/// A file, as kvf_file_describe reports it.
 #[repr(C)]
 pub struct kvf_file_info {
     pub size: usize,
-    /// It lives as long as the cache's handle.
+    /// What it was created under, or the empty string. It lives as long as the cache's handle.
     pub identity: *const c_char,
+    /// Layers in a part, which is the least that can be written. It is 1 for a caller's descriptor.
     pub part_layers: u64,
+    /// Heads in a part. It is 1 for a caller's descriptor.
     pub part_heads: u64,
 }
 
@@ -88,6 +93,7 @@ pub struct kvf_block_entry {
     pub state: u32,
     /// 1 if the block has a tag, and otherwise 0.
     pub has_tag: u32,
+    /// The tag that it was written with, or 0 if it has none.
     pub tag: u64,
 }
 
@@ -115,8 +121,17 @@ unsafe fn as_path<'a>(path: *const c_char) -> Result<&'a OsStr> {
     Ok(OsStr::from_bytes(unsafe { CStr::from_ptr(path) }.to_bytes()))
 }
 
-/// Creates a block file for blocks of the dtype and geometry of `layout`, and reserves all its space.
-/// Free the result with kvf_cache_free, which does not flush.
+/// Creates a block file at `path`, which only its owner may read, and blocks until all its space is reserved
+/// and its header is on the disk.
+///
+/// - `layout`: gives the dtype and the geometry. Its order of axes does not matter.
+/// - `options`: NULL for the defaults.
+/// - `file`: receives a cache, which is the file's one writer. The caller frees it with kvf_cache_free,
+///   which does not flush: call kvf_file_close first.
+///
+/// Returns KVF_ERROR_INVALID_ARGUMENT if the file exists and KVF_FILE_OVERWRITE is not set, KVF_ERROR_BUSY
+/// if the file to replace has a writer, KVF_ERROR_NOT_FOUND if the folder is missing, and KVF_ERROR_IO if
+/// there is no space or no permission.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvf_file_create(
     path: *const c_char,
@@ -143,7 +158,15 @@ pub unsafe extern "C" fn kvf_file_create(
     })
 }
 
-/// Opens a block file. A second handle for writing gets KVF_ERROR_BUSY.
+/// Opens the block file at `path`, and blocks while it reads the header.
+///
+/// - `options`: NULL to open it for writing, under any identity.
+/// - `file`: receives a cache. The caller frees it with kvf_cache_free, which does not flush: call
+///   kvf_file_close first.
+///
+/// Returns KVF_ERROR_NOT_FOUND if there is no file, KVF_ERROR_BUSY at once to a second writer,
+/// KVF_ERROR_INVALID_ARGUMENT for another identity, KVF_ERROR_CORRUPT if it is damaged or no block file, and
+/// KVF_ERROR_UNSUPPORTED if it needs a later library.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvf_file_open(
     path: *const c_char,
@@ -166,8 +189,17 @@ pub unsafe extern "C" fn kvf_file_open(
     })
 }
 
-/// Makes a cache in the caller's own file: plain bytes where `layout` puts them, counted from `offset`,
-/// with no header, tags or verification. `fd` is duplicated.
+/// Makes a cache in the caller's own file: plain bytes, with no header, tags or verification. It reads and
+/// writes nothing.
+///
+/// - `fd`: a regular file or block device, opened with O_RDWR, or O_RDONLY for a read-only cache. It is
+///   duplicated, so the caller may close it at once. Its position and flags are left alone.
+/// - `offset`: the byte of the file at which the layout starts.
+/// - `layout`: where each element lies. It must have one buffer.
+/// - `file`: receives the cache. The caller frees it with kvf_cache_free, which does not flush.
+///
+/// Returns KVF_ERROR_INVALID_ARGUMENT if the file is too short, or was opened with O_WRONLY, O_APPEND or
+/// O_PATH.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvf_file_from_descriptor(
     fd: c_int,
@@ -184,6 +216,10 @@ pub unsafe extern "C" fn kvf_file_from_descriptor(
     })
 }
 
+/// Describes `file` in `info`, whose `size` the caller sets. The handle owns the identity there. It does not
+/// touch the disk.
+///
+/// Returns KVF_ERROR_INVALID_ARGUMENT for a cache that is not a file.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvf_file_describe(
     file: Option<&kvf_cache>,
@@ -198,7 +234,11 @@ pub unsafe extern "C" fn kvf_file_describe(
     })
 }
 
-/// Says what `count` blocks hold, from `first_block` on, without reading payloads.
+/// Says what `count` blocks of `file` hold, from `first_block` on, in the caller's array `entries`. It
+/// blocks while it reads the file's table, and reads no payload.
+///
+/// A damaged block is an entry, not a failure. Returns KVF_ERROR_INVALID_ARGUMENT if the blocks are out of
+/// range or the file is closed, and KVF_ERROR_UNSUPPORTED for a cache from kvf_file_from_descriptor.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvf_file_list(
     file: Option<&kvf_cache>,
@@ -216,7 +256,12 @@ pub unsafe extern "C" fn kvf_file_list(
     })
 }
 
-/// Makes blocks empty. Their bytes stay on the disk until they are overwritten.
+/// Empties the blocks of `file` whose `count` ids are in `blocks`. Their bytes stay on the disk until they
+/// are overwritten. It blocks while it writes the file's table, and does not flush.
+///
+/// Returns KVF_ERROR_INVALID_ARGUMENT if an id is out of range or the file is read-only or closed, and
+/// KVF_ERROR_UNSUPPORTED for a cache from kvf_file_from_descriptor. After KVF_ERROR_IO, some of the blocks
+/// may be empty.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvf_file_discard(
     file: Option<&kvf_cache>,
@@ -228,8 +273,11 @@ pub unsafe extern "C" fn kvf_file_discard(
     guard(error, || as_file(file)?.discard(unsafe { array(blocks, count, "blocks") }?))
 }
 
-/// Makes every write and discard that has ended last through a power cut. After one failure, every
-/// flush of the handle fails.
+/// Blocks until every write and discard of `file` that has ended would last through a power cut. It does not
+/// wait for transfers in flight.
+///
+/// Returns KVF_ERROR_IO if the disk fails, after which every flush of the handle fails, and
+/// KVF_ERROR_INVALID_ARGUMENT if the file is closed.
 #[unsafe(no_mangle)]
 pub extern "C" fn kvf_file_flush(
     file: Option<&kvf_cache>,
@@ -238,8 +286,14 @@ pub extern "C" fn kvf_file_flush(
     guard(error, || as_file(file)?.flush())
 }
 
-/// Refuses new transfers, waits for those in flight, flushes, and lets another handle write. After
-/// KVF_ERROR_TIMEOUT, call it again. The handle must still be freed.
+/// Makes `file` refuse new transfers, blocks until those in flight end, flushes, and lets another handle
+/// write. The handle must still be freed with kvf_cache_free.
+///
+/// - `timeout_ns`: how many nanoseconds to wait for the transfers, or KVF_FOREVER. It does not limit the
+///   flush.
+///
+/// After KVF_ERROR_TIMEOUT, call it again. Otherwise it returns the result of the flush, which later calls
+/// repeat.
 #[unsafe(no_mangle)]
 pub extern "C" fn kvf_file_close(
     file: Option<&kvf_cache>,

@@ -16,12 +16,15 @@ pub struct kvf_layout(pub(super) Layout);
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct kvf_geometry {
+    /// Blocks in the cache.
     pub blocks: u64,
+    /// Layers of the model that the cache holds.
     pub layers: u64,
     /// 2 for keys and values, 1 for one of them or for MLA.
     pub kv: u64,
     /// Tokens in a block.
     pub tokens: u64,
+    /// KV heads that the cache holds.
     pub heads: u64,
     /// Elements in a head's row.
     pub dim: u64,
@@ -36,23 +39,29 @@ pub const KVF_MAX_STRIDES: usize = 12;
 pub struct kvf_stride {
     /// A KVF_AXIS_*.
     pub axis: u64,
+    /// How many coordinates it has.
     pub extent: u64,
     /// From one coordinate to the next; 0 for an axis that chooses a buffer.
     pub bytes: u64,
 }
 
+/// A layout, as kvf_layout_describe reports it.
 #[repr(C)]
 pub struct kvf_layout_info {
     pub size: usize,
+    /// The extent of each axis. That of a split axis is the product of its parts.
     pub geometry: kvf_geometry,
-    /// How many buffers a cache of this layout has, and the least size of each.
+    /// How many buffers a cache of this layout has.
     pub buffer_count: u64,
+    /// The least size of each buffer.
     pub buffer_bytes: u64,
     /// The payload of one block, without padding.
     pub block_bytes: u64,
-    /// The axes, outermost first. The first `buffer_axes` of the `stride_count` choose a buffer.
+    /// The axes, outermost first.
     pub strides: [kvf_stride; KVF_MAX_STRIDES],
+    /// How many of `strides` are in use.
     pub stride_count: usize,
+    /// How many of the first `strides` choose a buffer.
     pub buffer_axes: u32,
     /// A KVF_DTYPE_*.
     pub dtype: u32,
@@ -63,11 +72,16 @@ unsafe impl Growable for kvf_layout_info {
     const FIRST_SIZE: usize = 384;
 }
 
-/// Makes a layout from an axis string, such as "layer / kv block token head dim", or a preset: "nhd",
-/// "hnd", "operational", "fully_contiguous", "universal" or "layer_separate".
+/// Makes a layout from text, and stores it in `layout` for the caller to free with kvf_layout_free.
 ///
-/// Axes run from outermost to innermost, and those before a "/" choose a buffer. "axis:N" gives the
-/// extent of one part of a split axis, and "axis@N" a stride in bytes where there is padding.
+/// - `axes`: an axis string, such as "layer / kv block token head dim", or a preset: "nhd", "hnd",
+///   "operational", "fully_contiguous", "universal" or "layer_separate". Axes run from outermost to
+///   innermost, and those before a "/" choose a buffer. "axis:N" gives the extent of one part of a split
+///   axis, and "axis@N" a stride in bytes where there is padding.
+/// - `dtype`: a KVF_DTYPE_* that a cache can have.
+/// - `geometry`: the extent of each axis.
+///
+/// Returns KVF_ERROR_INVALID_ARGUMENT if the text is malformed or does not fit the geometry.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvf_layout_parse(
     axes: *const c_char,
@@ -85,9 +99,12 @@ pub unsafe extern "C" fn kvf_layout_parse(
     })
 }
 
-/// Makes a layout from its axes, outermost first. The first `buffer_axes` choose among separate
-/// buffers, in row-major order. An axis that appears twice is split, its first part the more
-/// significant. One that is left out has extent 1.
+/// Makes a layout from strides, and stores it in `layout` for the caller to free with kvf_layout_free.
+///
+/// - `strides`, `count`: the axes, outermost first, KVF_MAX_STRIDES at most. An axis that appears twice is
+///   split, its first part the more significant. One that is left out has extent 1.
+/// - `buffer_axes`: how many of the first axes choose among separate buffers, in row-major order.
+/// - `dtype`: a KVF_DTYPE_* that a cache can have.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvf_layout_create(
     strides: *const kvf_stride,
@@ -114,6 +131,7 @@ pub unsafe extern "C" fn kvf_layout_create(
     })
 }
 
+/// Describes `layout` in `info`, whose `size` the caller sets.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvf_layout_describe(
     layout: Option<&kvf_layout>,
@@ -144,8 +162,11 @@ pub unsafe extern "C" fn kvf_layout_describe(
     })
 }
 
-/// Gives the buffer and the byte offset at which a (block, layer, kv) region starts. Inside it, token,
-/// head and dim step as kvf_layout_info.strides says.
+/// Finds where the region at `block`, `layer` and `kv` starts in `layout`. Stores the number of its buffer
+/// in `buffer`, and its offset there, in bytes, in `offset`. Inside the region, token, head and dim step as
+/// kvf_layout_info.strides says.
+///
+/// Returns KVF_ERROR_INVALID_ARGUMENT if a coordinate is out of range.
 #[unsafe(no_mangle)]
 pub extern "C" fn kvf_layout_locate(
     layout: Option<&kvf_layout>,
@@ -164,13 +185,18 @@ pub extern "C" fn kvf_layout_locate(
     })
 }
 
-/// Writes the axis string with its extents, like snprintf, and returns its whole length.
+/// Writes the axis string of `layout`, with its extents, into the `capacity` bytes at `text`. As with
+/// snprintf, it is cut to fit and ends with a NUL, and nothing is written if `text` is NULL or `capacity` is
+/// 0.
+///
+/// Returns the length of the whole string without its NUL, which is 0 for a NULL layout.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvf_layout_format(layout: Option<&kvf_layout>, text: *mut c_char, capacity: usize) -> usize {
     // SAFETY: the header's rules cover the pointer.
     unsafe { write_text(&layout.map(|layout| layout.0.to_string()).unwrap_or_default(), text, capacity) }
 }
 
+/// Frees `layout`, or ignores NULL. The caches that were made with it stay valid.
 #[unsafe(no_mangle)]
 pub extern "C" fn kvf_layout_free(layout: Option<Box<kvf_layout>>) {
     free(layout);

@@ -12,7 +12,7 @@ use super::transfer::{kvf_transfer, kvf_transfer_options, start};
 use crate::Pattern;
 use crate::error::{Result, error};
 
-/// `value` is the byte.
+/// One byte throughout. `value` is the byte.
 pub const KVF_PATTERN_CONSTANT: u32 = 1;
 /// `(block + layer + offset) % 256`, where offset counts the payload bytes of one (block, layer, kv)
 /// region in address order. `value` is 0.
@@ -20,15 +20,18 @@ pub const KVF_PATTERN_SEQUENCE: u32 = 2;
 /// Bytes that depend on their logical coordinates alone. `value` is the seed.
 pub const KVF_PATTERN_RANDOM: u32 = 3;
 
-/// Runs on the calling thread, about every 50 ms. Returning other than 0 makes the call stop soon
-/// with KVF_ERROR_CANCELLED.
+/// Is asked, with the `user_data` that was given with it, whether a verify or a checksum should stop. It
+/// runs on the calling thread, about every 50 ms, and never after the call has returned. Returning other
+/// than 0 makes the call stop soon with KVF_ERROR_CANCELLED.
 pub type kvf_interrupt_callback = Option<unsafe extern "C" fn(user_data: *mut c_void) -> c_int>;
 
 /// Options of a verify or a checksum.
 #[repr(C)]
 pub struct kvf_scan_options {
     pub size: usize,
+    /// Can stop the call, or is NULL.
     pub interrupt: kvf_interrupt_callback,
+    /// The argument of `interrupt`.
     pub interrupt_user_data: *mut c_void,
 }
 
@@ -59,7 +62,16 @@ fn convert(pattern: u32, value: u64) -> Result<Pattern> {
     }
 }
 
-/// Starts a transfer that fills blocks, or ranges of them, with a KVF_PATTERN_*.
+/// Starts a transfer on `context` that fills `blocks`, or their ranges, with a pattern. It keeps their cache
+/// alive until it ends.
+///
+/// - `pattern`, `value`: a KVF_PATTERN_*, and the byte or seed that it takes.
+/// - `order`, `stream`: a KVF_ORDER_* and its stream, which is NULL for KVF_ORDER_NONE.
+/// - `options`: NULL for the defaults.
+/// - `transfer`: receives a handle, for the caller to free with kvf_transfer_free. If it is NULL, the call
+///   blocks until the end, and returns what kvf_transfer_wait would.
+///
+/// It blocks and fails as kvf_transfer_submit does. Returns KVF_ERROR_UNSUPPORTED for a remote cache.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvf_blocks_fill(
     context: Option<&kvf_context>,
@@ -81,8 +93,16 @@ pub unsafe extern "C" fn kvf_blocks_fill(
     })
 }
 
-/// Checks blocks against a pattern, and waits for the result. KVF_ERROR_CORRUPT names the first wrong
-/// coordinate.
+/// Checks `blocks` against a pattern, on `context`, and blocks until it has the result.
+///
+/// - `blocks`: block ids, not slots, and no range of tokens.
+/// - `pattern`, `value`: the KVF_PATTERN_* and the byte or seed that kvf_blocks_fill was given.
+/// - `order`, `stream`: a KVF_ORDER_* and its stream, which is NULL for KVF_ORDER_NONE.
+/// - `options`: NULL for the defaults. Its interrupt callback runs on this thread, during this call.
+///
+/// Returns KVF_ERROR_CORRUPT with the first wrong coordinate, KVF_ERROR_NOT_FOUND for a block that a file
+/// does not hold, KVF_ERROR_CANCELLED if it was interrupted, and KVF_ERROR_UNSUPPORTED if the stream is
+/// being captured.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvf_blocks_verify(
     context: Option<&kvf_context>,
@@ -102,8 +122,17 @@ pub unsafe extern "C" fn kvf_blocks_verify(
     })
 }
 
-/// Gives one checksum for each id, of its whole block or its ranges, and waits for the result. The
-/// value is the same in every layout, tier and block id.
+/// Sums each of `blocks`, whole or in its ranges, on `context`, and blocks until it has the result. A
+/// checksum is the same in every layout, tier and block id.
+///
+/// - `blocks`: block ids, not slots, and no range of tokens.
+/// - `order`, `stream`: a KVF_ORDER_* and its stream, which is NULL for KVF_ORDER_NONE.
+/// - `options`: NULL for the defaults. Its interrupt callback runs on this thread, during this call.
+/// - `checksums`: the caller's array, with room for one value for each id.
+///
+/// Returns KVF_ERROR_NOT_FOUND or KVF_ERROR_CORRUPT for a block that a file does not hold or that is
+/// damaged, KVF_ERROR_CANCELLED if it was interrupted, and KVF_ERROR_UNSUPPORTED if the stream is being
+/// captured.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvf_blocks_checksum(
     context: Option<&kvf_context>,

@@ -16,9 +16,11 @@ use crate::{Context, Geometry, Order, Stream, Transfer, TransferOptions};
 
 /// The copy goes whichever way its pointers say.
 pub const KVF_KIND_INFERRED: u32 = 0;
-/// Host memory is system or pinned memory.
+/// From system or pinned memory to the GPU.
 pub const KVF_KIND_HOST_TO_DEVICE: u32 = 1;
+/// From the GPU to system or pinned memory.
 pub const KVF_KIND_DEVICE_TO_HOST: u32 = 2;
+/// Within the GPU.
 pub const KVF_KIND_DEVICE_TO_DEVICE: u32 = 3;
 
 /// The kernel for many short pairs, and otherwise the driver.
@@ -40,7 +42,9 @@ pub const KVF_BATCH_ON_DEVICE: u32 = 1;
 #[repr(C)]
 pub struct kvf_batch {
     pub size: usize,
+    /// The address that each pair reads.
     pub src: *const *const c_void,
+    /// The address that each pair writes.
     pub dst: *const *mut c_void,
     /// The size of each pair, or NULL where all have `pair_size`.
     pub sizes: *const u64,
@@ -78,12 +82,15 @@ pub const KVF_FORM_HND_OPERATIONAL: u32 = 5;
 #[repr(C)]
 pub struct kvf_permute {
     pub size: usize,
+    /// The table of pointers to what is read.
     pub src: *const *const c_void,
+    /// The table of pointers to what is written. It cannot be `src`.
     pub dst: *const *mut c_void,
     /// How many blocks there are, and the five dimensions of one.
     pub geometry: kvf_geometry,
-    /// Each is a KVF_FORM_*.
+    /// The KVF_FORM_* that `src` points to.
     pub src_form: u32,
+    /// The KVF_FORM_* that `dst` points to.
     pub dst_form: u32,
     /// A KVF_DTYPE_*.
     pub dtype: u32,
@@ -141,11 +148,19 @@ fn own_stream(order: Order) -> Result<Stream> {
     Ok(stream)
 }
 
-/// Copies between raw pointers. `kind` is a KVF_KIND_*. NULLs, overlap, a wrong direction and a range
-/// that leaves its allocation are refused. The memory must stay valid until the transfer ends.
+/// Starts a transfer on `context` that copies `bytes` from `src` to `dst`, in system, pinned or device
+/// memory. Both stay the caller's, and must stay valid until it ends. Zero bytes succeeds without touching
+/// the driver, even with NULL memory or a NULL stream.
 ///
-/// In this call and the five after it, zero bytes succeeds without touching the driver, even with
-/// NULL memory or a NULL stream.
+/// - `kind`: the KVF_KIND_* that the two pointers must agree with.
+/// - `order`, `stream`: a KVF_ORDER_* and its stream, which is NULL for KVF_ORDER_NONE.
+/// - `options`: NULL for the defaults.
+/// - `transfer`: receives a handle, for the caller to free with kvf_transfer_free. If it is NULL, the call
+///   blocks until the end, and returns what kvf_transfer_wait would.
+///
+/// Unless `transfer` is NULL, it waits only for work that needs host threads, as system memory does, under
+/// KVF_ORDER_ON_STREAM. Returns KVF_ERROR_INVALID_ARGUMENT for overlap, a wrong direction, or a range that
+/// is not mapped or leaves its device allocation.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvf_bytes_copy(
     context: Option<&kvf_context>,
@@ -168,7 +183,18 @@ pub unsafe extern "C" fn kvf_bytes_copy(
     })
 }
 
-/// Sets bytes of system, pinned or device memory to `value`.
+/// Starts a transfer on `context` that sets `bytes` at `dst` to `value`, in system, pinned or device memory.
+/// That stays the caller's, and must stay valid until it ends. Zero bytes succeeds without touching the
+/// driver, even with NULL memory or a NULL stream.
+///
+/// - `order`, `stream`: a KVF_ORDER_* and its stream, which is NULL for KVF_ORDER_NONE.
+/// - `options`: NULL for the defaults.
+/// - `transfer`: receives a handle, for the caller to free with kvf_transfer_free. If it is NULL, the call
+///   blocks until the end, and returns what kvf_transfer_wait would.
+///
+/// Unless `transfer` is NULL, it waits only for work that needs host threads, as system memory does, under
+/// KVF_ORDER_ON_STREAM. Returns KVF_ERROR_INVALID_ARGUMENT for a range that is not mapped or leaves its
+/// device allocation.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvf_bytes_memset(
     context: Option<&kvf_context>,
@@ -189,7 +215,19 @@ pub unsafe extern "C" fn kvf_bytes_memset(
     })
 }
 
-/// Copies between buffers of any tiers, which the transfer keeps alive.
+/// Starts a transfer on `context` that copies `bytes` between buffers of any tiers, and keeps them alive
+/// until it ends. Zero bytes succeeds without touching the driver, even with NULL buffers or a NULL stream.
+///
+/// - `src`, `src_offset`: the buffer to read, and the first byte in it.
+/// - `dst`, `dst_offset`: the buffer to write, and the first byte in it.
+/// - `order`, `stream`: a KVF_ORDER_* and its stream, which is NULL for KVF_ORDER_NONE.
+/// - `options`: NULL for the defaults.
+/// - `transfer`: receives a handle, for the caller to free with kvf_transfer_free. If it is NULL, the call
+///   blocks until the end, and returns what kvf_transfer_wait would.
+///
+/// Unless `transfer` is NULL, it waits only for work that needs host threads, as system memory does, under
+/// KVF_ORDER_ON_STREAM. Returns KVF_ERROR_INVALID_ARGUMENT for overlap, a range that leaves its buffer, or a
+/// read-only destination, and KVF_ERROR_UNSUPPORTED for a buffer on another GPU.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvf_buffer_copy(
     context: Option<&kvf_context>,
@@ -213,7 +251,18 @@ pub unsafe extern "C" fn kvf_buffer_copy(
     })
 }
 
-/// Sets bytes of a buffer of any tier to `value`.
+/// Starts a transfer on `context` that sets `bytes` of a buffer of any tier to `value`, and keeps it alive
+/// until it ends. Zero bytes succeeds without touching the driver, even with a NULL buffer or stream.
+///
+/// - `dst`, `dst_offset`: the buffer to write, and the first byte in it.
+/// - `order`, `stream`: a KVF_ORDER_* and its stream, which is NULL for KVF_ORDER_NONE.
+/// - `options`: NULL for the defaults.
+/// - `transfer`: receives a handle, for the caller to free with kvf_transfer_free. If it is NULL, the call
+///   blocks until the end, and returns what kvf_transfer_wait would.
+///
+/// Unless `transfer` is NULL, it waits only for work that needs host threads, as system memory does, under
+/// KVF_ORDER_ON_STREAM. Returns KVF_ERROR_INVALID_ARGUMENT for a range that leaves the buffer or a read-only
+/// buffer, and KVF_ERROR_UNSUPPORTED for a buffer on another GPU.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvf_buffer_memset(
     context: Option<&kvf_context>,
@@ -235,8 +284,20 @@ pub unsafe extern "C" fn kvf_buffer_memset(
     })
 }
 
-/// Queues a batch, with KVF_ORDER_ON_STREAM only. Its copies run in any order. Each pair from host
-/// arrays is checked as kvf_bytes_copy checks it, and no destination may overlap another pair.
+/// Queues many copies between raw pointers as one transfer of `context`. They run in any order. A batch of
+/// no bytes succeeds without touching the driver, even with a NULL stream.
+///
+/// - `batch`: the pairs. Their memory, and tables on the device, stay the caller's and must stay valid until
+///   the transfer ends. No destination may overlap another destination or a source.
+/// - `order`, `stream`: KVF_ORDER_ON_STREAM, and the stream to run on.
+/// - `options`: NULL for the defaults.
+/// - `transfer`: receives a handle, for the caller to free with kvf_transfer_free. If it is NULL, the call
+///   blocks until the end, and returns what kvf_transfer_wait would.
+///
+/// Unless `transfer` is NULL, the call waits only where the driver does, for a pair in system memory;
+/// KVF_TRANSFER_NONBLOCKING turns that into KVF_ERROR_BUSY. Pairs in host arrays are checked as
+/// kvf_bytes_copy checks them, and for overlap. Returns KVF_ERROR_UNSUPPORTED for another order, or a mode
+/// that cannot serve the batch.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvf_batch_copy(
     context: Option<&kvf_context>,
@@ -263,10 +324,20 @@ pub unsafe extern "C" fn kvf_batch_copy(
     })
 }
 
-/// Converts blocks from one form to another with one kernel, with KVF_ORDER_ON_STREAM only, and
-/// allocates no GPU or pinned memory. The kernel reads the tables in stream order, so they must stay
-/// valid until the transfer ends, and their entries are not checked. No destination may overlap
-/// another, or a source.
+/// Queues one kernel, as a transfer of `context`, that converts blocks from one form to another. It
+/// allocates no GPU or pinned memory. A geometry with an extent of 0 succeeds without touching the driver,
+/// even with NULL tables or a NULL stream.
+///
+/// - `permute`: the two tables, which the kernel reads in stream order, so their entries are not checked.
+///   They and the blocks stay the caller's, and must stay valid until the transfer ends. No destination may
+///   overlap another, or a source.
+/// - `order`, `stream`: KVF_ORDER_ON_STREAM, and the stream to run on.
+/// - `options`: NULL for the defaults.
+/// - `transfer`: receives a handle, for the caller to free with kvf_transfer_free. If it is NULL, the call
+///   blocks until the end, and returns what kvf_transfer_wait would.
+///
+/// Unless `transfer` is NULL, it blocks only to compile the kernel, at its first use. Returns
+/// KVF_ERROR_INVALID_ARGUMENT if the GPU cannot read a table, and KVF_ERROR_UNSUPPORTED for another order.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvf_blocks_permute(
     context: Option<&kvf_context>,
@@ -297,7 +368,9 @@ pub unsafe extern "C" fn kvf_blocks_permute(
     })
 }
 
-/// Rounds `bytes` up to a multiple of 16, the kernels' widest access, or reports overflow.
+/// Stores in `rounded` the least multiple of 16, the kernels' widest access, that is not below `bytes`.
+///
+/// Returns KVF_ERROR_INVALID_ARGUMENT if that overflows.
 #[unsafe(no_mangle)]
 pub extern "C" fn kvf_bytes_round_up(
     bytes: u64,

@@ -36,9 +36,16 @@ fn lend<T>(items: &[T], count: Option<&mut MaybeUninit<usize>>) -> *const T {
     if items.is_empty() { std::ptr::null() } else { items.as_ptr() }
 }
 
-/// Describes a cache for another process. `access` is a KVF_ACCESS_*. With a NULL `agent`, that
-/// process is on this machine, and the cache lies in device memory or a shared pool. With an agent it
-/// may be anywhere, any memory serves, and the agent keeps that memory until it ends.
+/// Describes `cache` for another process, without waiting for any, and stores the descriptor in `exported`
+/// for the caller to free with kvf_export_free. Send kvf_export_bytes and kvf_export_fds.
+///
+/// - `agent`: NULL for a process on this machine. The cache must then lie in device memory or a shared pool,
+///   which is kept until every importer lets go. With an agent the process may be anywhere, any memory
+///   serves, and the agent keeps that memory until it ends.
+/// - `access`: a KVF_ACCESS_*. A read-only cache cannot be exported as writable.
+///
+/// Returns KVF_ERROR_UNSUPPORTED for a file or a remote cache, and with no agent for memory that cannot be
+/// shared.
 #[unsafe(no_mangle)]
 pub extern "C" fn kvf_cache_export(
     cache: Option<&kvf_cache>,
@@ -65,7 +72,8 @@ pub extern "C" fn kvf_cache_export(
     })
 }
 
-/// The bytes to send, which live as long as the export. There are none for NULL.
+/// Returns the bytes of `exported` to send, and stores their number in `count` unless that is NULL. The
+/// export owns them. A NULL export gives NULL and 0.
 #[unsafe(no_mangle)]
 pub extern "C" fn kvf_export_bytes(
     exported: Option<&kvf_export>,
@@ -74,7 +82,9 @@ pub extern "C" fn kvf_export_bytes(
     lend(exported.map_or(&[], |exported| exported.export.bytes()), count).cast()
 }
 
-/// The file descriptors to send with them, in order. They belong to the export, which closes them.
+/// Returns the file descriptors of `exported` to send with its bytes, in order, and stores their number in
+/// `count` unless that is NULL. The export owns the array, and closes them when it is freed. A NULL export,
+/// or one through an agent, gives NULL and 0.
 #[unsafe(no_mangle)]
 pub extern "C" fn kvf_export_fds(
     exported: Option<&kvf_export>,
@@ -83,13 +93,26 @@ pub extern "C" fn kvf_export_fds(
     lend(exported.map_or(&[], |exported| &exported.fds), count)
 }
 
+/// Frees `exported` and closes its file descriptors, or ignores NULL. What was sent can still be imported.
+/// If it is the last to hold a cache in device memory, it may block as kvf_cache_free does.
 #[unsafe(no_mangle)]
 pub extern "C" fn kvf_export_free(exported: Option<Box<kvf_export>>) {
     free(exported);
 }
 
-/// Gives the cache that a descriptor describes. `fds` stay the caller's, and may be closed at once. A
-/// descriptor made through an agent needs one here too, and the call waits for the peer to answer.
+/// Opens the cache that another process exported, and stores it in `cache` for the caller to free with
+/// kvf_cache_free.
+///
+/// - `context`: needs the exporter's GPU for device memory. If it has a GPU, a shared pool is pinned.
+/// - `agent`: needed if the export used one, and kept alive by the cache. Otherwise it may be NULL.
+/// - `bytes`, `byte_count`: what kvf_export_bytes gave.
+/// - `fds`, `fd_count`: this process's copies of kvf_export_fds, in order. They stay the caller's, and may
+///   be closed at once.
+///
+/// It blocks while the memory is mapped and pinned, or until the peer's agent answers, for this agent's
+/// timeout at most. Returns KVF_ERROR_CORRUPT if the bytes were cut or changed, KVF_ERROR_UNSUPPORTED if
+/// they need a later library, and KVF_ERROR_REMOTE if the exporter of device memory has exited, or the peer
+/// has restarted or does not answer.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvf_cache_import(
     context: Option<&kvf_context>,
@@ -113,8 +136,15 @@ pub unsafe extern "C" fn kvf_cache_import(
     })
 }
 
-/// Sends a message to the agent that exported a remote cache: at once if `after` is NULL, or else when
-/// that transfer ends, however it does. The call does not wait, and nothing acknowledges the message.
+/// Sends a message to the agent that exported `cache`, which gets it from kvf_agent_receive. The call does
+/// not wait, and nothing acknowledges the message.
+///
+/// - `after`: NULL to send at once, or a transfer at whose end to send, however it ends. The notification
+///   says whether everything arrived. A failure to send it then is not reported.
+/// - `message`, `count`: any bytes, KVF_MAX_MESSAGE_BYTES at most. They are copied.
+///
+/// Returns KVF_ERROR_INVALID_ARGUMENT unless the cache was imported through an agent, and KVF_ERROR_REMOTE
+/// if a message cannot be sent at once.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvf_cache_notify(
     cache: Option<&kvf_cache>,

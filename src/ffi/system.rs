@@ -9,6 +9,7 @@ use super::error::{guard, kvf_error};
 use crate::error::error;
 use crate::{DeviceInfo, DriverInfo, Dtype};
 
+/// The CUDA driver, as kvf_driver_describe reports it.
 #[repr(C)]
 pub struct kvf_driver_info {
     pub size: usize,
@@ -26,11 +27,15 @@ unsafe impl Growable for kvf_driver_info {
     const FIRST_SIZE: usize = 24;
 }
 
+/// One GPU, as kvf_device_describe reports it.
 #[repr(C)]
 pub struct kvf_device_info {
     pub size: usize,
+    /// Its product name, which ends with a NUL.
     pub name: [c_char; 256],
+    /// All of its memory, free or not.
     pub memory_bytes: u64,
+    /// How many streaming multiprocessors it has.
     pub multiprocessors: u32,
     /// 10 * major + minor.
     pub compute_capability: u32,
@@ -41,19 +46,24 @@ unsafe impl Growable for kvf_device_info {
     const FIRST_SIZE: usize = 280;
 }
 
-/// The library's version, such as "1.2.3".
+/// Returns the version of the library that is running, such as "1.2.3", as a string that is never freed.
+/// KVF_VERSION_NUMBER gives the header's.
 #[unsafe(no_mangle)]
 pub extern "C" fn kvf_library_version() -> *const c_char {
     concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()
 }
 
-/// Bytes in one element of a KVF_DTYPE_* that a cache can have, or 0 for any other value.
+/// Returns the bytes in one element of `dtype`, a KVF_DTYPE_* that a cache can have, or 0 for any other
+/// value.
 #[unsafe(no_mangle)]
 pub extern "C" fn kvf_dtype_size(dtype: u32) -> u64 {
     Dtype::try_from(dtype).map_or(0, Dtype::size)
 }
 
-/// Loads the CUDA driver and describes it. KVF_ERROR_NO_GPU says what is missing.
+/// Describes the CUDA driver in `info`, whose `size` the caller sets. The process's first use of the driver
+/// blocks while that is loaded and started.
+///
+/// Returns KVF_ERROR_NO_GPU, with a message that says what is missing, if there is no usable driver.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvf_driver_describe(
     info: *mut kvf_driver_info,
@@ -68,7 +78,10 @@ pub unsafe extern "C" fn kvf_driver_describe(
     })
 }
 
-/// Describes one GPU, without making a context on it.
+/// Describes GPU number `device`, counted from 0, in `info`, whose `size` the caller sets. It makes no
+/// context on the GPU. The process's first use of the driver blocks while that is loaded and started.
+///
+/// Returns KVF_ERROR_NO_GPU if there is no usable driver, or no such GPU.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvf_device_describe(
     device: i32,

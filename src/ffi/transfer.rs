@@ -17,19 +17,20 @@ use crate::{Context, Order, Stream, Transfer, TransferOptions};
 /// Copies that were submitted together. One that was captured into a graph can only be freed.
 pub struct kvf_transfer(pub(super) Transfer);
 
-/// Hold each stage until kvf_stage_ready lets it go.
+/// Hold each stage until kvf_stage_ready lets it go. Not with KVF_ORDER_ON_STREAM.
 pub const KVF_TRANSFER_HELD: u32 = 1;
 /// Return KVF_ERROR_BUSY where the submit would have to wait for the GPU or for host threads.
 pub const KVF_TRANSFER_NONBLOCKING: u32 = 2;
 
+/// Options of every call that starts a transfer.
 #[repr(C)]
 pub struct kvf_transfer_options {
     pub size: usize,
     /// On the context's streams, a higher priority overtakes a lower. Above 0 is urgent.
     pub priority: i32,
-    /// KVF_TRANSFER_* flags.
+    /// KVF_TRANSFER_* flags. They must be 0 where the call waits, as a NULL `transfer` asks.
     pub flags: u32,
-    /// Names the transfer in errors, logs and NVTX ranges.
+    /// Names the transfer in errors, logs and NVTX ranges, or is NULL.
     pub label: *const c_char,
 }
 
@@ -70,7 +71,28 @@ fn check_wait(context: &Context, order: Order, options: &TransferOptions<'_>) ->
     order.stream().map_or(Ok(()), |stream| context.engine().enter()?.refuse_capture(stream, what))
 }
 
-/// Checks the copies and starts them as one transfer.
+/// Checks copies between caches, and starts them as one transfer, which keeps the caches alive until it
+/// ends.
+///
+/// - `context`: whose GPU, threads and staging do the work.
+/// - `copies`, `count`: KVF_MAX_COPIES at most. No copy may write what the transfer reads or writes
+///   elsewhere. Ids on the device must stay valid until the end, or while a graph replays it; all else is
+///   copied.
+/// - `order`, `stream`: KVF_ORDER_NONE and NULL to start at once, KVF_ORDER_AFTER_STREAM to follow the work
+///   now queued on the stream, or KVF_ORDER_ON_STREAM to run on it, like a kernel.
+/// - `options`: NULL for the defaults.
+/// - `transfer`: receives a handle, for the caller to free with kvf_transfer_free. If it is NULL, the call
+///   blocks until the end, and returns what kvf_transfer_wait would.
+///
+/// Unless `transfer` is NULL, it waits only where a route needs host threads, as for system memory, files
+/// and remote caches: for their work under KVF_ORDER_ON_STREAM, and for the GPU if the ids are on the
+/// device. But it may do a small host copy itself, and it compiles a kernel or uploads a cache's addresses
+/// at their first use.
+///
+/// KVF_OK then means that the transfer has started, and only a wait or a poll says whether it arrived.
+/// Returns KVF_ERROR_INVALID_ARGUMENT for a bad id, unequal shapes or dtypes, or a race;
+/// KVF_ERROR_UNSUPPORTED for memory on another GPU, or a route that cannot serve or cannot be captured; and
+/// KVF_ERROR_BUSY where KVF_TRANSFER_NONBLOCKING forbids a wait.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvf_transfer_submit(
     context: Option<&kvf_context>,
@@ -95,8 +117,11 @@ pub unsafe extern "C" fn kvf_transfer_submit(
     })
 }
 
-/// Stores 0 while the transfer is in flight, and 1 once everything has arrived. If it has ended
-/// otherwise, returns its error.
+/// Asks whether `transfer` has ended, without blocking. Stores 0 in `done` while it is in flight, and 1 once
+/// everything has arrived.
+///
+/// If it has ended otherwise, returns its error as kvf_transfer_wait does, and leaves `done` alone. Returns
+/// KVF_ERROR_UNSUPPORTED for a transfer that was captured into a graph.
 #[unsafe(no_mangle)]
 pub extern "C" fn kvf_transfer_poll(
     transfer: Option<&kvf_transfer>,
@@ -106,8 +131,15 @@ pub extern "C" fn kvf_transfer_poll(
     guard(error, || store(done, "done", || given(transfer, "transfer")?.0.poll().map(c_int::from)))
 }
 
-/// Waits for the end, and fails if any position did not arrive. KVF_ERROR_TIMEOUT is not an end: the
-/// memory is still in use.
+/// Blocks until `transfer` ends, for `timeout_ns` nanoseconds at most, or KVF_FOREVER. Once it has ended, it
+/// touches the caller's memory no more, and every wait gives the same result.
+///
+/// Returns KVF_OK if everything arrived, or else the status of the first position that did not, such as
+/// KVF_ERROR_NOT_FOUND or KVF_ERROR_CORRUPT from a file. It is KVF_ERROR_CANCELLED only if nothing else
+/// failed. kvf_transfer_statuses tells the positions apart.
+///
+/// KVF_ERROR_TIMEOUT is not an end: the memory is still in use. Returns KVF_ERROR_UNSUPPORTED for a transfer
+/// that was captured into a graph.
 #[unsafe(no_mangle)]
 pub extern "C" fn kvf_transfer_wait(
     transfer: Option<&kvf_transfer>,
@@ -117,8 +149,13 @@ pub extern "C" fn kvf_transfer_wait(
     guard(error, || given(transfer, "transfer")?.0.wait(timeout(timeout_ns)))
 }
 
-/// Holds later work on `stream` until everything has arrived, and returns the failures known by then.
-/// The host waits, for `timeout_ns` at most, until the last GPU step is queued.
+/// Holds later work on `stream` until `transfer` has arrived. The host does not wait for GPU work. It blocks
+/// only until host threads have done their part and held stages are let go, for `timeout_ns` nanoseconds at
+/// most, or KVF_FOREVER.
+///
+/// Returns the failures known by then, so only kvf_transfer_wait says that nothing failed. After
+/// KVF_ERROR_TIMEOUT the stream is not held. Returns KVF_ERROR_UNSUPPORTED if the stream is being captured
+/// or the transfer was, and KVF_ERROR_NO_GPU if its context has no GPU.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvf_transfer_wait_stream(
     transfer: Option<&kvf_transfer>,
@@ -132,7 +169,15 @@ pub unsafe extern "C" fn kvf_transfer_wait_stream(
     })
 }
 
-/// Gives a new non-blocking eventfd that becomes readable when the transfer ends. The caller closes it.
+/// Stores in `fd` a new eventfd that becomes readable when `transfer` ends, however it does;
+/// kvf_transfer_poll then says how. It is non-blocking and close-on-exec, and the caller closes it. The call
+/// does not block.
+///
+/// Each call uses two descriptors: the caller's, and a duplicate that the library closes when the transfer
+/// ends, or at once if it has. Closing `fd` or freeing the transfer does not close the duplicate sooner.
+///
+/// Returns KVF_ERROR_IO if the process has no two descriptors to spare, and KVF_ERROR_UNSUPPORTED for a
+/// transfer that was captured into a graph.
 #[unsafe(no_mangle)]
 pub extern "C" fn kvf_transfer_event_fd(
     transfer: Option<&kvf_transfer>,
@@ -142,7 +187,10 @@ pub extern "C" fn kvf_transfer_event_fd(
     guard(error, || store(fd, "fd", || given(transfer, "transfer")?.0.event_fd().map(IntoRawFd::into_raw_fd)))
 }
 
-/// Drops the pieces that have not started. The rest run on, so wait before reusing the memory.
+/// Drops the pieces of `transfer` that have not started, whose positions fail with KVF_ERROR_CANCELLED. It
+/// does not block, and the rest run on, so wait before reusing the memory. After the end it does nothing.
+///
+/// Returns KVF_ERROR_UNSUPPORTED for a transfer that was captured into a graph.
 #[unsafe(no_mangle)]
 pub extern "C" fn kvf_transfer_cancel(
     transfer: Option<&kvf_transfer>,
@@ -151,8 +199,14 @@ pub extern "C" fn kvf_transfer_cancel(
     guard(error, || given(transfer, "transfer")?.0.cancel())
 }
 
-/// After the end, gives a status for each of the `count` destination ids of copy number `copy`: KVF_OK
-/// if it arrived or was padding.
+/// Says which positions of `transfer` arrived, once it has ended. It does not block.
+///
+/// - `copy`: the index of a copy in the submit, or 0 for a fill or a batch.
+/// - `statuses`, `count`: the caller's array, with exactly one entry for each destination id of that copy,
+///   or pair of the batch. Each gets KVF_OK if it arrived or was padding, or else its failure.
+///
+/// Returns KVF_OK whatever the entries say, KVF_ERROR_BUSY if the transfer has not ended, and
+/// KVF_ERROR_UNSUPPORTED if it was captured into a graph.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvf_transfer_statuses(
     transfer: Option<&kvf_transfer>,
@@ -172,7 +226,15 @@ pub unsafe extern "C" fn kvf_transfer_statuses(
     })
 }
 
-/// After the end, gives the reason why one position did not arrive, or NULL if it did.
+/// Says why one position of `transfer` did not arrive, once it has ended. It does not block.
+///
+/// - `copy`: the index of a copy in the submit, or 0 for a fill or a batch.
+/// - `position`: an index into the destination ids of that copy, or the pairs of the batch.
+/// - `reason`: receives NULL if the position arrived, or else an error for the caller to free with
+///   kvf_error_free.
+///
+/// Returns KVF_OK in either case, KVF_ERROR_BUSY if the transfer has not ended, and KVF_ERROR_UNSUPPORTED if
+/// it was captured into a graph.
 #[unsafe(no_mangle)]
 pub extern "C" fn kvf_transfer_reason(
     transfer: Option<&kvf_transfer>,
@@ -192,14 +254,22 @@ pub extern "C" fn kvf_transfer_reason(
     })
 }
 
-/// Neither waits nor cancels, except that stages which are still held are cancelled.
+/// Frees the handle `transfer`, or ignores NULL. It neither waits nor cancels, except that stages which are
+/// still held are cancelled. The rest runs on and uses its memory, which kvf_context_drain can wait out.
 #[unsafe(no_mangle)]
 pub extern "C" fn kvf_transfer_free(transfer: Option<Box<kvf_transfer>>) {
     free(transfer);
 }
 
-/// Lets a held stage go: at once with KVF_ORDER_NONE, or with KVF_ORDER_AFTER_STREAM after the work
-/// now queued on `stream`.
+/// Lets one stage of a `transfer` go that was submitted with KVF_TRANSFER_HELD. It does not wait for the
+/// GPU.
+///
+/// - `stage`: the number that some of its copies carry.
+/// - `order`, `stream`: KVF_ORDER_NONE and NULL to go at once, or KVF_ORDER_AFTER_STREAM to follow the work
+///   now queued on the stream.
+///
+/// Returns KVF_ERROR_INVALID_ARGUMENT if there is no such stage or it is not held, KVF_ERROR_UNSUPPORTED if
+/// the stream is being captured, and the stage's failure if a cancel or a fault has stopped the transfer.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvf_stage_ready(
     transfer: Option<&kvf_transfer>,
@@ -219,7 +289,12 @@ pub unsafe extern "C" fn kvf_stage_ready(
     })
 }
 
-/// As kvf_transfer_wait, for one stage.
+/// Blocks until the copies of `transfer` that carry the number `stage` have ended, for `timeout_ns`
+/// nanoseconds at most, or KVF_FOREVER. A held stage does not end before it is let go or cancelled.
+///
+/// Returns KVF_OK if they all arrived, or else their first failure. After KVF_ERROR_TIMEOUT their memory is
+/// still in use. Returns KVF_ERROR_INVALID_ARGUMENT if there is no such stage, and KVF_ERROR_UNSUPPORTED for
+/// a transfer that was captured into a graph.
 #[unsafe(no_mangle)]
 pub extern "C" fn kvf_stage_wait(
     transfer: Option<&kvf_transfer>,
@@ -230,7 +305,14 @@ pub extern "C" fn kvf_stage_wait(
     guard(error, || given(transfer, "transfer")?.0.wait_stage(stage, timeout(timeout_ns)))
 }
 
-/// As kvf_transfer_wait_stream, for one stage.
+/// Holds later work on `stream` until the copies of `transfer` that carry the number `stage` have arrived.
+/// The host does not wait for GPU work. It blocks only until that stage is let go and host threads have done
+/// their part of it, for `timeout_ns` nanoseconds at most, or KVF_FOREVER.
+///
+/// Returns the stage's failures known by then, so only kvf_transfer_wait says that nothing failed. After
+/// KVF_ERROR_TIMEOUT the stream is not held. Returns KVF_ERROR_INVALID_ARGUMENT if there is no such stage,
+/// KVF_ERROR_UNSUPPORTED if the stream is being captured or the transfer was, and KVF_ERROR_NO_GPU if its
+/// context has no GPU.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvf_stage_wait_stream(
     transfer: Option<&kvf_transfer>,

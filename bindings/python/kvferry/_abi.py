@@ -6,6 +6,10 @@ Pointers are plain addresses, because ctypes converts those fastest.
 import ctypes as c
 from typing import Any
 
+KVF_VERSION_MAJOR = 0
+KVF_VERSION_MINOR = 1
+KVF_VERSION_PATCH = 0
+KVF_VERSION_NUMBER = 1000
 KVF_DTYPE_F16 = 1
 KVF_DTYPE_BF16 = 2
 KVF_DTYPE_F32 = 3

@@ -21,12 +21,16 @@ fn tensor(tensors: Option<&kvf_tensors>, index: usize) -> Result<&Tensor> {
     nth(given(tensors, "tensors")?.0.all().iter(), index, "tensors")
 }
 
-/// How many tensors there are, or 0 for NULL.
+/// Returns how many `tensors` there are, or 0 for NULL.
 #[unsafe(no_mangle)]
 pub extern "C" fn kvf_tensors_count(tensors: Option<&kvf_tensors>) -> usize {
     tensors.map_or(0, |tensors| tensors.0.all().len())
 }
 
+/// Describes number `index` of `tensors` in `info`, whose `size` the caller sets. They count from 0, in the
+/// order that they were enqueued. What `info` points to is valid until kvf_tensors_free.
+///
+/// Returns KVF_ERROR_INVALID_ARGUMENT unless the index is below kvf_tensors_count.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvf_tensors_describe(
     tensors: Option<&kvf_tensors>,
@@ -49,7 +53,10 @@ pub unsafe extern "C" fn kvf_tensors_describe(
     guard(error, || unsafe { fill(info, "info", describe) })
 }
 
-/// As kvf_checkpoint_find, by result name.
+/// Stores in `index` the number of the one of `tensors` whose result name is `name`. That has `name_length`
+/// bytes, or with 0 ends with a NUL.
+///
+/// Returns KVF_ERROR_NOT_FOUND if there is none.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvf_tensors_find(
     tensors: Option<&kvf_tensors>,
@@ -65,8 +72,13 @@ pub unsafe extern "C" fn kvf_tensors_find(
     })
 }
 
-/// Gives a new handle to the buffer that holds a tensor, and the tensor's offset in it. The handle keeps
-/// the memory alive after the set is freed.
+/// Gives the memory that holds number `index` of `tensors`, which other tensors may share.
+///
+/// - `buffer`: receives a new handle, for the caller to free with kvf_buffer_free. It keeps the memory alive
+///   after kvf_tensors_free.
+/// - `offset`: receives the bytes from the start of the buffer to the tensor's first element.
+///
+/// Returns KVF_ERROR_INVALID_ARGUMENT unless the index is below kvf_tensors_count.
 #[unsafe(no_mangle)]
 pub extern "C" fn kvf_tensors_buffer(
     tensors: Option<&kvf_tensors>,
@@ -83,9 +95,15 @@ pub extern "C" fn kvf_tensors_buffer(
     })
 }
 
-/// Gives a new DLManagedTensorVersioned, which keeps the memory alive until its deleter is called.
-/// `flags` are KVF_DLPACK_*. Pinned memory is described as the CPU's. F4 with an even last extent is
-/// described as pairs, as PyTorch takes it.
+/// Describes number `index` of `tensors` for DLPack, without a copy. Pinned memory is described as the
+/// CPU's. F4 with an even last extent is described as pairs, as PyTorch takes it.
+///
+/// - `flags`: 0, or KVF_DLPACK_LEGACY for a DLManagedTensor.
+/// - `managed`: receives a new DLManagedTensorVersioned, which keeps the memory alive until the caller or
+///   its consumer calls the deleter, once and on any thread. That may block as kvf_buffer_free does.
+///
+/// Returns KVF_ERROR_UNSUPPORTED if DLPack cannot describe the tensor, as with strides that are not whole
+/// elements.
 #[unsafe(no_mangle)]
 pub extern "C" fn kvf_tensors_export_dlpack(
     tensors: Option<&kvf_tensors>,
@@ -100,7 +118,9 @@ pub extern "C" fn kvf_tensors_export_dlpack(
     })
 }
 
-/// Frees the memory that the upload allocated, except what a buffer or a DLPack tensor still holds.
+/// Frees `tensors`, or ignores NULL, and with them the memory that the upload allocated, except what a
+/// buffer or a DLPack tensor still holds. For device or pinned memory, it blocks while the driver waits for
+/// every stream.
 #[unsafe(no_mangle)]
 pub extern "C" fn kvf_tensors_free(tensors: Option<Box<kvf_tensors>>) {
     free(tensors);

@@ -26,14 +26,17 @@ pub const KVF_ENTRY_FLOATS_ONLY: u32 = 1;
 #[repr(C)]
 pub struct kvf_upload_entry {
     pub size: usize,
-    /// The stored tensor. With a length of 0, a name ends with a NUL.
+    /// The stored tensor.
     pub name: *const c_char,
+    /// The bytes in `name`, or 0 if it ends with a NUL.
     pub name_length: usize,
     /// What the result is called, or NULL for the same.
     pub result_name: *const c_char,
+    /// The bytes in `result_name`, or 0 if it ends with a NUL.
     pub result_name_length: usize,
     /// Ranges of the leading dimensions. The other dimensions are whole.
     pub ranges: *const kvf_range,
+    /// How many ranges there are: 0 for the whole tensor.
     pub range_count: usize,
     /// The KVF_DTYPE_* to cast to, or 0 to load as stored.
     pub dtype: u32,
@@ -43,8 +46,9 @@ pub struct kvf_upload_entry {
     pub buffer: *const kvf_buffer,
     /// Bytes from the start of `buffer` to the first element.
     pub offset: u64,
-    /// The destination's stride in bytes for every dimension, or NULL for dense and row-major.
+    /// The stride in bytes in `buffer` for every dimension, or NULL for dense and row-major.
     pub strides: *const u64,
+    /// How many strides there are.
     pub stride_count: usize,
 }
 
@@ -56,11 +60,13 @@ unsafe impl Growable for kvf_upload_entry {
 /// Drop the files from the page cache as they are read.
 pub const KVF_UPLOAD_RELEASE_PAGE_CACHE: u32 = 1;
 
-/// Runs on the thread that called kvf_upload_finish: at the start, about every 50 ms, and after the
-/// last byte. Returning other than 0 cancels the upload.
+/// Is told, with the `user_data` that was given with it, that `done_bytes` of `total_bytes` have arrived. It
+/// runs on the thread that called kvf_upload_finish: at the start, about every 50 ms, and after the last
+/// byte, but never after that call has returned. Returning other than 0 cancels what is left of the upload.
 pub type kvf_progress_callback =
     Option<unsafe extern "C" fn(user_data: *mut c_void, done_bytes: u64, total_bytes: u64) -> c_int>;
 
+/// Options of kvf_upload_finish.
 #[repr(C)]
 pub struct kvf_upload_options {
     pub size: usize,
@@ -69,7 +75,9 @@ pub struct kvf_upload_options {
     pub tier: u32,
     /// KVF_UPLOAD_* flags.
     pub flags: u32,
+    /// Follows the upload and can cancel it, or is NULL.
     pub progress: kvf_progress_callback,
+    /// The first argument of `progress`.
     pub progress_user_data: *mut c_void,
 }
 
@@ -110,7 +118,9 @@ unsafe fn enqueue(upload: &Upload, raw: &kvf_upload_entry) -> Result<()> {
     upload.enqueue(&if raw.strides.is_null() { entry } else { entry.strides(strides) })
 }
 
-/// Makes an empty batch, which will use the context's threads and staging.
+/// Makes an empty batch of tensors to load from `checkpoint`, with the GPU, threads and staging of
+/// `context`, and keeps both alive. Stores it in `upload` for the caller to free with kvf_upload_free. It
+/// reads nothing.
 #[unsafe(no_mangle)]
 pub extern "C" fn kvf_upload_create(
     context: Option<&kvf_context>,
@@ -124,7 +134,12 @@ pub extern "C" fn kvf_upload_create(
     })
 }
 
-/// Checks an entry and adds it. A refused entry leaves the batch as it was.
+/// Checks `entry` and adds it to `upload`, which keeps the entry's buffer alive. It reads no file and writes
+/// no memory. A refused entry leaves the batch as it was.
+///
+/// Returns KVF_ERROR_NOT_FOUND if the checkpoint has no such tensor, and KVF_ERROR_INVALID_ARGUMENT if the
+/// ranges, cast or destination do not fit it, the result name is taken, or kvf_upload_finish has been
+/// called.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvf_upload_enqueue(
     upload: Option<&kvf_upload>,
@@ -138,8 +153,14 @@ pub unsafe extern "C" fn kvf_upload_enqueue(
     })
 }
 
-/// Adds every tensor of the checkpoint, whole and under its own name, or none if one is refused.
-/// `dtype` and `flags` are as in an entry.
+/// Adds every tensor of the checkpoint to `upload`, whole and under its own name, or none if one is refused.
+/// The library will allocate their memory. It reads no file.
+///
+/// - `dtype`: the KVF_DTYPE_* to cast to, or 0 to load as stored.
+/// - `flags`: 0, or with a dtype KVF_ENTRY_FLOATS_ONLY.
+///
+/// Returns KVF_ERROR_INVALID_ARGUMENT if a tensor cannot be cast, a name is taken, or kvf_upload_finish has
+/// been called.
 #[unsafe(no_mangle)]
 pub extern "C" fn kvf_upload_enqueue_all(
     upload: Option<&kvf_upload>,
@@ -150,9 +171,19 @@ pub extern "C" fn kvf_upload_enqueue_all(
     guard(error, || given(upload, "upload")?.0.enqueue_all(cast(dtype, flags)?))
 }
 
-/// Loads the batch, once, and returns when every byte has arrived or nothing more will be written.
-/// With KVF_ORDER_AFTER_STREAM or KVF_ORDER_ON_STREAM, the first write follows the work now queued on
-/// `stream`. After a failure, what it allocated is freed and the caller's buffers hold undefined bytes.
+/// Loads the batch of `upload`, once, and blocks until every byte has arrived or nothing more will be
+/// written.
+///
+/// - `order`, `stream`: KVF_ORDER_NONE and NULL to start at once. With KVF_ORDER_AFTER_STREAM or
+///   KVF_ORDER_ON_STREAM, the first write follows the work now queued on the stream.
+/// - `options`: NULL for the defaults. Its progress callback runs on this thread, during this call.
+/// - `tensors`: receives the results, for the caller to free with kvf_tensors_free. The upload must still be
+///   freed.
+///
+/// Returns KVF_ERROR_INVALID_ARGUMENT if destinations overlap or the batch was loaded before,
+/// KVF_ERROR_OUT_OF_MEMORY if the tensors do not fit, KVF_ERROR_CANCELLED after a cancel, KVF_ERROR_IO or
+/// KVF_ERROR_NOT_FOUND if a file cannot be read, and KVF_ERROR_CORRUPT if one has changed since it was
+/// opened. After a failure, what it allocated is freed and the caller's buffers hold undefined bytes.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvf_upload_finish(
     upload: Option<&kvf_upload>,
@@ -176,7 +207,8 @@ pub unsafe extern "C" fn kvf_upload_finish(
     })
 }
 
-/// From any thread: makes kvf_upload_finish, now or later, stop soon with KVF_ERROR_CANCELLED.
+/// Makes the kvf_upload_finish of `upload`, running now on another thread or called later, stop soon with
+/// KVF_ERROR_CANCELLED. It does not block: the writes have stopped only when that call returns.
 #[unsafe(no_mangle)]
 pub extern "C" fn kvf_upload_cancel(
     upload: Option<&kvf_upload>,
@@ -185,6 +217,8 @@ pub extern "C" fn kvf_upload_cancel(
     guard(error, || given(upload, "upload").map(|upload| upload.0.cancel()))
 }
 
+/// Frees `upload`, or ignores NULL. The tensors that it gave stay valid. If it is the last to hold its
+/// context or an entry's buffer, it blocks as kvf_context_free or kvf_buffer_free does.
 #[unsafe(no_mangle)]
 pub extern "C" fn kvf_upload_free(upload: Option<Box<kvf_upload>>) {
     free(upload);

@@ -15,7 +15,10 @@ use crate::remote::SharedEvent;
 /// it must keep it for as long as others use it.
 pub struct kvf_event(SharedEvent);
 
-/// Makes an event on the context's GPU.
+/// Makes an event on the GPU of `context`, and stores it in `event` for the caller to free with
+/// kvf_event_free, once no other process uses it. It does not wait for the GPU.
+///
+/// Returns KVF_ERROR_NO_GPU if the context has none.
 #[unsafe(no_mangle)]
 pub extern "C" fn kvf_event_create(
     context: Option<&kvf_context>,
@@ -25,13 +28,20 @@ pub extern "C" fn kvf_event_create(
     guard(error, || store_new(event, "event", || SharedEvent::new(&given(context, "context")?.0).map(kvf_event)))
 }
 
-/// The event's descriptor, which lives as long as the event. It is empty for NULL.
+/// Returns the descriptor of `event`, for another process's kvf_event_import, and stores its size in `count`
+/// unless that is NULL. The event owns the bytes. A NULL event gives NULL and 0.
 #[unsafe(no_mangle)]
 pub extern "C" fn kvf_event_bytes(event: Option<&kvf_event>, count: Option<&mut MaybeUninit<usize>>) -> *const c_void {
     lend(event.map_or(&[], |event| event.0.bytes()), count).cast()
 }
 
-/// Opens the event whose descriptor another process on this machine sent.
+/// Opens, on the GPU of `context`, an event that another process on this machine made and still has. Stores
+/// it in `event` for the caller to free with kvf_event_free. It does not wait for the GPU.
+///
+/// - `bytes`, `count`: what kvf_event_bytes gave there.
+///
+/// Returns KVF_ERROR_CORRUPT if the bytes were cut or changed, KVF_ERROR_NO_GPU if the context has no GPU,
+/// and KVF_ERROR_CUDA if the driver cannot open the event.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvf_event_import(
     context: Option<&kvf_context>,
@@ -47,7 +57,9 @@ pub unsafe extern "C" fn kvf_event_import(
     })
 }
 
-/// Marks the work now queued on `stream`, replacing any earlier mark.
+/// Makes `event` mark the work now queued on `stream`, replacing any earlier mark. It does not block.
+///
+/// Returns KVF_ERROR_UNSUPPORTED if the stream is being captured.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvf_event_record(
     event: Option<&kvf_event>,
@@ -58,8 +70,10 @@ pub unsafe extern "C" fn kvf_event_record(
     guard(error, || unsafe { given(event, "event")?.0.record(Stream::from_raw(stream)?) })
 }
 
-/// Holds later work on `stream` until the work that the latest record marked is done. The host does
-/// not wait.
+/// Holds later work on `stream` until the work that `event` marks is done. That is the latest
+/// kvf_event_record that any process has called by now. The host does not block.
+///
+/// Returns KVF_ERROR_UNSUPPORTED if the stream is being captured.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvf_event_wait_stream(
     event: Option<&kvf_event>,
@@ -70,6 +84,8 @@ pub unsafe extern "C" fn kvf_event_wait_stream(
     guard(error, || unsafe { given(event, "event")?.0.wait_stream(Stream::from_raw(stream)?) })
 }
 
+/// Frees `event`, or ignores NULL. It does not block, and waits that are queued still finish. The process
+/// that made an event must keep it for as long as others use it.
 #[unsafe(no_mangle)]
 pub extern "C" fn kvf_event_free(event: Option<Box<kvf_event>>) {
     free(event);
