@@ -10,6 +10,7 @@
 #include "kvferry/checkpoint.hpp"
 #include "kvferry/context.hpp"
 #include "kvferry/file.hpp"
+#include "kvferry/names.hpp"
 #include "kvferry/raw.hpp"
 #include "kvferry/remote.hpp"
 #include "kvferry/system.hpp"

@@ -3,10 +3,7 @@ package kvferry
 // #include <kvferry.h>
 import "C"
 
-import (
-	"errors"
-	"fmt"
-)
+import "errors"
 
 // Status is the kind of a failure, for errors.Is. Later releases may add values.
 type Status int32
@@ -38,14 +35,15 @@ const (
 // ErrClosed is the error of a call that was given a closed handle.
 var ErrClosed = errors.New("kvferry: the handle is closed")
 
-var statusNames = map[Status]string{
+var statusMessages = map[Status]string{
 	OK: "ok", ErrInvalidArgument: "invalid argument", ErrUnsupported: "unsupported", ErrNoGPU: "no GPU",
 	ErrOutOfMemory: "out of memory", ErrCUDA: "CUDA error", ErrTimeout: "timeout", ErrCancelled: "cancelled",
 	ErrBusy: "busy", ErrIO: "I/O error", ErrCorrupt: "corrupt", ErrNotFound: "not found",
 	ErrRemote: "remote failure", ErrInternal: "internal error",
 }
 
-func (s Status) Error() string { return nameOf(statusNames, s) }
+// Error says what it means, such as "not found".
+func (s Status) Error() string { return nameOf(statusMessages, s) }
 
 // Error is a failure. Its message names the argument, its value and the remedy.
 type Error struct {
@@ -67,11 +65,4 @@ func adoptError(raw *C.kvf_error) *Error {
 		Status:  Status(C.kvf_error_status(raw)),
 		Message: C.GoString(C.kvf_error_message(raw)),
 	}
-}
-
-func nameOf[T ~int32 | ~uint32](names map[T]string, value T) string {
-	if name, known := names[value]; known {
-		return name
-	}
-	return fmt.Sprintf("%T(%d)", value, int64(value))
 }

@@ -57,12 +57,6 @@ const (
 	TierRemote Tier = C.KVF_TIER_REMOTE
 )
 
-var tierNames = map[Tier]string{
-	TierSystem: "system", TierPinned: "pinned", TierDevice: "device", TierFile: "file", TierRemote: "remote",
-}
-
-func (t Tier) String() string { return nameOf(tierNames, t) }
-
 // Route is the way that a copy takes.
 type Route uint32
 
@@ -77,13 +71,6 @@ const (
 	RouteFile   Route = C.KVF_ROUTE_FILE
 	RouteRemote Route = C.KVF_ROUTE_REMOTE
 )
-
-var routeNames = map[Route]string{
-	RouteAny: "any", RouteCPU: "cpu", RoutePlain: "plain", RouteKernel: "kernel", RouteRing: "ring",
-	RouteStaged: "staged", RouteFile: "file", RouteRemote: "remote",
-}
-
-func (r Route) String() string { return nameOf(routeNames, r) }
 
 // NoDevice stands where a GPU's number would, for host memory and files.
 const NoDevice = C.KVF_NO_DEVICE
