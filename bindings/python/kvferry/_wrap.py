@@ -5,6 +5,7 @@ from ._context import Context
 from ._errors import InvalidArgumentError
 from ._layout import Layout, dtype_size
 from ._memory import Cache, context_of, tier_of
+from ._swaps import warn_if_swapped
 from ._values import DTYPES, instance, refuse
 
 # No layout has more axes, so this also stops a list that holds itself.
@@ -91,4 +92,5 @@ def wrap(
         context=context_of(context, None, tier if tier_of(first) == "system" else "device", first.device),
     )
     cache._framework = "" if cache._gpu is None else first.framework
+    warn_if_swapped(names, extents, len(levels))
     return cache
