@@ -111,7 +111,7 @@ impl Cache {
         let pitch = layout.buffer_bytes().checked_next_multiple_of(options.alignment.max(BUFFER_ALIGNMENT));
         let bytes = pitch.and_then(|pitch| pitch.checked_mul(count - 1)?.checked_add(layout.buffer_bytes()));
         let (pitch, bytes) = pitch.zip(bytes).ok_or_else(|| error!(InvalidArgument, "the cache's size overflows"))?;
-        let buffer = context.allocate(bytes, tier, options)?;
+        let buffer = context.allocate_for(Some((layout, pitch)), bytes, tier, options)?;
         let bound = Bound::new(layout, (0..count as usize).map(|index| tail(&buffer, index as u64 * pitch, layout)))?;
         Ok(Self(Arc::new(Bound { buffers: vec![buffer], ..bound })))
     }

@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use super::{Batch, CacheCopy, Counter, Engine, Order, Transfer, TransferOptions};
 use crate::error::{Result, require, try_vec};
+use crate::layout::Layout;
 use crate::limits::MAX_COPIES;
-use crate::memory::{AllocateOptions, BorrowOptions, Buffer, Tier};
+use crate::memory::{AllocateOptions, BorrowOptions, Buffer, Tier, pin_piece_bytes};
 use crate::plan::{Access, Route, RouteChoice, Setting, check_races};
 
 /// How much a log line matters. Each value is also the C ABI's constant for it.
@@ -72,9 +73,30 @@ impl Context {
     }
 
     /// Allocates system, pinned or device memory. Host memory comes zeroed, on huge pages where the system allows.
+    ///
+    /// Pinned memory that the cgroup's limit or the machine has no room for is refused with `OutOfMemory`.
     pub fn allocate(&self, bytes: u64, tier: Tier, options: &AllocateOptions) -> Result<Buffer> {
-        let gpu = if tier == Tier::System { None } else { self.engine().enter_if_any()? };
-        Buffer::allocate(gpu.as_ref(), tier, bytes, options, self.engine().threads)
+        self.allocate_for(None, bytes, tier, options)
+    }
+
+    /// The same for a `cache`: its layout, and the distance from one of its buffers to the next.
+    pub(super) fn allocate_for(
+        &self,
+        cache: Option<(&Layout, u64)>,
+        bytes: u64,
+        tier: Tier,
+        options: &AllocateOptions,
+    ) -> Result<Buffer> {
+        let engine = self.engine();
+        let piece_bytes = if tier == Tier::Pinned { pin_piece_bytes(bytes, cache)? } else { 0 };
+        let buffer = {
+            let gpu = if tier == Tier::System { None } else { engine.enter_if_any()? };
+            Buffer::allocate_in_pieces(gpu.as_ref(), tier, bytes, options, engine.threads, piece_bytes)?
+        };
+        if let Some(warning) = buffer.numa_warning() {
+            engine.log(LogLevel::Warning, format_args!("{warning}"));
+        }
+        Ok(buffer)
     }
 
     /// Borrows the caller's memory, after finding out what it really is.

@@ -6,6 +6,7 @@ use std::mem::{replace, take};
 use std::sync::Arc;
 
 use super::host::Mapping;
+use super::room::{check_room, check_room_to_pin};
 use super::{Deferred, Detector, Extent};
 use crate::cuda::{Entered, Registration};
 use crate::error::{Error, Result, error, require, try_push};
@@ -54,7 +55,7 @@ impl TryFrom<u32> for Tier {
 pub struct AllocateOptions {
     /// A power of two up to 1 GiB, or 0 for the tier's own: a page on the host, 256 bytes on the GPU.
     pub alignment: u64,
-    /// The NUMA node that host memory must come from.
+    /// The NUMA node that host memory comes from. Where the system forbids the choice, the context logs a warning.
     pub numa_node: Option<u32>,
 }
 
@@ -123,13 +124,25 @@ impl Drop for Releaser {
 }
 
 impl Buffer {
-    /// Host memory comes zeroed. `threads` may touch pinned pages.
+    /// Host memory comes zeroed. Pinned memory is one registration, whose pages `threads` may touch.
     pub(crate) fn allocate(
         gpu: Option<&Entered<'_>>,
         tier: Tier,
         bytes: u64,
         options: &AllocateOptions,
         threads: usize,
+    ) -> Result<Self> {
+        Self::allocate_in_pieces(gpu, tier, bytes, options, threads, 0)
+    }
+
+    /// The same, but pinned memory is registered `piece_bytes` at a time, unless that is 0.
+    pub(crate) fn allocate_in_pieces(
+        gpu: Option<&Entered<'_>>,
+        tier: Tier,
+        bytes: u64,
+        options: &AllocateOptions,
+        threads: usize,
+        piece_bytes: u64,
     ) -> Result<Self> {
         let AllocateOptions { alignment, numa_node } = *options;
         require!((1..=MAX_BYTES).contains(&bytes), "size is {bytes}, but a buffer has 1 to {MAX_BYTES} bytes");
@@ -145,10 +158,11 @@ impl Buffer {
             Tier::Pinned => {
                 let gpu = needed(gpu, tier)?;
                 let mut mapping = Mapping::new(bytes, alignment, numa_node)?;
+                check_room(bytes, tier, mapping.node())?;
                 mapping.withhold_from_forks()?;
                 mapping.touch(threads);
                 // SAFETY: the buffer keeps the mapping until after the registration.
-                let (extent, registrations) = unsafe { register(gpu, mapping.address(), bytes, 0, false) }?;
+                let (extent, registrations) = unsafe { register(gpu, mapping.address(), bytes, piece_bytes, false) }?;
                 Ok(Self::new(extent, registrations, mapping, BorrowOptions::default()))
             }
             Tier::Device => {
@@ -187,6 +201,7 @@ impl Buffer {
                 tier == Tier::System,
                 "the memory at {address:#x} is {tier} memory already; borrow it without register"
             );
+            check_room_to_pin(address, bytes)?;
             // SAFETY: the caller vouches for the memory.
             unsafe { register(gpu, address, bytes, options.register_piece_bytes, options.read_only) }?
         } else {
@@ -236,6 +251,11 @@ impl Buffer {
             return Err(error!(Unsupported, "the {name} is pinned, which a fork leaves behind; use a shared pool"));
         }
         Ok(())
+    }
+
+    /// Why allocated memory is not bound to the NUMA node that was asked for.
+    pub(crate) fn numa_warning(&self) -> Option<&str> {
+        self.0.owner.downcast_ref().and_then(Mapping::numa_warning)
     }
 
     pub(crate) fn extent(&self) -> &Extent {

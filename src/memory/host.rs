@@ -6,13 +6,13 @@ use std::ptr::null_mut;
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
 use rustix::param::page_size;
 
-use crate::error::{Error, Result, error, require};
+use super::numa::{self, Binding};
+use crate::error::{Error, Result};
 use crate::sync::{Process, without_host_signals};
 
 const HUGE_PAGE: u64 = 2 << 20;
 /// The least that one more thread is started to touch (`pin_alloc`).
 const TOUCH_SHARE: u64 = 32 << 20;
-const MAX_NUMA_NODES: u32 = 1024;
 
 /// Zeroed pages, unmapped on drop. The size is rounded up to a page and no further.
 pub(super) struct Mapping {
@@ -20,6 +20,8 @@ pub(super) struct Mapping {
     bytes: u64,
     /// The one process that has the pages, if forked children do not.
     only_in: Option<Process>,
+    /// Set if a NUMA node was asked for.
+    binding: Option<Binding>,
 }
 
 impl Mapping {
@@ -33,13 +35,16 @@ impl Mapping {
             .map_err(|cause| Error::io(format_args!("allocating {bytes} bytes of host memory"), cause))?
             as u64;
         let address = start.next_multiple_of(alignment);
-        drop(Self { address: start, bytes: address - start, only_in: None });
-        drop(Self { address: address + rounded, bytes: slack - (address - start), only_in: None });
-        let mapping = Self { address, bytes: rounded, only_in: None };
+        let own = |address, bytes| Self { address, bytes, only_in: None, binding: None };
+        drop(own(start, address - start));
+        drop(own(address + rounded, slack - (address - start)));
+        let mut mapping = own(address, rounded);
         // Huge pages are a wish: a kernel without them refuses, and small pages serve.
         // SAFETY: the range is this mapping, and the advice does not change its contents.
         _ = unsafe { madvise(address as *mut c_void, rounded as usize, Advice::LinuxHugepage) };
-        numa_node.map_or(Ok(()), |node| mapping.bind(node))?;
+        if let Some(node) = numa_node {
+            mapping.binding = Some(numa::bind(address, rounded, node)?);
+        }
         Ok(mapping)
     }
 
@@ -61,23 +66,19 @@ impl Mapping {
         self.only_in.is_some_and(|process| !process.is_current())
     }
 
-    fn bind(&self, node: u32) -> Result<()> {
-        require!(node < MAX_NUMA_NODES, "numa_node is {node}, but nodes are numbered below {MAX_NUMA_NODES}");
-        let mut mask = [0u64; MAX_NUMA_NODES as usize / 64];
-        mask[node as usize / 64] = 1 << (node % 64);
-        let (policy, bits) = (libc::MPOL_BIND as u64, u64::from(MAX_NUMA_NODES) + 1);
-        // SAFETY: the range is this mapping, and the kernel reads one bit fewer of the mask than it is told.
-        if unsafe { libc::syscall(libc::SYS_mbind, self.address, self.bytes, policy, mask.as_ptr(), bits, 0u64) } == 0 {
-            return Ok(());
+    /// The NUMA node that all its pages come from, if there is one.
+    pub fn node(&self) -> Option<u32> {
+        match self.binding {
+            Some(Binding::Bound(node)) => Some(node),
+            _ => None,
         }
-        let cause = std::io::Error::last_os_error();
-        match cause.raw_os_error() {
-            // A kernel without NUMA has just node 0.
-            Some(libc::ENOSYS) if node == 0 => Ok(()),
-            Some(libc::EINVAL | libc::ENOSYS) => {
-                Err(error!(InvalidArgument, "numa_node is {node}, but this process may use no such node"))
-            }
-            _ => Err(Error::io(format_args!("binding memory to NUMA node {node}"), cause)),
+    }
+
+    /// Why it is not bound to the NUMA node that was asked for.
+    pub fn numa_warning(&self) -> Option<&str> {
+        match &self.binding {
+            Some(Binding::Refused(warning)) => Some(warning),
+            _ => None,
         }
     }
 

@@ -10,6 +10,7 @@ use rustix::mm::{self, MapFlags, ProtFlags};
 
 use super::descriptor::FileId;
 use crate::error::{Error, Result, error, require};
+use crate::memory::{Tier, check_room, check_size_limit};
 
 pub(super) fn identify(file: impl AsFd) -> Result<FileId> {
     let stat = fs::fstat(file).map_err(|cause| Error::io("cannot examine a file descriptor", cause))?;
@@ -47,15 +48,11 @@ unsafe impl Send for Pool {}
 unsafe impl Sync for Pool {}
 
 impl Pool {
-    pub fn create(bytes: u64) -> Result<Self> {
-        // A memory file is charged page by page, so asking for too much would wake the OOM killer, not fail.
-        let memory = rustix::system::sysinfo();
-        let total = memory.totalram.saturating_add(memory.totalswap).saturating_mul(memory.mem_unit.into());
-        if bytes > total {
-            return Err(error!(OutOfMemory, "a shared pool of {bytes} bytes exceeds this machine's {total}"));
-        }
+    /// A pool that is to be system or pinned memory, as `tier` says.
+    pub fn create(bytes: u64, tier: Tier) -> Result<Self> {
+        check_room(bytes, tier, None).map_err(|cause| cause.within("a shared pool"))?;
         let length = bytes.max(1).next_multiple_of(rustix::param::page_size() as u64);
-        crate::memory::check_size_limit(length).map_err(|cause| cause.within("a shared pool"))?;
+        check_size_limit(length).map_err(|cause| cause.within("a shared pool"))?;
         let failed = |cause| Error::io(format_args!("cannot create a shared pool of {bytes} bytes"), cause);
         let file = fs::memfd_create("kvferry", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING).map_err(failed)?;
         fs::ftruncate(&file, length).map_err(failed)?;
@@ -155,7 +152,7 @@ mod tests {
 
     #[test]
     fn the_kernel_refuses_writes_through_a_read_only_share_and_resizing_through_any() {
-        let pool = Pool::create(10_000).unwrap();
+        let pool = Pool::create(10_000, Tier::System).unwrap();
         let (read_only, writable) = (pool.share(false).unwrap(), pool.share(true).unwrap());
         assert!(Pool::open(read_only.as_fd(), true).is_err());
         assert!(rustix::io::write(&read_only, b"x").is_err());
@@ -171,7 +168,7 @@ mod tests {
     fn an_ordinary_file_and_an_impossible_size_are_refused() {
         let file = tempfile::tempfile().unwrap();
         assert!(Pool::open(file.as_fd(), false).err().unwrap().message().contains("sealed"));
-        assert_eq!(Pool::create(u64::MAX).err().unwrap().kind(), crate::ErrorKind::OutOfMemory);
+        assert_eq!(Pool::create(u64::MAX, Tier::System).err().unwrap().kind(), crate::ErrorKind::OutOfMemory);
     }
 
     #[test]

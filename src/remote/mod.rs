@@ -123,7 +123,9 @@ pub fn import(context: &Context, agent: Option<&Agent>, bytes: &[u8], fds: &[Bor
         "{given} file descriptors were given, but the export has {needed}; send them all, over a Unix socket"
     );
     match memory {
-        Memory::Pools { pools, buffers } => bind(&layout, &pools::import(context, &pools, fds, writable)?, &buffers),
+        Memory::Pools { pools, buffers } => {
+            bind(&layout, &pools::import(context, &layout, &pools, fds, writable)?, &buffers)
+        }
         Memory::Device(memory) => bind(&layout, &device::import(context, &memory, fds, writable)?, &memory.buffers),
         Memory::Served(memory) => link::import(agent, &layout, memory, writable),
     }

@@ -7,6 +7,7 @@ use std::sync::{Arc, Weak};
 use super::descriptor::{FileId, Memory, Part, Span};
 use super::files::{self, Pool};
 use crate::error::{Result, error, require, try_collect, try_vec};
+use crate::memory::pin_piece_bytes;
 use crate::sync::Inherited;
 use crate::{BorrowOptions, Buffer, Cache, Context, Layout, LogLevel, Tier};
 
@@ -22,15 +23,23 @@ pub fn allocate_shared(context: &Context, layout: &Layout, tier: Tier) -> Result
         matches!(tier, Tier::System | Tier::Pinned),
         "tier is {tier}, but a shared pool is system or pinned memory; device memory is shareable as it is"
     );
-    let (count, pitch) = (layout.buffer_count(), layout.buffer_bytes().next_multiple_of(BUFFER_ALIGNMENT));
-    let pool = Arc::new(Pool::create(pitch.saturating_mul(count))?);
-    let whole = buffer(context, &pool, tier == Tier::Pinned)?;
+    let (count, pitch) = (layout.buffer_count(), pitch(layout));
+    let pool = Arc::new(Pool::create(pitch.saturating_mul(count), tier)?);
+    let whole = buffer(context, &pool, layout, tier == Tier::Pinned)?;
     Cache::bind(layout, &try_collect((0..count as usize).map(|at| (whole.clone(), at as u64 * pitch)), "buffers")?)
 }
 
-fn buffer(context: &Context, pool: &Arc<Pool>, pin: bool) -> Result<Buffer> {
+/// The distance from one buffer of a pool to the next.
+fn pitch(layout: &Layout) -> u64 {
+    layout.buffer_bytes().next_multiple_of(BUFFER_ALIGNMENT)
+}
+
+fn buffer(context: &Context, pool: &Arc<Pool>, layout: &Layout, pin: bool) -> Result<Buffer> {
     let gpu = if pin { context.engine().enter_if_any()? } else { None };
-    let options = BorrowOptions { read_only: !pool.writable, register: pin, ..Default::default() };
+    let mut options = BorrowOptions { read_only: !pool.writable, register: pin, ..Default::default() };
+    if pin {
+        options.register_piece_bytes = pin_piece_bytes(pool.len(), Some((layout, pitch(layout))))?;
+    }
     // SAFETY: the pool keeps its mapping.
     let buffer = unsafe { Buffer::borrow(gpu.as_ref(), pool.address(), pool.len(), options, pool.clone()) }?;
     POOLS.with(|pools| {
@@ -68,15 +77,16 @@ pub(super) fn export(spans: &[Span], writable: bool) -> Result<(Memory, Vec<Owne
 /// Maps each pool, and pins it if the context has a GPU.
 pub(super) fn import(
     context: &Context,
+    layout: &Layout,
     pools: &[FileId],
     fds: &[BorrowedFd<'_>],
     writable: bool,
 ) -> Result<Vec<Buffer>> {
     let open = |(index, &id)| {
         let pool = Arc::new(Pool::open(files::expect(fds, index, id)?, writable)?);
-        buffer(context, &pool, context.device().is_some()).or_else(|cause| {
+        buffer(context, &pool, layout, context.device().is_some()).or_else(|cause| {
             context.engine().log(LogLevel::Warning, format_args!("an imported pool stays pageable: {cause}"));
-            buffer(context, &pool, false)
+            buffer(context, &pool, layout, false)
         })
     };
     pools.iter().enumerate().map(open).collect()

@@ -10,8 +10,10 @@ mod common;
 mod support;
 
 mod callbacks;
+mod containers;
 mod cores;
 mod frees;
 mod limits;
+mod seams;
 mod signals;
 mod work;
