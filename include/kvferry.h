@@ -744,12 +744,17 @@ typedef struct kvf_upload_options {
     void *progress_user_data;
 } kvf_upload_options;
 
+// Options of kvf_agent_create.
 typedef struct kvf_agent_options {
     size_t size;
     // How long a peer may leave an import, or one piece of a transfer, unanswered. The default is 30 s.
     uint64_t timeout_ns;
+    // The path of NIXL's libnixl_capi.so or of its folder, or NULL. It is tried after KVFERRY_NIXL_LIB, and
+    // before the usual places. A process loads NIXL once, so its first agent decides.
+    const char *nixl_library;
 } kvf_agent_options;
 
+// A message from a process that imported one of an agent's caches.
 typedef struct kvf_notification {
     size_t size;
     // 1 if every position of the sender's transfer arrived, and otherwise 0.
@@ -1336,20 +1341,38 @@ kvf_status kvf_cache_notify(const struct kvf_cache *cache,
                             size_t count,
                             struct kvf_error **error);
 
-// Loads NIXL and starts listening on one network device, such as "lo", "eth0" or "mlx5_0:1".
+// Loads NIXL, and starts an agent that listens on one network device.
+//
+// `device` names that device, such as "lo", "eth0" or "mlx5_0:1". `options` may be NULL. The new agent is
+// stored in `agent`, and the caller frees it with kvf_agent_free.
+//
+// Returns KVF_OK; KVF_ERROR_UNSUPPORTED if NIXL cannot be loaded, or was loaded before a fork;
+// KVF_ERROR_INVALID_ARGUMENT if `device` is malformed or differs from UCX_NET_DEVICES; or KVF_ERROR_REMOTE
+// if NIXL cannot start on it.
+//
+// It blocks while NIXL loads and starts, and while another thread creates an agent. It waits for no peer.
 kvf_status kvf_agent_create(const char *device,
                             const struct kvf_agent_options *options,
                             struct kvf_agent **agent,
                             struct kvf_error **error);
 
-// Takes the oldest notification, waiting for one. It returns KVF_ERROR_TIMEOUT if none comes.
+// Takes the oldest notification that peers have sent to `agent` with kvf_cache_notify.
+//
+// It blocks until there is one, for at most `timeout_ns`: 0 only looks, and KVF_FOREVER has no limit. The
+// message is copied into `notification`, a struct of the caller's whose `size` is set. Nothing needs freeing.
+//
+// Returns KVF_OK; KVF_ERROR_TIMEOUT if none came; KVF_ERROR_REMOTE, once, if some were dropped because too
+// many lay unread; or KVF_ERROR_UNSUPPORTED in a forked child.
 kvf_status kvf_agent_receive(const struct kvf_agent *agent,
                              uint64_t timeout_ns,
                              struct kvf_notification *notification,
                              struct kvf_error **error);
 
-// The agent ends once the caches imported through it are gone too. Only then does it stop serving,
-// and let go of what it exported.
+// Frees the caller's handle `agent`, which may be NULL. It returns nothing, and cannot fail.
+//
+// The agent ends once the caches imported through it are gone too. Only then does it stop serving, and let
+// go of the caches that it exported. If it ends in this call, the call blocks until its threads have stopped
+// and those caches are released, which waits for the GPU if that frees device or pinned memory.
 void kvf_agent_free(struct kvf_agent *agent);
 
 // Makes an event on the context's GPU.

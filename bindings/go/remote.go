@@ -88,6 +88,10 @@ type AgentOptions struct {
 	// How long a peer may leave an import, or one piece of a transfer, unanswered. The default is 30 s,
 	// and a negative one is for ever.
 	Timeout time.Duration
+
+	// The path of NIXL's libnixl_capi.so or of its folder. It is tried after KVFERRY_NIXL_LIB, and before
+	// the usual places. A process loads NIXL once, so its first agent decides.
+	NIXLLibrary string
 }
 
 // Agent is a NIXL endpoint that serves this process's exports and reaches other agents'.
@@ -100,6 +104,7 @@ func NewAgent(device string, options *AgentOptions) (*Agent, error) {
 		if timeout := orDefault(options).Timeout; timeout >= 0 {
 			raw.timeout_ns = C.uint64_t(timeout)
 		}
+		raw.nixl_library = s.optionalText("NIXLLibrary", orDefault(options).NIXLLibrary)
 		var made *C.kvf_agent
 		s.check(C.kvf_agent_create(s.text("device", device), &raw, &made, &s.err))
 		return (*Agent)(newHandle(unsafe.Pointer(made), func() { C.kvf_agent_free(made) }))

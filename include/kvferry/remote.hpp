@@ -26,6 +26,9 @@ struct Notification {
 struct AgentOptions {
     /// How long a peer may leave an import, or one piece of a transfer, unanswered. The default is 30 s.
     std::optional<Timeout> timeout = {};
+    /// The path of NIXL's libnixl_capi.so or of its folder. It is tried after KVFERRY_NIXL_LIB, and before the usual
+    /// places. A process loads NIXL once, so its first agent decides.
+    const char *nixl_library = nullptr;
 };
 
 /// A NIXL endpoint that serves this process's exports and reaches other agents'.
@@ -37,6 +40,7 @@ public:
     static Result<Agent> create(const Text &device, AgentOptions options = {}) {
         auto raw = detail::sized<kvf_agent_options>();
         raw.timeout_ns = options.timeout ? options.timeout->nanoseconds() : 0;
+        raw.nixl_library = options.nixl_library;
         return detail::get<Agent>(kvf_agent_create, device.c_str(), &raw);
     }
 

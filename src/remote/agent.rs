@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::mem::ManuallyDrop;
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
 use std::time::{Duration, Instant};
@@ -72,9 +73,22 @@ impl Drop for Running {
 impl Agent {
     /// Loads NIXL and starts listening on one network `device`, such as `"lo"`, `"eth0"` or `"mlx5_0:1"`.
     pub fn new(device: &str, options: &AgentOptions) -> Result<Self> {
+        Self::start(device, None, options)
+    }
+
+    /// The same, but looks for NIXL first at `library`, which is its `libnixl_capi.so` or that file's folder.
+    ///
+    /// `KVFERRY_NIXL_LIB` still comes before it. A process loads NIXL once, so its first agent decides.
+    pub fn with_nixl_library(device: &str, library: impl AsRef<Path>, options: &AgentOptions) -> Result<Self> {
+        let library = library.as_ref();
+        require!(library != Path::new(""), "nixl_library is empty, but must be the path of libnixl_capi.so");
+        Self::start(device, Some(library), options)
+    }
+
+    fn start(device: &str, library: Option<&Path>, options: &AgentOptions) -> Result<Self> {
         let timeout = options.timeout.unwrap_or(DEFAULT_TIMEOUT);
         require!(!timeout.is_zero(), "timeout is 0, which no peer could meet; leave it unset for the default");
-        let session = Session::start(device, timeout.min(LONGEST_TIMEOUT))?;
+        let session = Session::start(device, library, timeout.min(LONGEST_TIMEOUT))?;
         let ((stop, stopped), reader) = (channel(), session.clone());
         let read = move || {
             while stopped.recv_timeout(MAIL_INTERVAL) == Err(RecvTimeoutError::Timeout) {

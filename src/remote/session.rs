@@ -8,6 +8,7 @@
 use std::any::Any;
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::ffi::CString;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -66,11 +67,11 @@ pub(super) struct Session {
 }
 
 impl Session {
-    pub fn start(device: &str, timeout: Duration) -> Result<Arc<Self>> {
+    pub fn start(device: &str, library: Option<&Path>, timeout: Duration) -> Result<Arc<Self>> {
         let mut random = [0; NAME_BYTES / 2];
         getrandom::fill(&mut random).map_err(|cause| error!(Io, "cannot draw a name for the agent: {cause}"))?;
         let name = CString::new(hex::encode(random)).map_err(|_| error!(Internal, "a NUL among hex digits"))?;
-        let mut nixl = Nixl::new(&name, device)?;
+        let mut nixl = Nixl::new(&name, device, library)?;
         let address = nixl.metadata(None, &[])?;
         let (registered, kept, inbox, news) = Default::default();
         Ok(Arc::new(Self { nixl: Mutex::new(nixl), address, timeout, registered, kept, inbox, news }))

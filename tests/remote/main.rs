@@ -8,6 +8,7 @@ mod model;
 mod network;
 mod peer;
 mod pools;
+mod segments;
 
 use std::time::Duration;
 

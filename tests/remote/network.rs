@@ -181,6 +181,11 @@ fn a_device_that_does_not_exist_is_named() {
 }
 
 #[test]
+fn an_empty_path_for_nixl_is_refused() {
+    assert_fails(Agent::with_nixl_library("lo", "", &Default::default()), ErrorKind::InvalidArgument, "is empty");
+}
+
+#[test]
 fn with_no_nixl_the_error_says_how_to_install_it() {
     let mut command = rerun("network::without_nixl");
     command.env_remove("PATH").env_remove("HOME").env_remove("PYTHONPATH").env_remove("VIRTUAL_ENV");
@@ -190,9 +195,9 @@ fn with_no_nixl_the_error_says_how_to_install_it() {
 #[test]
 #[ignore = "run in a process of its own"]
 fn without_nixl() {
-    match is_rerun().then(|| Agent::new("lo", &Default::default())) {
+    match is_rerun().then(|| Agent::with_nixl_library("lo", "/nor/this.so", &Default::default())) {
         Some(Err(error)) => {
-            let words = ["pip install --no-deps nixl-cu12", "KVFERRY_NIXL_LIB", "/no/such/nixl.so"];
+            let words = ["pip install --no-deps nixl-cu12", "KVFERRY_NIXL_LIB", "/no/such/nixl.so", "/nor/this.so"];
             assert!(
                 error.kind() == ErrorKind::Unsupported && words.iter().all(|words| error.message().contains(words)),
                 "{error}"

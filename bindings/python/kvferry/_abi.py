@@ -436,6 +436,7 @@ class kvf_agent_options(c.Structure):
     _fields_ = [
         ("size", c.c_size_t),
         ("timeout_ns", c.c_uint64),
+        ("nixl_library", c.c_char_p),
     ]
 
 

@@ -11,6 +11,7 @@ from ._handles import Handle, Raw, create, raw_of
 from ._layout import Layout, layout_of
 from ._library import call, lib, sized, wait
 from ._memory import Cache, context_of
+from ._nixl import wheel_library
 from ._streams import Stream, current_stream, stream_pointer
 from ._transfer import Transfer
 from ._values import TIERS, i32, items, refuse, text
@@ -49,7 +50,7 @@ class Agent(Handle):
     def __init__(self, device: str, *, timeout: float | None = None) -> None:
         if timeout is not None and not (isinstance(timeout, int | float) and 1e-9 <= timeout < 1e10):
             raise refuse("timeout", timeout, "pass seconds above 0 and under 1e10, or None")
-        options = sized(abi.kvf_agent_options, timeout_ns=int((timeout or 0) * 1e9))
+        options = sized(abi.kvf_agent_options, timeout_ns=int((timeout or 0) * 1e9), nixl_library=wheel_library())
         self._raw = create(lib.kvf_agent_free, lib.kvf_agent_create, text(device, "device"), byref(options))
         self._device = device
 

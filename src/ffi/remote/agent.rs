@@ -1,7 +1,8 @@
 //! Agents.
 
-use std::ffi::c_char;
+use std::ffi::{CStr, OsStr, c_char};
 use std::mem::MaybeUninit;
+use std::os::unix::ffi::OsStrExt;
 use std::time::Duration;
 
 use crate::ffi::args::{Growable, fill, free, given, read, store_new, text, timeout};
@@ -16,18 +17,23 @@ const _: () = assert!(KVF_MAX_MESSAGE_BYTES == MAX_MESSAGE_BYTES);
 /// A NIXL endpoint that serves this process's exports and reaches other agents'.
 pub struct kvf_agent(pub(super) Agent);
 
+/// Options of kvf_agent_create.
 #[repr(C)]
 pub struct kvf_agent_options {
     pub size: usize,
     /// How long a peer may leave an import, or one piece of a transfer, unanswered. The default is 30 s.
     pub timeout_ns: u64,
+    /// The path of NIXL's libnixl_capi.so or of its folder, or NULL. It is tried after KVFERRY_NIXL_LIB, and
+    /// before the usual places. A process loads NIXL once, so its first agent decides.
+    pub nixl_library: *const c_char,
 }
 
-// SAFETY: it starts with its size, and holds only numbers.
+// SAFETY: it starts with its size, and holds only numbers and a pointer that may be NULL.
 unsafe impl Growable for kvf_agent_options {
     const FIRST_SIZE: usize = 16;
 }
 
+/// A message from a process that imported one of an agent's caches.
 #[repr(C)]
 pub struct kvf_notification {
     pub size: usize,
@@ -44,7 +50,16 @@ unsafe impl Growable for kvf_notification {
     const FIRST_SIZE: usize = 1048;
 }
 
-/// Loads NIXL and starts listening on one network device, such as "lo", "eth0" or "mlx5_0:1".
+/// Loads NIXL, and starts an agent that listens on one network device.
+///
+/// `device` names that device, such as "lo", "eth0" or "mlx5_0:1". `options` may be NULL. The new agent is
+/// stored in `agent`, and the caller frees it with kvf_agent_free.
+///
+/// Returns KVF_OK; KVF_ERROR_UNSUPPORTED if NIXL cannot be loaded, or was loaded before a fork;
+/// KVF_ERROR_INVALID_ARGUMENT if `device` is malformed or differs from UCX_NET_DEVICES; or KVF_ERROR_REMOTE
+/// if NIXL cannot start on it.
+///
+/// It blocks while NIXL loads and starts, and while another thread creates an agent. It waits for no peer.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvf_agent_create(
     device: *const c_char,
@@ -54,13 +69,26 @@ pub unsafe extern "C" fn kvf_agent_create(
 ) -> kvf_status {
     // SAFETY: the header's rules cover each pointer.
     guard(error, || unsafe {
-        let (device, timeout_ns) = (given(text(device, "device")?, "device")?, read(options, "options")?.timeout_ns);
+        let device = given(text(device, "device")?, "device")?;
+        let kvf_agent_options { timeout_ns, nixl_library, .. } = read(options, "options")?;
         let options = AgentOptions { timeout: (timeout_ns > 0).then(|| Duration::from_nanos(timeout_ns)) };
-        store_new(agent, "agent", || Agent::new(device, &options).map(kvf_agent))
+        store_new(agent, "agent", || {
+            if nixl_library.is_null() {
+                return Agent::new(device, &options).map(kvf_agent);
+            }
+            let library = OsStr::from_bytes(CStr::from_ptr(nixl_library).to_bytes());
+            Agent::with_nixl_library(device, library, &options).map(kvf_agent)
+        })
     })
 }
 
-/// Takes the oldest notification, waiting for one. It returns KVF_ERROR_TIMEOUT if none comes.
+/// Takes the oldest notification that peers have sent to `agent` with kvf_cache_notify.
+///
+/// It blocks until there is one, for at most `timeout_ns`: 0 only looks, and KVF_FOREVER has no limit. The
+/// message is copied into `notification`, a struct of the caller's whose `size` is set. Nothing needs freeing.
+///
+/// Returns KVF_OK; KVF_ERROR_TIMEOUT if none came; KVF_ERROR_REMOTE, once, if some were dropped because too
+/// many lay unread; or KVF_ERROR_UNSUPPORTED in a forked child.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvf_agent_receive(
     agent: Option<&kvf_agent>,
@@ -78,8 +106,11 @@ pub unsafe extern "C" fn kvf_agent_receive(
     guard(error, || unsafe { fill(notification, "notification", receive) })
 }
 
-/// The agent ends once the caches imported through it are gone too. Only then does it stop serving,
-/// and let go of what it exported.
+/// Frees the caller's handle `agent`, which may be NULL. It returns nothing, and cannot fail.
+///
+/// The agent ends once the caches imported through it are gone too. Only then does it stop serving, and let
+/// go of the caches that it exported. If it ends in this call, the call blocks until its threads have stopped
+/// and those caches are released, which waits for the GPU if that frees device or pinned memory.
 #[unsafe(no_mangle)]
 pub extern "C" fn kvf_agent_free(agent: Option<Box<kvf_agent>>) {
     free(agent);

@@ -88,17 +88,28 @@ fn forked() -> crate::Error {
     error!(Unsupported, "NIXL cannot be used after a fork; start the process with exec or spawn")
 }
 
-/// The table. A failed search is not remembered, so installing NIXL helps a running process.
-pub(super) fn get() -> Result<&'static Api> {
+/// The table. `callers` is where the caller expects NIXL to be. A failed search is not remembered, so installing NIXL
+/// helps a running process.
+pub(super) fn get(callers: Option<&Path>) -> Result<&'static Api> {
     static API: Startup<Api> = Startup::new();
     API.get(forked, || {
-        let mut tried = Vec::new();
-        for path in locate::candidates() {
-            refuse_other_protobuf(&path)?;
+        let (mut tried, mut callers_refusal) = (Vec::new(), None);
+        for path in locate::candidates(callers) {
+            if let Err(refusal) = refuse_other_protobuf(&path) {
+                // Python passes its wheel unasked, which must not hide a NIXL that is installed for the whole system.
+                if callers_refusal.is_none() && callers.is_some_and(|callers| locate::library_at(callers) == path) {
+                    callers_refusal = Some(refusal);
+                    continue;
+                }
+                return Err(refusal);
+            }
             match open(&path) {
                 Ok(api) => return Ok(api),
                 Err(cause) => tried.push(format!("{path:?}: {}", cause.escape_debug())),
             }
+        }
+        if let Some(refusal) = callers_refusal {
+            return Err(refusal);
         }
         Err(error!(
             Unsupported,

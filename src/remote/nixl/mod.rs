@@ -5,9 +5,11 @@
 
 mod api;
 mod locate;
+mod segments;
 
 use std::collections::HashMap;
 use std::ffi::{CStr, CString, c_int};
+use std::path::Path;
 use std::ptr::{null, null_mut};
 
 use api::{Api, Handle, IN_PROGRESS, SUCCESS};
@@ -20,7 +22,14 @@ use crate::error::{Error, Result, error, require};
 /// - The default TCP segments of 8 KiB cost two thirds of the speed, and spin locks starve the progress thread
 ///   when cores are few (benchmark `remote`).
 /// - A blocking `connect` to a host that is cut off would hold the whole agent for minutes.
-const UCX_SETTINGS: &str = "TLS=^cma,TCP_CONN_NB=y,TCP_TX_SEG_SIZE=256k,TCP_RX_SEG_SIZE=256k,USE_MT_MUTEX=y";
+/// - UCX would put its own buffers in System V segments, which the whole group can open.
+///
+/// NIXL splits this text at every comma, so no value can be a list.
+const UCX_SETTINGS: &str =
+    "TLS=^cma,TCP_CONN_NB=y,TCP_TX_SEG_SIZE=256k,TCP_RX_SEG_SIZE=256k,USE_MT_MUTEX=y,ALLOC_PRIO=mmap";
+/// NIXL uses only transports that handle errors, so this keeps traffic out of System V segments whatever `UCX_TLS`
+/// allows. `posix` takes it, whose files have mode 0600.
+const AVOID_SYSV: &str = ",SYSV_ERROR_HANDLING=n";
 
 /// Host memory (`None`), or the ordinal of a GPU in the process that owns the memory.
 pub(super) type Place = Option<u32>;
@@ -103,15 +112,22 @@ fn lost() -> Error {
     error!(Remote, "the peer has exited or closed its agent, or the link has dropped; import its descriptor anew")
 }
 
-/// The backend's configuration for `device`.
-fn settings(device: &str, from_environment: Option<&str>) -> Result<CString> {
+/// Whether a `UCX_TLS` leaves no other way to send a message, so that avoiding `sysv` would leave none.
+fn needs_sysv(transports: &str) -> bool {
+    let carries_no_messages =
+        |name: &str| ["self", "cma", "knem", "gdr_copy"].contains(&name) || name.starts_with("cuda");
+    transports.split(',').all(|name| name == "sysv" || carries_no_messages(name))
+}
+
+/// The backend's configuration for `device`, given the values of `UCX_NET_DEVICES` and `UCX_TLS`.
+fn settings(device: &str, devices: Option<&str>, transports: Option<&str>) -> Result<CString> {
     let plain = |c: char| c.is_ascii_graphic() && c != '=';
     require!(
         !device.is_empty() && device.chars().all(plain),
         "device is {device:?}, but must name a network device, such as \"lo\", \"eth0\" or \"mlx5_0:1\""
     );
     // NIXL lets the variable win in silence, and has no way to pass a list.
-    let text = match from_environment {
+    let mut text = match devices {
         Some(set) => {
             require!(
                 set == device,
@@ -124,17 +140,23 @@ fn settings(device: &str, from_environment: Option<&str>) -> Result<CString> {
             format!("NET_DEVICES={device},{UCX_SETTINGS}")
         }
     };
+    if !transports.is_some_and(needs_sysv) {
+        text.push_str(AVOID_SYSV);
+    }
     CString::new(text).map_err(|_| error!(Internal, "a NUL in UCX's settings"))
 }
 
 impl Nixl {
-    /// Starts an agent that listens on `device`.
-    pub fn new(name: &CStr, device: &str) -> Result<Self> {
-        let from_environment = std::env::var_os("UCX_NET_DEVICES");
-        let settings = settings(device, from_environment.as_ref().map(|set| set.to_string_lossy()).as_deref())?;
+    /// Starts an agent that listens on `device`. `library` is where the caller expects NIXL to be.
+    pub fn new(name: &CStr, device: &str, library: Option<&Path>) -> Result<Self> {
+        let variable = |name| std::env::var_os(name).map(|value| value.to_string_lossy().into_owned());
+        let settings = settings(device, variable("UCX_NET_DEVICES").as_deref(), variable("UCX_TLS").as_deref())?;
         // UCX and NIXL start threads of their own here.
         crate::sync::without_host_signals(|| {
-            api::keeping_signal_handlers(|| Self::start(api::get()?, name, &settings, device))
+            api::keeping_signal_handlers(|| {
+                let api = api::get(library)?;
+                segments::made_private(|| Self::start(api, name, &settings, device))
+            })
         })
     }
 
@@ -323,8 +345,8 @@ mod tests {
 
     #[test]
     fn the_device_in_use_is_the_one_asked_for() {
-        assert!(settings("lo", None).unwrap().to_str().unwrap().starts_with("NET_DEVICES=lo,"));
-        assert!(!settings("a:1,b:1", Some("a:1,b:1")).unwrap().to_str().unwrap().contains("NET_DEVICES"));
+        assert!(settings("lo", None, None).unwrap().to_str().unwrap().starts_with("NET_DEVICES=lo,"));
+        assert!(!settings("a:1,b:1", Some("a:1,b:1"), None).unwrap().to_str().unwrap().contains("NET_DEVICES"));
         for (device, variable, words) in [
             ("", None, "must name"),
             ("lo,TLS=all", None, "must name"),
@@ -332,7 +354,7 @@ mod tests {
             ("a:1,b:1", None, "same list"),
             ("lo", Some("all"), "make them agree"),
         ] {
-            assert!(settings(device, variable).unwrap_err().message().contains(words), "{device:?}");
+            assert!(settings(device, variable, None).unwrap_err().message().contains(words), "{device:?}");
         }
     }
 }

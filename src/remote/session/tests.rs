@@ -6,7 +6,7 @@ use crate::remote::nixl::{Direction, Move};
 
 /// Runs `test` with two sessions whose mail is being read.
 fn with_pair(test: impl FnOnce(&Session, &Session)) {
-    let start = || Session::start("lo", Duration::from_secs(30));
+    let start = || Session::start("lo", None, Duration::from_secs(30));
     let (near, far) = match start() {
         Err(missing) if missing.kind() == ErrorKind::Unsupported && std::env::var_os("KVFERRY_NIXL_LIB").is_none() => {
             return eprintln!("skipped: {missing}");
