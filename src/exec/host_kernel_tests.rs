@@ -1,4 +1,4 @@
-//! The kernels' address arithmetic, as `build.rs` compiles it for the host, against the transfer tests' oracle.
+//! The kernels' address arithmetic, as `tests/host_kernels` builds it for the host, against the transfer tests' oracle.
 
 #[path = "../../tests/common/cases.rs"]
 #[allow(dead_code)]
@@ -10,6 +10,7 @@ mod oracle;
 use std::sync::Arc;
 
 use cases::{Case, Size, for_seeds, one_of};
+use kvferry_host_kernels as _;
 use oracle::{Pick, Shape, each_row};
 
 use super::launch::describe;
@@ -28,7 +29,6 @@ struct Row {
     position: u32,
 }
 
-#[link(name = "kvferry_host_kernels", kind = "static")]
 unsafe extern "C" {
     fn kvferry_host_locate(walk: *const Walk, words: *const u32, index: u64, row: *mut Row);
     safe fn kvferry_host_walk_size() -> u64;
