@@ -5,9 +5,18 @@ SOAK_SECONDS ?= 600
 soak: simgpu ## Submit, wait, cancel and free from 32 threads for SOAK_SECONDS (600), on the simulated driver
 	$(ON_SIMGPU) KVFERRY_SOAK_SECONDS=$(SOAK_SECONDS) $(CARGO) test --test soak
 
-.PHONY: model-check
-model-check: simgpu ## Run the staging pool and the transfer states under shuttle's schedulers
+TEST_TARGETS += test-models
+LINT_TARGETS += lint-models
+
+test-models: simgpu ## Run the staging pool and the transfer states under shuttle's schedulers
 	$(ON_SIMGPU) $(CARGO) test --lib --features model-check ::model::
+
+.PHONY: model-check
+model-check: ## Run test-models with ten times as many schedules
+	KVFERRY_SEEDS=$${KVFERRY_SEEDS:-10} $(MAKE) test-models
+
+lint-models:
+	$(CARGO) clippy --lib --profile test --features model-check -- -D warnings
 
 TEST_TARGETS += test-fork
 GUEST := $(CURDIR)/build/guest

@@ -15,7 +15,7 @@ use crate::{
     Stream, Tier, Transfer, TransferOptions,
 };
 
-const SCHEDULES: usize = 20_000;
+const SCHEDULES: usize = 4000;
 const STAGES: usize = 2;
 const PIECES: usize = 2;
 /// Two pieces cannot have this much at once.

@@ -8,7 +8,7 @@ use crate::error::ErrorKind;
 use crate::sync::model::{Pauses, below, check, thread};
 
 const GRAINS: u64 = 4;
-const SCHEDULES: usize = 20_000;
+const SCHEDULES: usize = 4000;
 
 struct Pool {
     staging: Arc<Staging>,
