@@ -1,49 +1,114 @@
 //! A warm context allocates nothing from the driver, and a long run leaks nothing.
 
-use std::collections::VecDeque;
+use std::collections::BTreeMap;
+use std::ffi::{CStr, c_char};
 
-use kvferry::{Cache, CacheCopy, Order, Route, Side, Tier};
+use arrayvec::ArrayVec;
+use kvferry::{Cache, CacheCopy, Context, ErrorKind, Order, Route, Side, Tier};
 
 use crate::common::cases::one_of;
-use crate::common::driver::{Lane, cu, has_gpu, sim};
+use crate::common::driver::{Lane, cu, has_gpu, raw, sim};
 use crate::common::oracle::{Pick, Shape};
 use crate::common::pool::{Listed, allocate, layout_of, run, submit};
-use crate::common::rig::{PATIENCE, Rig, in_child, process_status, scaled, tiers};
+use crate::common::rig::{PATIENCE, Rig, context, eventually, in_child, process_status, scaled, tiers};
 use crate::heap;
 use crate::support::{Pair, borrow, every_route, needs_host_threads, options};
 
+/// Waits until the monitor has let go of the transfers that have ended.
+///
+/// It holds each until its next poll, and with it an event, so a submit before then may have to create another. It
+/// polls in order of arrival, and it alone can end a transfer that nobody waits for or polls.
+struct MonitorFence<'a> {
+    context: &'a Context,
+    pair: Pair,
+}
+
+impl<'a> MonitorFence<'a> {
+    fn new(context: &'a Context) -> Self {
+        Self { context, pair: Pair::new(context, [Tier::Device; 2], [1, 1, 1, 1, 1, 16]) }
+    }
+
+    fn wait(&self) {
+        let transfer = submit(self.context, &[self.pair.copy()], Order::Unordered).unwrap();
+        let ended = transfer.event_fd().unwrap();
+        eventually("the monitor ends a transfer", || rustix::io::read(&ended, &mut [0; 8]).is_ok());
+    }
+}
+
+/// The driver's functions that neither allocate, free nor wait.
+const QUICK: [&str; 11] = [
+    "cuCtxPopCurrent",
+    "cuCtxPushCurrent",
+    "cuEventQuery",
+    "cuEventRecord",
+    "cuLaunchKernel",
+    "cuMemcpyAsync",
+    "cuMemcpyBatchAsync",
+    "cuPointerGetAttributes",
+    "cuStreamGetCaptureInfo",
+    "cuStreamWaitEvent",
+    "cuThreadExchangeStreamCaptureMode",
+];
+const WARM_ROUNDS: usize = 8;
+
+/// How often the process has called each of the simulated driver's functions.
+fn driver_calls() -> BTreeMap<&'static str, u64> {
+    let names = (0..).map(|index| raw!(simgpu_function(index => u64) -> *const c_char));
+    // SAFETY: the driver keeps its names for good.
+    let names = names.take_while(|name| !name.is_null()).map(|name| unsafe { CStr::from_ptr(name) });
+    names.map(|name| (name.to_str().unwrap(), sim::calls(Some(name)))).collect()
+}
+
+/// Runs `round` once to warm up. Gives the functions, other than the quick ones, that any later round calls.
+fn slow_calls_once_warm(mut round: impl FnMut()) -> Vec<&'static str> {
+    round();
+    let before = driver_calls();
+    (0..WARM_ROUNDS).for_each(|_| round());
+    let called = driver_calls().into_iter().filter(|(name, count)| before.get(name) != Some(count));
+    called.map(|(name, _)| name).filter(|name| !QUICK.contains(name)).collect()
+}
+
 #[test]
 fn a_warm_submit_neither_allocates_from_the_driver_nor_waits_for_it() {
-    let Some(rig) = Rig::alone().simulated() else { return };
-    let slow = [
-        c"cuMemAlloc",
-        c"cuMemAllocAsync",
-        c"cuMemHostAlloc",
-        c"cuMemHostRegister",
-        c"cuMemFree",
-        c"cuMemHostUnregister",
-        c"cuEventCreate",
-        c"cuStreamCreateWithPriority",
-        c"cuModuleLoadData",
-        c"cuStreamSynchronize",
-        c"cuEventSynchronize",
-    ];
-    let (lane, pick) = (Lane::new(), Pick { on_device: true, ..Pick::blocks([0, 1]) });
-    let listed = Listed::new(&rig, &pick);
-    for (tiers, route) in every_route().filter(|(_, route)| !needs_host_threads(*route)) {
-        let pair = Pair::new(&rig, tiers, [2, 2, 2, 2, 2, 8]);
-        let mut copies = vec![pair.copy().route(route)];
-        copies.extend((route == Route::Kernel).then(|| CacheCopy::new(listed.side(&pair.src.cache), pair.sides().1)));
-        let round = || {
-            for order in [Order::Unordered, Order::On(lane.stream()), Order::After(lane.stream())] {
-                copies.chunks(1).for_each(|copy| submit(&rig, copy, order).unwrap().wait(PATIENCE).unwrap());
+    // The counts are the whole process's, and other tests' threads free memory late.
+    in_child(&[], || {
+        let Some(rig) = Rig::shared().simulated() else { return };
+        let (lane, pick) = (Lane::new(), Pick { on_device: true, ..Pick::blocks([0, 1]) });
+        let (listed, fence) = (Listed::new(&rig, &pick), MonitorFence::new(&rig));
+        for (tiers, route) in every_route().filter(|(_, route)| !needs_host_threads(*route)) {
+            let pair = Pair::new(&rig, tiers, [2, 2, 2, 2, 2, 8]);
+            let mut copies = vec![pair.copy().route(route)];
+            if route == Route::Kernel {
+                copies.push(CacheCopy::new(listed.side(&pair.src.cache), pair.sides().1));
             }
-            slow.map(|function| (function, sim::calls(Some(function))))
-        };
-        // The pool of events may grow by one while the monitor still holds a transfer that has just ended.
-        let counts: Vec<_> = (0..8).map(|_| round()).collect();
-        assert!(counts[1..].windows(3).any(|three| three[0] == three[2]), "{tiers:?} by {route}: {counts:?}");
-    }
+            let slow = slow_calls_once_warm(|| {
+                for order in [Order::Unordered, Order::On(lane.stream()), Order::After(lane.stream())] {
+                    for copy in copies.chunks(1) {
+                        submit(&rig, copy, order).unwrap().wait(PATIENCE).unwrap();
+                        fence.wait();
+                    }
+                }
+            });
+            assert!(slow.is_empty(), "a warm submit of {tiers:?} by route {route} called {slow:?}");
+        }
+    });
+}
+
+#[test]
+fn a_slow_call_is_found_in_whichever_warm_round_it_comes() {
+    in_child(&[], || {
+        let Some(_rig) = Rig::shared().simulated() else { return };
+        let lane = Lane::new();
+        for faulty in 1..=WARM_ROUNDS {
+            let mut rounds = 0..;
+            let slow = slow_calls_once_warm(|| {
+                if rounds.next() == Some(faulty) {
+                    lane.synchronize();
+                }
+            });
+            assert_eq!(slow, ["cuStreamSynchronize"], "round {faulty}");
+        }
+    });
 }
 
 #[test]
@@ -80,77 +145,155 @@ fn the_cost_of_binding_does_not_grow_with_registrations() {
     });
 }
 
-/// Heap bytes, resident KiB, descriptors, bytes of GPU memory, and the simulated driver's events and streams.
-fn resources() -> [i64; 6] {
-    let (mut free, mut total) = (0, 0);
-    if has_gpu() && !sim::present() {
-        cu!(cuMemGetInfo_v2(&mut free => *mut usize, &mut total => *mut usize));
-    }
-    let live = |kind| if sim::present() { sim::live(kind) } else { 0 };
+/// The most transfers that the long run has in flight, and its context's threads for each route.
+const BATCH: i64 = 16;
+const THREADS: i64 = 2;
+const STRETCHES: usize = 5;
+
+/// How much of one resource the process holds.
+struct Level {
+    name: &'static str,
+    amount: i64,
+    /// How far it may rise above its level in a warm context, however long the run. Pools grow to the most that was
+    /// ever in use at once, which depends on timing but is bounded by [`BATCH`] and [`THREADS`].
+    allowance: i64,
+    /// Whether all of it comes back with the context. `malloc` and a real driver keep some.
+    returns: bool,
+}
+
+/// The list is not on the heap, which it measures.
+fn levels() -> ArrayVec<Level, 7> {
+    let real_gpu = has_gpu() && !sim::present();
+    let level = |name, amount, allowance, returns| Level { name, amount, allowance, returns };
+    let mut levels = ArrayVec::new();
+    // A worker's thread, a slot and a scratch buffer each take some hundred bytes.
+    levels.push(level("heap bytes", heap::live_bytes() as i64, 8 << 10, true));
+    levels.push(level("resident KiB", process_status("RssAnon") as i64, if real_gpu { 4096 } else { 2048 }, false));
+    // A real driver opens descriptors of its own as threads sleep in it, and keeps them.
     let descriptors = std::fs::read_dir("/proc/self/fd").unwrap().count() as i64;
-    let device_bytes = (total - free) as i64 + live(c"device_bytes");
-    [
-        heap::live_bytes() as i64,
-        process_status("VmRSS") as i64,
-        descriptors,
-        device_bytes,
-        live(c"events"),
-        live(c"streams"),
-    ]
+    levels.push(level("descriptors", descriptors, if real_gpu { 64 } else { 0 }, !real_gpu));
+    if real_gpu {
+        let (mut free, mut total) = (0, 0);
+        cu!(cuMemGetInfo_v2(&mut free => *mut usize, &mut total => *mut usize));
+        // It takes memory for its own use in pages of 2 MiB.
+        levels.push(level("device bytes", (total - free) as i64, 2 << 20, false));
+    }
+    if sim::present() {
+        levels.push(level("device bytes", sim::live(c"device_bytes"), 0, true));
+        levels.push(level("streams", sim::live(c"streams"), 0, true));
+        // A transfer has up to two events before it and one behind. A staged route's worker has one, and one slot.
+        levels.push(level("events", sim::live(c"events"), 3 * BATCH + 2 * THREADS, true));
+        // A transfer with ids on the GPU has a pinned report.
+        levels.push(level("pinned buffers", sim::live(c"registrations"), BATCH + 2 * THREADS, true));
+    }
+    levels
+}
+
+/// Runs `stretch` once to warm up, and then fails if any later one ends above the allowance over that one level.
+fn check_flat(mut stretch: impl FnMut()) -> Result<(), String> {
+    stretch();
+    let warm = levels();
+    for number in 1..=STRETCHES {
+        stretch();
+        for (Level { name, amount, allowance, .. }, now) in warm.iter().zip(levels()) {
+            let rise = now.amount - amount;
+            if rise > *allowance {
+                return Err(format!("{name} rose by {rise} in {number} stretches, but pools explain only {allowance}"));
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Fails if `work` leaves anything at all behind. The library must have been used before.
+fn check_returned(work: impl FnOnce()) -> Result<(), String> {
+    let before = levels();
+    work();
+    for (before, now) in before.iter().zip(levels()) {
+        if now.returns && now.amount > before.amount {
+            return Err(format!("{} {} outlived their context", now.amount - before.amount, now.name));
+        }
+    }
+    Ok(())
+}
+
+/// Makes a context, gives `drive` a function that runs about `count` mixed transfers on it, and frees it.
+fn with_mixed_transfers(count: i64, drive: impl FnOnce(&mut dyn FnMut())) {
+    let context = context(|options| options.threads = THREADS as u32);
+    let mut ways: Vec<_> =
+        every_route().map(|(tiers, route)| (Pair::new(&context, tiers, [4, 1, 1, 1, 2, 16]), route)).collect();
+    let (lane, fence) = (has_gpu().then(Lane::new), has_gpu().then(|| MonitorFence::new(&context)));
+    let pick = Pick { on_device: has_gpu(), ..Pick::blocks(0..4) };
+    let (listed, mut rng) = (Listed::new(&context, &pick), fastrand::Rng::with_seed(1));
+    let mut batch = || {
+        // Transfers that follow different streams get streams and rings of their own if they happen to overlap. So a
+        // batch follows one stream or none.
+        let stream = lane.as_ref().map(Lane::stream).filter(|_| rng.u32(..3) > 0);
+        let orders = stream.map_or([Order::Unordered; 2], |stream| [Order::After(stream), Order::On(stream)]);
+        let mut flying = Vec::new();
+        for _ in 0..BATCH {
+            let (pair, route) = &ways[rng.usize(..ways.len())];
+            let (order, kind) = (one_of(&mut rng, &orders), rng.u32(..10));
+            let copy = match kind {
+                0 => CacheCopy::new(listed.side(&pair.src.cache), pair.sides().1),
+                _ => pair.copy().route(*route),
+            };
+            let held = kind > 7 && !matches!(order, Order::On(_));
+            let chosen = options(|options| {
+                (options.held, options.priority, options.label) = (held, rng.i32(-1..2), Some("churn"))
+            });
+            let transfer = context.submit(&[copy], order, &chosen).unwrap();
+            match kind {
+                1 => drop(transfer.event_fd().unwrap()),
+                2 | 8 => transfer.cancel().unwrap(),
+                9 if held => transfer.ready(0, stream).unwrap(),
+                _ => {}
+            }
+            flying.extend((kind != 3).then_some(transfer));
+        }
+        for transfer in flying {
+            let end = transfer.wait(PATIENCE);
+            assert!(end.as_ref().err().is_none_or(|error| error.kind() == ErrorKind::Cancelled), "{end:?}");
+        }
+        context.drain(PATIENCE).unwrap();
+        fence.iter().for_each(MonitorFence::wait);
+    };
+    drive(&mut || (0..count / BATCH).for_each(|_| batch()));
+    ways.iter_mut().for_each(|(pair, route)| pair.check_arrived(*route));
 }
 
 #[test]
 fn a_hundred_thousand_mixed_transfers_leave_everything_flat() {
     // No other test may use the GPU's memory meanwhile.
-    let rig = Rig::alone();
+    let _rig = Rig::alone();
     in_child(&[], || {
-        let mut ways: Vec<_> =
-            every_route().map(|(tiers, route)| (Pair::new(&rig, tiers, [4, 1, 1, 1, 2, 16]), route)).collect();
-        let (lane, mut rng) = (has_gpu().then(Lane::new), fastrand::Rng::with_seed(1));
-        let streams = lane.iter().map(Lane::stream);
-        let orders: Vec<_> =
-            streams.flat_map(|stream| [Order::After(stream), Order::On(stream)]).chain([Order::Unordered]).collect();
-        let pick = Pick { on_device: has_gpu(), ..Pick::blocks(0..4) };
-        let listed = Listed::new(&rig, &pick);
-        let mut churn = |count| {
-            let mut flying = VecDeque::new();
-            for (pair, route) in ways.iter().cycle().take(count) {
-                let (order, kind) = (one_of(&mut rng, &orders), rng.u32(..10));
-                let copy = match kind {
-                    0 => CacheCopy::new(listed.side(&pair.src.cache), pair.sides().1),
-                    _ => pair.copy().route(*route),
-                };
-                let held = kind > 7 && !matches!(order, Order::On(_));
-                let chosen = options(|options| {
-                    (options.held, options.priority, options.label) = (held, rng.i32(-1..2), Some("churn"))
-                });
-                let transfer = rig.submit(&[copy], order, &chosen).unwrap();
-                match kind {
-                    1 => drop(transfer.event_fd().unwrap()),
-                    2 | 8 => transfer.cancel().unwrap(),
-                    9 if held => transfer.ready(0, lane.as_ref().map(Lane::stream)).unwrap(),
-                    _ => {}
-                }
-                flying.extend((kind != 3).then_some(transfer));
-                if flying.len() > 8 {
-                    let end = flying.pop_front().unwrap().wait(PATIENCE);
-                    assert!(
-                        end.as_ref().err().is_none_or(|error| error.kind() == kvferry::ErrorKind::Cancelled),
-                        "{end:?}"
-                    );
-                }
-            }
-            rig.drain(PATIENCE).unwrap();
-            drop(flying);
-            resources()
-        };
-        // Pools grow by steps, to the most that was ever in flight, whereas a leak shows in every stretch.
-        let stretch = scaled(20_000, 800);
-        let levels: Vec<_> = (0..6).map(|index| churn(if index == 0 { stretch / 4 } else { stretch })).collect();
-        for (index, slack) in [stretch as i64 / 2, 512, 0, 0, 8, 0].into_iter().enumerate() {
-            let flat = levels.windows(2).filter(|two| two[1][index] - two[0][index] <= slack).count();
-            assert!(flat >= 2, "figure {index} keeps growing: {levels:?}");
+        // The process keeps some things from their first use on.
+        with_mixed_transfers(320, |stretch| stretch());
+        let long_run = || with_mixed_transfers(scaled(20_000, 1600), |stretch| check_flat(stretch).unwrap());
+        check_returned(long_run).unwrap();
+    });
+}
+
+#[test]
+fn leaks_fail_the_long_runs_checks() {
+    let _rig = Rig::alone();
+    in_child(&[], || {
+        let leak_bytes = |count| std::mem::forget(std::hint::black_box(vec![0u8; count]));
+        let leak_descriptor = || std::mem::forget(std::fs::File::open("/dev/null").unwrap());
+        let finds =
+            |verdict: Result<(), String>, words| assert!(verdict.as_ref().unwrap_err().contains(words), "{verdict:?}");
+        // No one stretch of these passes the allowance.
+        finds(check_flat(|| leak_bytes(2000)), "heap bytes rose");
+        let mut list = Vec::new();
+        finds(check_flat(|| list.extend([0u8; 2000])), "heap bytes rose");
+        for faulty in 1..=STRETCHES {
+            let mut stretches = 0..;
+            finds(check_flat(|| leak_bytes(if stretches.next() == Some(faulty) { 9000 } else { 0 })), "heap bytes");
         }
-        ways.iter_mut().for_each(|(pair, route)| pair.check_arrived(*route));
+        finds(check_flat(|| (0..16).for_each(|_| leak_descriptor())), "descriptors rose");
+        finds(check_returned(|| leak_bytes(1)), "1 heap bytes outlived");
+        if sim::present() {
+            finds(check_flat(|| std::mem::forget(Lane::new())), "streams rose by 1 ");
+        }
     });
 }
