@@ -38,10 +38,19 @@ static int start_filling(unsigned char *memory, uint8_t value, sem_t *released) 
     return 1;
 }
 
+/* Unmapped code would crash a thread only in its last instructions, since until then glibc keeps a library for the sake
+ * of its thread-local destructors. So this asks the loader, before any call has registered such a destructor. */
+static int stays_loaded(const char *path) {
+    if (!(library = dlopen(path, RTLD_NOW | RTLD_LOCAL)) || dlclose(library)) exit(puts(dlerror()) | 1);
+    library = dlopen(path, RTLD_NOW | RTLD_NOLOAD);
+    return library && dlclose(library) == 0;
+}
+
 int main(int argc, char **argv) {
     static unsigned char memory[BYTES];
     static sem_t released;
     if (argc != 2 || sem_init(&released, 0, 0)) return 1;
+    if (!stays_loaded(argv[1])) return puts("dlclose unmapped the library; link it with -z nodelete"), 1;
     for (uint8_t round = 1; round <= 5; ++round) {
         if (!(library = dlopen(argv[1], RTLD_NOW | RTLD_LOCAL))) return puts(dlerror()), 1;
         if (!start_filling(memory, round, &released) || dlclose(library) || sem_wait(&released)) return 1;

@@ -16,10 +16,14 @@ define build_c_tests
 	$(WITH_CMAKE) cmake --build "$(1)" -- --quiet
 endef
 
+# The last two commands show that the dlclose test fails on a library that is linked without `-z nodelete`.
 test-c: stage simgpu ## Run the C tests and the C example, also on the simulated driver
 	$(call build_c_tests,$(C_TESTS),-g)
 	$(CTEST) "$(C_TESTS)"
 	$(ON_SIMGPU) $(CTEST) "$(C_TESTS)" -R _gpu
+	$(CC) -shared -Wl,--whole-archive "$(STAGE)/lib/libkvferry.a" -Wl,--no-whole-archive -ldl -lm -pthread \
+		-o "$(C_TESTS)/unloadable.so"
+	{ ! "$(C_TESTS)/unload" "$(C_TESTS)/unloadable.so"; } | grep -q 'dlclose unmapped the library'
 
 test-c-sanitizers: stage simgpu ## Run the C tests under AddressSanitizer, LeakSanitizer and UBSan
 	$(call build_c_tests,$(C_TESTS)-sanitized,-g -fsanitize=address -fsanitize=undefined -fno-sanitize-recover)
