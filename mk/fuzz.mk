@@ -1,6 +1,6 @@
-# Fuzzing, and the limits. `make test-rust` runs the fuzz targets on seeded bytes, and the limits' tests.
+# Fuzzing, and the limits. `make test-rust` runs the fuzz targets on seeded bytes.
 
-TEST_TARGETS += test-calls
+TEST_TARGETS += test-calls test-limits
 
 FUZZ_TARGETS ?= $(basename $(notdir $(wildcard fuzz/targets/*.rs)))
 FUZZ_SECONDS ?= 600
@@ -23,8 +23,8 @@ CALLGRIND_OUT := $(CURDIR)/build/limits/callgrind
 CALLGRIND := valgrind --quiet --tool=callgrind --fair-sched=yes --callgrind-out-file=$(CALLGRIND_OUT) \
 	--zero-before=measured --dump-after=measured
 
-.PHONY: test-limits
-test-limits: ## Refuse input past each limit, and grow jobs tenfold, counting instructions too; needs valgrind
+# A square that allocates nothing shows only in the instructions, which a plain `cargo test` cannot count.
+test-limits: ## Refuse input past each limit, and grow jobs tenfold, counting instructions too
 	rm -rf build/limits && mkdir -p build/limits
-	KVFERRY_CALLGRIND_OUT=$(CALLGRIND_OUT) $(CARGO) --config 'target."cfg(unix)".runner="$(CALLGRIND)"' \
-		test --test limits -- --nocapture --test-threads 1
+	KVFERRY_CALLGRIND_OUT=$(CALLGRIND_OUT) scripts/with valgrind -- \
+		$(CARGO) --config 'target."cfg(unix)".runner="$(CALLGRIND)"' test --test limits -- --nocapture --test-threads 1

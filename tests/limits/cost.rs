@@ -66,6 +66,10 @@ fn measured(work: &mut dyn FnMut()) {
     std::hint::black_box(());
 }
 
+pub fn counts_instructions() -> bool {
+    std::env::var_os(CALLGRIND).is_some()
+}
+
 fn instructions(number: u64) -> Option<u64> {
     let Ok(output) = std::env::var(CALLGRIND) else {
         static SAID: Once = Once::new();

@@ -1,6 +1,7 @@
 //! Jobs at a usual size and at ten times that.
 
 use std::fs;
+use std::hint::black_box;
 use std::ops::ControlFlow;
 
 use kvferry::blockfile::{BlockFile, CreateOptions};
@@ -8,24 +9,55 @@ use kvferry::checkpoint::{Checkpoint, Entry, Upload};
 use kvferry::remote::{self, Access};
 use kvferry::{Cache, CacheCopy, Dtype, Order, Pattern, Side, Tier};
 
-use crate::cost::{Cost, Meter};
+use crate::cost::{Cost, Meter, counts_instructions};
 use crate::{cache, framed, host, layout, run};
 
 impl Meter {
     /// `job` sets up a job of the size that it is given, and measures it.
     #[track_caller]
     fn grows_evenly(&mut self, name: &str, usual: u64, job: impl Fn(&mut Self, u64) -> Cost) {
-        let [small, large] = [usual, 10 * usual].map(|size| job(self, size));
-        let times = |of: fn(Cost) -> u64, slack: u64| of(large) as f64 / (of(small) + slack) as f64;
-        let (allocations, bytes) = (times(|cost| cost.allocations, 16), times(|cost| cost.peak_bytes, 4096));
-        let instructions = times(|cost| cost.instructions.unwrap_or(0), 1);
-        println!(
-            "{name}, {usual} to {}: allocations x{allocations:.1}, bytes x{bytes:.1}, instructions x{instructions:.1}",
-            10 * usual
-        );
-        // A table that doubles may grow sixteenfold, and a sort adds a logarithm. A square would be a hundredfold.
-        assert!(allocations <= 11.0 && bytes <= 16.5 && instructions <= 14.0, "{small:?} became {large:?}");
+        let excesses = self.excesses(name, usual, job);
+        assert!(excesses.is_empty(), "with ten times the {name}, the {excesses:?} grew faster than the job");
     }
+
+    /// The measures that grow too fast when the job grows tenfold.
+    fn excesses(&mut self, name: &str, usual: u64, job: impl Fn(&mut Self, u64) -> Cost) -> Vec<&'static str> {
+        let [small, large] = [usual, 10 * usual].map(|size| job(self, size));
+        // A table that doubles may grow sixteenfold, and a sort adds a logarithm to its share of the instructions. A
+        // square grows a hundredfold, so it shows once it is a fortieth of the usual job's instructions.
+        let mut measures = vec![
+            ("allocations", small.allocations + 16, large.allocations, 11.0),
+            ("bytes", small.peak_bytes + 4096, large.peak_bytes, 16.5),
+        ];
+        if let (Some(small), Some(large)) = (small.instructions, large.instructions) {
+            measures.push(("instructions", small, large, 12.0));
+        }
+        let mut excesses = Vec::new();
+        for (measure, small, large, limit) in measures {
+            let times = large as f64 / small as f64;
+            println!("{name}, {usual} to {}: {measure} x{times:.1}, of x{limit} at most", 10 * usual);
+            if times > limit {
+                excesses.push(measure);
+            }
+        }
+        excesses
+    }
+}
+
+#[test]
+fn a_square_is_caught_by_each_measure() {
+    let mut meter = Meter::take();
+    // On another thread, as the library's work is.
+    let mut excesses = |name, work: fn(u64)| {
+        meter.excesses(name, 100, |meter, size| meter.cost(|| std::thread::spawn(move || work(size)).join().unwrap()))
+    };
+    let allocating =
+        excesses("allocating square", |size| (0..size * size / 10).for_each(|_| _ = black_box(Box::new(0))));
+    assert!(allocating.contains(&"allocations"), "{allocating:?}");
+    let holding = excesses("holding square", |size| _ = black_box(Vec::<u8>::with_capacity((size * size) as usize)));
+    assert_eq!(holding, ["bytes"]);
+    let computing = excesses("computing square", |size| (0..size * size).for_each(|step| _ = black_box(step)));
+    assert_eq!(computing.contains(&"instructions"), counts_instructions(), "{computing:?}");
 }
 
 fn shuffled(count: u64) -> Vec<i64> {
