@@ -15,6 +15,7 @@ from pathlib import Path
 IMPLICIT_FIELDS = {"size", "reserved"}
 # The version macros describe the header, and a binding reports the library's version instead.
 CONSTANT = r"#define (KVF_(?!VERSION_)\w+)"
+ONLY_FOR_PYTHON = "kvf_python_function"
 
 
 def code_of(path: str) -> str:
@@ -25,7 +26,7 @@ def code_of(path: str) -> str:
 def unbound(header: str, binding: str) -> Iterator[str]:
     words = set(re.findall(r"\w+", binding))
     for name in re.findall(r"\b(kvf_\w+)\(", header) + re.findall(CONSTANT, header):
-        if name not in words:
+        if name not in words and name != ONLY_FOR_PYTHON:
             yield name
     # A field counts only in a paragraph that names its struct, since many structs share field names.
     paragraphs = binding.split("\n\n")

@@ -215,6 +215,13 @@
 // Rises when a reading finds that graph replays have skipped ids out of range since the last.
 #define KVF_COUNTER_REPLAY_ID_ERRORS 11
 
+// Destination ids that did not arrive because a file lacks their block, or holds it under another tag.
+#define KVF_COUNTER_MISSES 12
+
+// Payload that arrived. Unlike KVF_COUNTER_BYTES, it counts the ids that did arrive in a copy where
+// others did not.
+#define KVF_COUNTER_ARRIVED_BYTES 13
+
 // A transfer failed.
 #define KVF_LOG_ERROR 1
 
@@ -554,7 +561,8 @@ typedef struct kvf_allocate_options {
     size_t size;
     // A power of two up to 1 GiB. The default is a page on the host, and 256 bytes on the GPU.
     uint64_t alignment;
-    // The NUMA node that host memory must come from, or NULL for the system's choice.
+    // The NUMA node to take host memory from, or NULL for the system's choice. Where the system refuses to
+    // bind memory, as many containers do, it comes from any node and a warning is logged.
     const uint32_t *numa_node;
     // KVF_ALLOCATE_* flags.
     uint32_t flags;
@@ -634,7 +642,8 @@ typedef struct kvf_side {
     const struct kvf_range *heads;
     // The tokens that take part, counted along the whole sequence that the ids spell, or NULL for all.
     const struct kvf_range *tokens;
-    // For a block file, one tag for each id: what a write stores, or what a read expects. Or NULL.
+    // For a block file, one tag for each id: what a write stores, or what a read expects. Or NULL,
+    // with which whole blocks that come unchanged from another block file keep their tags.
     const uint64_t *tags;
 } kvf_side;
 
@@ -880,6 +889,7 @@ typedef struct kvf_notification {
     // 1 if every position of the sender's transfer arrived, and otherwise 0.
     uint32_t arrived;
     uint32_t reserved;
+    // What the sender passed to kvf_cache_notify, in the first `count` bytes. No NUL is added.
     uint8_t message[KVF_MAX_MESSAGE_BYTES];
     // How many bytes of `message` were sent.
     size_t count;
@@ -934,6 +944,10 @@ extern "C" {
 
 // Returns the status of `error`, which is what the failed call returned, or KVF_OK for NULL.
 kvf_status kvf_error_status(const struct kvf_error *error);
+
+// Returns the errno behind `error`, such as ENOENT for a missing file or EEXIST for one that is in the way.
+// It is 0 for NULL, and where the system was not the cause, as for a missing block or tensor.
+int kvf_error_errno(const struct kvf_error *error);
 
 // Returns the message of `error`, or "" for NULL. The error owns the string, which lives until
 // kvf_error_free.
@@ -1565,16 +1579,17 @@ kvf_status kvf_bytes_round_up(uint64_t bytes,
                               struct kvf_error **error);
 
 // Creates a block file at `path`, which only its owner may read, and blocks until all its space is reserved
-// and its header is on the disk.
+// and its header is on the disk. The file gets its name last, so a failure or a crash leaves what was at
+// `path` before, or else the whole new file.
 //
 // - `layout`: gives the dtype and the geometry. Its order of axes does not matter.
 // - `options`: NULL for the defaults.
 // - `file`: receives a cache, which is the file's one writer. The caller frees it with kvf_cache_free,
 //   which does not flush: call kvf_file_close first.
 //
-// Returns KVF_ERROR_INVALID_ARGUMENT if the file exists and KVF_FILE_OVERWRITE is not set, KVF_ERROR_BUSY
-// if the file to replace has a writer, KVF_ERROR_NOT_FOUND if the folder is missing, and KVF_ERROR_IO if
-// there is no space or no permission.
+// Returns KVF_ERROR_INVALID_ARGUMENT, with the errno EEXIST, if the file exists and KVF_FILE_OVERWRITE is
+// not set; KVF_ERROR_BUSY if the file to replace has a writer; KVF_ERROR_NOT_FOUND if the folder is missing;
+// and KVF_ERROR_IO if there is no space or no permission.
 kvf_status kvf_file_create(const char *path,
                            const struct kvf_layout *layout,
                            const struct kvf_file_create_options *options,
@@ -1599,7 +1614,8 @@ kvf_status kvf_file_open(const char *path,
 // writes nothing.
 //
 // - `fd`: a regular file or block device, opened with O_RDWR, or O_RDONLY for a read-only cache. It is
-//   duplicated, so the caller may close it at once. Its position and flags are left alone.
+//   duplicated, so the caller may close it at once. Its position, flags and locks are left alone: the
+//   duplicate stays open for as long as closing it would drop a lock of fcntl or lockf.
 // - `offset`: the byte of the file at which the layout starts.
 // - `layout`: where each element lies. It must have one buffer.
 // - `file`: receives the cache. The caller frees it with kvf_cache_free, which does not flush.
@@ -1973,6 +1989,11 @@ kvf_status kvf_event_wait_stream(const struct kvf_event *event,
 // Frees `event`, or ignores NULL. It does not block, and waits that are queued still finish. The process
 // that made an event must keep it for as long as others use it.
 void kvf_event_free(struct kvf_event *event);
+
+// For kvferry's Python package alone. Returns the address of its private function `name`, or NULL if there
+// is none. Those functions change with the package, and no other program may rely on them. It does not
+// block.
+const void *kvf_python_function(const char *name);
 
 #ifdef __cplusplus
 }  // extern "C"

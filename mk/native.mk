@@ -30,7 +30,7 @@ test-cpp: stage simgpu ## Run the C++ tests with and without exceptions, and the
 	$(ON_SIMGPU) $(NATIVE)/returning
 	scripts/with nixl -- $(NATIVE)/returning
 	@# The tests make no C call of their own, so each import shows a function that they reach.
-	diff <(grep -oP '^\w.*\b\Kkvf_\w+(?=\()' $(STAGE)/include/kvferry.h | sort) \
+	diff <(grep -oP '^\w.*\b\Kkvf_\w+(?=\()' $(STAGE)/include/kvferry.h | grep -vx kvf_python_function | sort) \
 		<(nm -u $(NATIVE)/returning | grep -o 'kvf_\w*' | sort)
 	$(call cpp_program,$(STAGE),$(NATIVE)/first,examples/cpp/first.cpp)
 	$(NATIVE)/first

@@ -71,6 +71,9 @@ TEST(a_checkpoint_is_described_and_loaded) {
     CHECK(checkpoint.metadata_size() == 1 &&
           OK(checkpoint.metadata(0)) == std::pair<std::string, std::string>("k", "v"));
     FAILS(not_found, "absent", checkpoint.find("absent"));
+    CHECK(!error_of([&] { return checkpoint.find("absent"); })->code());
+    const auto missing = error_of([] { return kf::Checkpoint::open("no such file.safetensors"); });
+    CHECK(missing->code() == std::errc::no_such_file_or_directory);
 
     const auto context = host_context();
     const auto upload = OK(kf::Upload::create(context, checkpoint));

@@ -22,7 +22,7 @@ type AllocateOptions struct {
 	_ growable
 
 	Alignment uint64  // A power of two. The default is a page on the host, and 256 bytes on the GPU.
-	NUMANode  *uint32 // The node that host memory must come from.
+	NUMANode  *uint32 // The node to take host memory from, where the system allows binding.
 }
 
 func (o *AllocateOptions) raw(s *scope) *C.kvf_allocate_options {

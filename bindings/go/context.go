@@ -37,6 +37,8 @@ const (
 	CounterDirectIOBytes       Counter = C.KVF_COUNTER_DIRECT_IO_BYTES
 	CounterBufferedIOBytes     Counter = C.KVF_COUNTER_BUFFERED_IO_BYTES
 	CounterReplayIDErrors      Counter = C.KVF_COUNTER_REPLAY_ID_ERRORS
+	CounterMisses              Counter = C.KVF_COUNTER_MISSES
+	CounterArrivedBytes        Counter = C.KVF_COUNTER_ARRIVED_BYTES
 )
 
 // ContextOptions tunes a context. Zero means the default.

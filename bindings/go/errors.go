@@ -3,7 +3,10 @@ package kvferry
 // #include <kvferry.h>
 import "C"
 
-import "errors"
+import (
+	"errors"
+	"syscall"
+)
 
 // Status is the kind of a failure, for errors.Is. Later releases may add values.
 type Status int32
@@ -51,6 +54,8 @@ type Error struct {
 
 	Status  Status
 	Message string
+	// Errno is the cause in the system, or 0.
+	Errno syscall.Errno
 }
 
 func (e *Error) Error() string { return "kvferry: " + e.Message }
@@ -58,11 +63,15 @@ func (e *Error) Error() string { return "kvferry: " + e.Message }
 // Unwrap gives the status.
 func (e *Error) Unwrap() error { return e.Status }
 
+// Is matches Errno and what that stands for, such as fs.ErrNotExist for a missing file.
+func (e *Error) Is(target error) bool { return e.Errno != 0 && errors.Is(e.Errno, target) }
+
 // adoptError copies a C error, and frees it.
 func adoptError(raw *C.kvf_error) *Error {
 	defer C.kvf_error_free(raw)
 	return &Error{
 		Status:  Status(C.kvf_error_status(raw)),
 		Message: C.GoString(C.kvf_error_message(raw)),
+		Errno:   syscall.Errno(C.kvf_error_errno(raw)),
 	}
 }

@@ -3,6 +3,8 @@ package kvferry_test
 import (
 	"context"
 	"encoding/binary"
+	"errors"
+	"io/fs"
 	"math"
 	"os"
 	"path/filepath"
@@ -37,6 +39,20 @@ func TestABlockFileSurvivesReopening(t *testing.T) {
 	equal(t, must(file.List(1, 3)), []BlockEntry{{BlockComplete, false, 0}, {BlockComplete, true, 7}, {BlockEmpty, false, 0}})
 	run(ferry.Copy(file.Blocks(2).Tags(7), dst.Blocks(1)))
 	equal(t, dst.block(1), src.block(0))
+}
+
+func TestFileErrorsMatchTheStandardOnes(t *testing.T) {
+	ferry, path := hostContext(t), filepath.Join(t.TempDir(), "blocks")
+	cache := newHostCache(t, ferry, nhd, true)
+	fails(t, errorOf(OpenFile(path, nil)), ErrNotFound, "")
+	fails(t, errorOf(OpenFile(path, nil)), fs.ErrNotExist, "")
+	file := closeLater(t, must(CreateFile(path, must(cache.Layout()), nil)))
+	fails(t, errorOf(CreateFile(path, must(cache.Layout()), nil)), fs.ErrExist, "")
+
+	miss := closeLater(t, must(ferry.Copy(file.Blocks(0), cache.Blocks(0)))).Wait(ctx)
+	fails(t, miss, ErrNotFound, "")
+	equal(t, errors.Is(miss, fs.ErrNotExist), false)
+	equal(t, must(ferry.Counter(CounterMisses, RouteAny)), 1)
 }
 
 func TestAPlainFileIsACache(t *testing.T) {

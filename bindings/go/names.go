@@ -65,6 +65,7 @@ var counterNames = map[Counter]string{
 	CounterBatchFallbacks: "batch_fallbacks", CounterBufferedIOFallbacks: "buffered_io_fallbacks",
 	CounterThreadIOFallbacks: "thread_io_fallbacks", CounterDirectIOBytes: "direct_io_bytes",
 	CounterBufferedIOBytes: "buffered_io_bytes", CounterReplayIDErrors: "replay_id_errors",
+	CounterMisses: "misses", CounterArrivedBytes: "arrived_bytes",
 }
 
 // String gives its name, such as "transfers".

@@ -26,6 +26,8 @@ enum class Counter : uint32_t {
     direct_io_bytes = KVF_COUNTER_DIRECT_IO_BYTES,
     buffered_io_bytes = KVF_COUNTER_BUFFERED_IO_BYTES,
     replay_id_errors = KVF_COUNTER_REPLAY_ID_ERRORS,
+    misses = KVF_COUNTER_MISSES,
+    arrived_bytes = KVF_COUNTER_ARRIVED_BYTES,
 };
 
 using Logger = std::function<void(LogLevel, std::string_view line)>;

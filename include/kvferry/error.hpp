@@ -7,6 +7,7 @@
 #include <optional>
 #include <stdexcept>
 #include <string>
+#include <system_error>
 #include <utility>
 #include <variant>
 
@@ -47,18 +48,24 @@ enum class Status : kvf_status {
 /// A failure. `what()` names the argument, its value and the remedy.
 class Error : public std::runtime_error {
 public:
-    Error(Status status, const std::string &message) : std::runtime_error(message), status_(status) {}
+    Error(Status status, const std::string &message) : Error(status, message, 0) {}
+    Error(Status status, const std::string &message, int system_errno)
+        : std::runtime_error(message), status_(status), errno_(system_errno) {}
 
     /// Copies a C error, and frees it.
     static Error adopt(kvf_error *raw) {
         const std::unique_ptr<kvf_error, void (*)(kvf_error *)> owner(raw, kvf_error_free);
-        return Error(Status(kvf_error_status(raw)), kvf_error_message(raw));
+        return Error(Status(kvf_error_status(raw)), kvf_error_message(raw), kvf_error_errno(raw));
     }
 
     Status status() const noexcept { return status_; }
 
+    /// The errno behind it, to compare with a std::errc. It is false where the system was not the cause.
+    std::error_code code() const noexcept { return {errno_, std::generic_category()}; }
+
 private:
     Status status_;
+    int errno_;
 };
 
 #ifdef KVFERRY_NO_EXCEPTIONS

@@ -130,6 +130,8 @@ inline std::string name_of(Counter value) {
         case Counter::direct_io_bytes: return "direct_io_bytes";
         case Counter::buffered_io_bytes: return "buffered_io_bytes";
         case Counter::replay_id_errors: return "replay_id_errors";
+        case Counter::misses: return "misses";
+        case Counter::arrived_bytes: return "arrived_bytes";
     }
     return unnamed("Counter", value);
 }

@@ -7,7 +7,7 @@ use super::select::Selection;
 use super::text::Text;
 use crate::error::{Result, error, try_vec};
 use crate::exec::Context;
-use crate::memory::{AllocateOptions, Buffer, Tier};
+use crate::memory::{AllocateOptions, Buffer, Tier, check_room};
 
 /// What `cudaMalloc` gives, and so what kernels assume.
 const ALIGNMENT: u64 = 256;
@@ -126,8 +126,8 @@ pub(super) fn allocate(
     let total: u64 = sizes.clone().sum();
     let within = |cause: crate::Error| cause.within(format_args!("allocating {total} bytes for the tensors"));
     // Each slab alone would be granted, and the process killed as they filled.
-    if let Some(memory) = host_memory().filter(|&memory| tier != Tier::Device && total > memory) {
-        return Err(within(error!(OutOfMemory, "this machine has {memory} bytes of memory and swap")));
+    if tier != Tier::Device {
+        check_room(total, tier, None).map_err(within)?;
     }
     let count = sizes.clone().count();
     let (mut sizes, mut places, mut offsets) =
@@ -144,11 +144,4 @@ pub(super) fn allocate(
         places.extend(offsets.drain(..).map(|offset| Place { buffer: buffer.clone(), offset }));
     }
     Ok(places)
-}
-
-fn host_memory() -> Option<u64> {
-    let mut info = std::mem::MaybeUninit::<libc::sysinfo>::uninit();
-    // SAFETY: the call fills the struct when it succeeds.
-    let info = unsafe { (libc::sysinfo(info.as_mut_ptr()) == 0).then(|| info.assume_init()) }?;
-    Some((info.totalram + info.totalswap) * u64::from(info.mem_unit))
 }

@@ -23,7 +23,8 @@ pub struct kvf_allocate_options {
     pub size: usize,
     /// A power of two up to 1 GiB. The default is a page on the host, and 256 bytes on the GPU.
     pub alignment: u64,
-    /// The NUMA node that host memory must come from, or NULL for the system's choice.
+    /// The NUMA node to take host memory from, or NULL for the system's choice. Where the system refuses to
+    /// bind memory, as many containers do, it comes from any node and a warning is logged.
     pub numa_node: *const u32,
     /// KVF_ALLOCATE_* flags.
     pub flags: u32,

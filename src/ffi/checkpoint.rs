@@ -1,6 +1,6 @@
 //! Checkpoints.
 
-mod dlpack;
+pub(super) mod dlpack;
 mod tensors;
 mod upload;
 

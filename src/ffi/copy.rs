@@ -49,7 +49,8 @@ pub struct kvf_side {
     pub heads: *const kvf_range,
     /// The tokens that take part, counted along the whole sequence that the ids spell, or NULL for all.
     pub tokens: *const kvf_range,
-    /// For a block file, one tag for each id: what a write stores, or what a read expects. Or NULL.
+    /// For a block file, one tag for each id: what a write stores, or what a read expects. Or NULL,
+    /// with which whole blocks that come unchanged from another block file keep their tags.
     pub tags: *const u64,
 }
 

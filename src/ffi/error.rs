@@ -1,6 +1,6 @@
 //! Error objects, and the guard that every fallible entry goes through.
 
-use std::ffi::{CString, c_char};
+use std::ffi::{CString, c_char, c_int};
 
 use super::args::{Out, free};
 use super::constants::{KVF_OK, kvf_status};
@@ -9,13 +9,15 @@ use crate::error::{Error, Result, catch};
 /// A failure: its status, and a message that names the argument, its value and the remedy.
 pub struct kvf_error {
     status: kvf_status,
+    errno: c_int,
     message: CString,
 }
 
 impl kvf_error {
     pub(super) fn boxed(error: &Error) -> *mut Self {
         let message = CString::new(error.message().replace('\0', "\\0")).unwrap_or_default();
-        Box::into_raw(Box::new(Self { status: error.kind() as kvf_status, message }))
+        let errno = error.raw_os_error().unwrap_or(0);
+        Box::into_raw(Box::new(Self { status: error.kind() as kvf_status, errno, message }))
     }
 }
 
@@ -32,6 +34,13 @@ pub(super) fn guard(error: Out<'_, *mut kvf_error>, body: impl FnOnce() -> Resul
 #[unsafe(no_mangle)]
 pub extern "C" fn kvf_error_status(error: Option<&kvf_error>) -> kvf_status {
     error.map_or(KVF_OK, |error| error.status)
+}
+
+/// Returns the errno behind `error`, such as ENOENT for a missing file or EEXIST for one that is in the way.
+/// It is 0 for NULL, and where the system was not the cause, as for a missing block or tensor.
+#[unsafe(no_mangle)]
+pub extern "C" fn kvf_error_errno(error: Option<&kvf_error>) -> c_int {
+    error.map_or(0, |error| error.errno)
 }
 
 /// Returns the message of `error`, or "" for NULL. The error owns the string, which lives until

@@ -122,16 +122,17 @@ unsafe fn as_path<'a>(path: *const c_char) -> Result<&'a OsStr> {
 }
 
 /// Creates a block file at `path`, which only its owner may read, and blocks until all its space is reserved
-/// and its header is on the disk.
+/// and its header is on the disk. The file gets its name last, so a failure or a crash leaves what was at
+/// `path` before, or else the whole new file.
 ///
 /// - `layout`: gives the dtype and the geometry. Its order of axes does not matter.
 /// - `options`: NULL for the defaults.
 /// - `file`: receives a cache, which is the file's one writer. The caller frees it with kvf_cache_free,
 ///   which does not flush: call kvf_file_close first.
 ///
-/// Returns KVF_ERROR_INVALID_ARGUMENT if the file exists and KVF_FILE_OVERWRITE is not set, KVF_ERROR_BUSY
-/// if the file to replace has a writer, KVF_ERROR_NOT_FOUND if the folder is missing, and KVF_ERROR_IO if
-/// there is no space or no permission.
+/// Returns KVF_ERROR_INVALID_ARGUMENT, with the errno EEXIST, if the file exists and KVF_FILE_OVERWRITE is
+/// not set; KVF_ERROR_BUSY if the file to replace has a writer; KVF_ERROR_NOT_FOUND if the folder is missing;
+/// and KVF_ERROR_IO if there is no space or no permission.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvf_file_create(
     path: *const c_char,
@@ -193,7 +194,8 @@ pub unsafe extern "C" fn kvf_file_open(
 /// writes nothing.
 ///
 /// - `fd`: a regular file or block device, opened with O_RDWR, or O_RDONLY for a read-only cache. It is
-///   duplicated, so the caller may close it at once. Its position and flags are left alone.
+///   duplicated, so the caller may close it at once. Its position, flags and locks are left alone: the
+///   duplicate stays open for as long as closing it would drop a lock of fcntl or lockf.
 /// - `offset`: the byte of the file at which the layout starts.
 /// - `layout`: where each element lies. It must have one buffer.
 /// - `file`: receives the cache. The caller frees it with kvf_cache_free, which does not flush.

@@ -25,3 +25,5 @@ mod file;
 
 mod checkpoint;
 mod remote;
+
+mod python;

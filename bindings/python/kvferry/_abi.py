@@ -64,6 +64,8 @@ KVF_COUNTER_THREAD_IO_FALLBACKS = 8
 KVF_COUNTER_DIRECT_IO_BYTES = 9
 KVF_COUNTER_BUFFERED_IO_BYTES = 10
 KVF_COUNTER_REPLAY_ID_ERRORS = 11
+KVF_COUNTER_MISSES = 12
+KVF_COUNTER_ARRIVED_BYTES = 13
 KVF_LOG_ERROR = 1
 KVF_LOG_WARNING = 2
 KVF_LOG_DEBUG = 3
@@ -457,6 +459,7 @@ class kvf_notification(c.Structure):
 # The result of each function, and then its arguments.
 FUNCTIONS: dict[str, list[Any]] = {
     "kvf_error_status": [c.c_int32, c.c_void_p],
+    "kvf_error_errno": [c.c_int, c.c_void_p],
     "kvf_error_message": [c.c_char_p, c.c_void_p],
     "kvf_error_free": [None, c.c_void_p],
     "kvf_library_version": [c.c_char_p],
@@ -675,4 +678,5 @@ FUNCTIONS: dict[str, list[Any]] = {
     "kvf_event_record": [c.c_int32, c.c_void_p, c.c_void_p, c.c_void_p],
     "kvf_event_wait_stream": [c.c_int32, c.c_void_p, c.c_void_p, c.c_void_p],
     "kvf_event_free": [None, c.c_void_p],
+    "kvf_python_function": [c.c_void_p, c.c_char_p],
 }

@@ -1,18 +1,21 @@
 """Finds where another library's array lies, without importing that library or copying the array."""
 
+import contextlib
 import ctypes as c
 import math
 import sys
+import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from . import _dlpack as dlpack
+from ._anchors import Anchors, anchor_of
 from ._errors import Error, InvalidArgumentError
 from ._values import dtype_name
 
 
 class View(NamedTuple):
-    """An array's memory, which stays where it is for as long as `owner` lives."""
+    """An array's memory, which stays where it is for as long as `owner` lives and `anchors` hold."""
 
     owner: object
     pointer: int
@@ -27,6 +30,7 @@ class View(NamedTuple):
     pinned: bool = False
     # The top-level module of its type.
     framework: str = ""
+    anchors: Anchors = ()
 
     def reach(self) -> int:
         """Bytes from the first element to the end of the last."""
@@ -47,7 +51,7 @@ def _strides(shape: Sequence[int], given: Sequence[int] | None, itemsize: int, u
     return tuple([stride * unit if extent > 1 else 0 for extent, stride in zip(shape, given, strict=True)])
 
 
-def _of_torch(tensor: Any) -> View:
+def _of_torch(tensor: Any, name: str) -> View:
     """PyTorch's DLPack export refuses parameters, tensors on another GPU than the current one, and (before 2.9) FP8."""
     if not (tensor.is_cuda or tensor.is_cpu):
         raise BufferError(f"it is on device {tensor.device}, not on the CPU or a CUDA GPU")
@@ -57,18 +61,36 @@ def _of_torch(tensor: Any) -> View:
     strides = _strides(shape, tensor.stride(), size, size)
     device = tensor.get_device() if tensor.is_cuda else None
     pinned = device is None and sys.modules["torch"].cuda.is_initialized() and tensor.is_pinned()
-    # A detached alias keeps the storage even if the caller assigns to `tensor.data`.
-    owner, dtype = tensor.detach(), dtype_name(tensor.dtype)
-    return View(owner, tensor.data_ptr(), dtype, size, shape, strides, False, device, pinned, "torch")
+    # The anchor keeps the storage even if the caller assigns to `tensor.data`.
+    anchor, dtype = anchor_of(tensor, name), dtype_name(tensor.dtype)
+    return View(anchor, tensor.data_ptr(), dtype, size, shape, strides, False, device, pinned, "torch", (anchor,))
 
 
-def _of_numpy(array: Any) -> View:
+def _hold_base(array: Any, name: str) -> tuple[object, Anchors]:
+    """Holds still the object that owns a NumPy array's memory, which a reference to it alone does not."""
+    base = array
+    while getattr(base, "base", None) is not None:
+        base = base.base
+    if _is(base, "torch", "Tensor"):
+        anchor = anchor_of(base, name)
+        return anchor, (anchor,)
+    if _is(base, "numpy", "ndarray"):
+        # NumPy will not resize an array that has a weak reference, even with refcheck=False.
+        return weakref.ref(base), ()
+    with contextlib.suppress(TypeError):
+        # Nor can an mmap or a bytearray be closed or resized under a view.
+        return memoryview(base), ()
+    return None, ()
+
+
+def _of_numpy(array: Any, name: str) -> View:
     """NumPy's DLPack export refuses the dtypes of ml_dtypes, and (before 2.1) read-only arrays."""
     if not array.dtype.isnative or array.dtype.hasobject:
         raise BufferError(f"its dtype, {array.dtype}, is not a number in this machine's byte order")
     pointer, read_only = array.__array_interface__["data"]
     strides = _strides(array.shape, array.strides, array.itemsize)
-    return View(array, pointer, dtype_name(array.dtype), array.itemsize, array.shape, strides, read_only)
+    dtype, (hold, anchors) = dtype_name(array.dtype), _hold_base(array, name)
+    return View((array, hold), pointer, dtype, array.itemsize, array.shape, strides, read_only, anchors=anchors)
 
 
 def _of_dlpack(array: Any) -> View:
@@ -132,9 +154,9 @@ def view_of(array: Any, name: str) -> View:
     """Takes a PyTorch or NumPy array, or anything with DLPack or the buffer protocol."""
     try:
         if _is(array, "torch", "Tensor"):
-            return _of_torch(array)
+            return _of_torch(array, name)
         if _is(array, "numpy", "ndarray"):
-            return _of_numpy(array)
+            return _of_numpy(array, name)
         return _of_dlpack(array) if hasattr(array, "__dlpack__") else _of_buffer(memoryview(array))
     except Error:
         raise

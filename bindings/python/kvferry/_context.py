@@ -1,39 +1,54 @@
 """Contexts, the default ones, and what happens to them when the interpreter exits."""
 
+import _thread
 import atexit
 import contextlib
-import itertools
 import os
 import time
 import weakref
 from collections.abc import Callable
-from ctypes import byref, c_uint64, c_void_p, cast
+from ctypes import byref, c_uint64
 from typing import Any
 
 from . import _abi as abi
+from . import _native as native
 from ._errors import Error
-from ._handles import Handle, Process, create, keep_until
+from ._handles import Handle, Raw, create
 from ._library import fetch, lib, sized, wait
+from ._process import Process
 from ._streams import current_device
 from ._values import COUNTERS, LOG_LEVELS, ROUTES, integer, refuse, u32, u64
 
 # How long an exiting interpreter lets transfers finish, in all.
 EXIT_SECONDS = 5.0
 
-_logs: dict[int, Callable[[str, str], object]] = {}
-_log_keys = itertools.count(1)
 defaults: dict[int | None, "Context"] = {}
-_contexts: "weakref.WeakValueDictionary[int, Context]" = weakref.WeakValueDictionary()
+# Every context that is open, or closed with transfers in flight, by the id of its handle.
+_contexts: dict[int, Raw] = {}
 # Transfers with held stages, which would never end by themselves.
 held_transfers: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 
 
-def _log(key: int, level: int, line: bytes) -> None:
-    if log := _logs.get(key):
-        log(LOG_LEVELS.name(level), line.decode(errors="replace"))
+class _Log:
+    """A context's log function. The library refers to it weakly, since it may be a method of the context's owner."""
+
+    def __init__(self, function: Callable[[str, str], object]) -> None:
+        self.function = function
+
+    def lend(self) -> int:
+        reference = weakref.ref(self)
+
+        def write(_: object, level: int, line: bytes) -> None:
+            if log := reference():
+                log.function(LOG_LEVELS.name(level), line.decode(errors="replace"))
+
+        return Process.current.lend(None, abi.kvf_log_callback(write))
 
 
-_log_callback = abi.kvf_log_callback(_log)
+def _retire(raw: Raw, _log: _Log | None) -> None:
+    """Keeps a closed context and its log until its transfers have ended."""
+    lib.kvf_context_drain(raw, abi.KVF_FOREVER, None)
+    _contexts.pop(id(raw), None)
 
 
 def device_number(device: object, name: str = "device") -> int | None:
@@ -60,7 +75,7 @@ class Context(Handle):
         log_level: The least important level to log: "error", "warning" or "debug".
     """
 
-    __slots__ = ("_log_key", "device")
+    __slots__ = ("_log", "device")
     device: int | None
 
     def __init__(
@@ -73,7 +88,8 @@ class Context(Handle):
         log: Callable[[str, str], object] | None = None,
         log_level: str = "warning",
     ) -> None:
-        self._raw, self._log_key = None, next(_log_keys)
+        self._raw = None
+        self._log: _Log | None = None
         self.device = device_number(device)
         options = sized(
             abi.kvf_context_options,
@@ -82,15 +98,16 @@ class Context(Handle):
             max_thread_blocks=u32(max_thread_blocks, "max_thread_blocks"),
             log_level=LOG_LEVELS.code(log_level, "log_level"),
         )
+        loan = 0
         if log is not None:
             if not callable(log):
                 raise refuse("log", log, "pass a function that takes a level and a line")
-            options.log, options.log_user_data = cast(_log_callback, c_void_p), self._log_key
+            self._log = _Log(log)
+            loan = self._log.lend()
+            options.log, options.log_release, options.log_user_data = native.LOG, native.RELEASE, loan
         ordinal = abi.KVF_NO_DEVICE if self.device is None else self.device
-        self._raw = create(lib.kvf_context_free, lib.kvf_context_create, ordinal, byref(options))
-        _contexts[self._log_key] = self
-        if log is not None:
-            _logs[self._log_key] = log
+        self._raw = raw = create(lib.kvf_context_free, lib.kvf_context_create, ordinal, byref(options), loan=loan)
+        _contexts[id(raw)] = raw
 
     def drain(self, timeout: float | None = None) -> None:
         """Waits until no transfer of this context is in flight, or raises TimeoutError after `timeout` seconds."""
@@ -107,33 +124,22 @@ class Context(Handle):
 
     def close(self) -> None:
         """Gives up the context without waiting. Its transfers run to their end; `drain` waits for them."""
-        raw, key = self._raw, self._log_key
-        self._raw = None
+        raw, log = self._raw, self._log
+        self._raw = self._log = None
         if raw is None or raw.process is not raw.process.current or raw.process.exiting:
             return
-        # Until its transfers end, a stand-in remains for the interpreter's exit to drain.
-        _contexts[key] = heir = _Heir._adopt(raw)
-
-        def drained() -> bool:
-            idle = bool(lib.kvf_context_drain(raw, 0, None) != abi.KVF_ERROR_TIMEOUT)
-            if idle:
-                _logs.pop(key, None)
-            return idle
-
-        keep_until(drained, heir)
+        if lib.kvf_context_drain(raw, 0, None) != abi.KVF_ERROR_TIMEOUT:
+            _contexts.pop(id(raw), None)
+            return
+        # With no thread to be had, it stays until the exit.
+        with contextlib.suppress(RuntimeError):
+            _thread.start_new_thread(_retire, (raw, log))
 
     def __del__(self) -> None:
         self.close()
 
     def _summary(self) -> str:
         return "with no GPU" if self.device is None else f"on cuda:{self.device}"
-
-
-class _Heir(Context):
-    __slots__ = ()
-
-    def __del__(self) -> None:
-        pass
 
 
 def default_context(device: object = None) -> Context:
@@ -159,9 +165,9 @@ def _finish() -> None:
     deadline = time.monotonic() + EXIT_SECONDS
     for transfer in list(held_transfers.values()):
         transfer._abandon()
-    for context in list(_contexts.values()):
+    for raw in list(_contexts.values()):
         with contextlib.suppress(Error):
-            context.drain(max(deadline - time.monotonic(), 0))
+            wait(lib.kvf_context_drain, raw, timeout=max(deadline - time.monotonic(), 0))
 
 
 os.register_at_fork(after_in_child=_forget)

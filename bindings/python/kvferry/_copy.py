@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypedDict
 
 from . import _abi as abi
+from ._anchors import Anchor, refuse_moved
 from ._context import Context
+from ._handles import Raw
 from ._library import describe, lib
 from ._memory import Cache
 from ._quick import try_copy
@@ -89,9 +91,18 @@ class Copy:
         self._kept: list[object] = []
         self._lent: list[object] = []
         self._packed, self._count = _pack(src, dst, src_blocks, dst_blocks, options, self._kept, self._lent)
+        self._anchors = [each for each in self._kept if isinstance(each, Anchor)]
+        self._raws = [each for each in self._kept if isinstance(each, Raw)]
 
     def __repr__(self) -> str:
         return f"<kvferry.Copy from {self._caches[0]!r} to {self._count} ids of {self._caches[1]!r}>"
+
+
+def _refuse_moved(copies: list[Copy]) -> None:
+    """A Copy holds the addresses of its ids, and those of its caches even once they are closed."""
+    for raw in {id(raw): raw for each in copies for raw in each._raws}.values():
+        refuse_moved(raw.anchors)
+    refuse_moved(anchor for each in copies for anchor in each._anchors)
 
 
 class AllOptions(CopyOptions, Handling, total=False):
@@ -142,8 +153,9 @@ def submit(copies: Iterable[Copy], **options: "Unpack[TransferOptions]") -> Tran
         label: Names the transfer in errors, logs and NVTX ranges.
     """
     given = [instance(each, f"copies[{index}]", Copy) for index, each in enumerate(items(copies, "copies"))]
+    _refuse_moved(given)
     packed = (abi.kvf_copy * len(given))(*(each._packed for each in given))
-    caches = [cache for each in given for cache in each._caches]
+    caches = list({id(cache): cache for each in given for cache in each._caches}.values())
     lent = [owner for each in given for owner in each._lent]
     counts, stages = [each._count for each in given], [each.stage for each in packed]
     return start(_submit, (packed, len(given)), caches, counts, lent, stages, **options)
@@ -161,6 +173,7 @@ class Route:
 def explain(copy: Copy, **ordering: "Unpack[Ordering]") -> Route:
     """Says which route a copy would take, and why. Nothing is moved."""
     refuse_options(ordering, Ordering.__annotations__)
-    context, order, stream = place(instance(copy, "copy", Copy)._caches, **ordering)
+    _refuse_moved([instance(copy, "copy", Copy)])
+    context, order, stream = place(copy._caches, **ordering)
     info = describe(abi.kvf_route_info, lib.kvf_copy_explain, context._open(), byref(copy._packed), order, stream)
     return Route(ROUTES.name(info.route), info.run_bytes, info.reason.decode())

@@ -1,10 +1,9 @@
 """DLPack's structs, and the capsules that carry them."""
 
 import ctypes as c
-import sys
 from typing import Any
 
-from ._handles import keep_until
+from ._native import DESTROY_CAPSULE
 
 CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
 READ_ONLY, IS_COPY = 1, 2
@@ -64,27 +63,8 @@ def read(capsule: object) -> tuple[Tensor, int]:
 
 
 _new = python_function("PyCapsule_New", c.py_object, c.c_void_p, c.c_char_p, c.c_void_p)
-_Deleter = c.CFUNCTYPE(None, c.c_void_p)
 
 
 def capsule_of(managed: int, versioned: bool) -> object:
-    """Wraps a managed tensor, and deletes it if the capsule is dropped before a consumer takes it.
-
-    The capsule has no destructor, since one in Python would clobber the exception of a consumer that fails.
-    """
-    name = VERSIONED if versioned else LEGACY
-    deleter = managed + (Versioned.deleter.offset if versioned else c.sizeof(Tensor) + c.sizeof(c.c_void_p))
-    capsule = _new(managed, name, None)
-    held = [capsule]
-
-    def settled() -> bool:
-        # The list and the argument are two references.
-        dropped = sys.getrefcount(held[0]) <= 2
-        if not _is_valid(held[0], name):
-            return True
-        if dropped:
-            _Deleter(c.c_void_p.from_address(deleter).value or 0)(managed)
-        return dropped
-
-    keep_until(settled, None)
-    return capsule
+    """Wraps a managed tensor, and deletes it if the capsule is dropped before a consumer takes it."""
+    return _new(managed, VERSIONED if versioned else LEGACY, DESTROY_CAPSULE)

@@ -1,15 +1,17 @@
 """One exception for each status of the C ABI."""
 
 import builtins
+import errno
 from typing import ClassVar
 
 from . import _abi as abi
 
 
 class Error(Exception):
-    """Any failure. `status` is its KVF_ERROR_* number."""
+    """Any failure. `status` is its KVF_ERROR_* number, and `errno` its cause in the system, or None."""
 
     status: ClassVar[int] = abi.KVF_ERROR_INTERNAL
+    errno: int | None = None
 
 
 class InvalidArgumentError(Error, ValueError):
@@ -91,4 +93,41 @@ class InternalError(Error):
     """A bug in this library."""
 
 
+class MissingFileError(NotFoundError, FileNotFoundError):
+    """A path leads nowhere."""
+
+
+class ExistingFileError(InvalidArgumentError, FileExistsError):
+    """A file is in the way."""
+
+
+class ForbiddenFileError(IoError, PermissionError):
+    """The system denied access."""
+
+
+class FolderError(IoError, IsADirectoryError):
+    """A folder stands where a file must."""
+
+
+class NoFolderError(IoError, NotADirectoryError):
+    """A file stands where a folder must."""
+
+
 BY_STATUS: dict[int, type[Error]] = {kind.status: kind for kind in Error.__subclasses__()}
+
+# Errors that are also the built-in which Python's own calls raise for that errno.
+_BY_CAUSE: dict[tuple[int, int], type[Error]] = {
+    (abi.KVF_ERROR_NOT_FOUND, errno.ENOENT): MissingFileError,
+    (abi.KVF_ERROR_INVALID_ARGUMENT, errno.EEXIST): ExistingFileError,
+    (abi.KVF_ERROR_IO, errno.EACCES): ForbiddenFileError,
+    (abi.KVF_ERROR_IO, errno.EPERM): ForbiddenFileError,
+    (abi.KVF_ERROR_IO, errno.EISDIR): FolderError,
+    (abi.KVF_ERROR_IO, errno.ENOTDIR): NoFolderError,
+}
+
+
+def error_of(status: int, cause: int, message: str) -> Error:
+    """The exception for a status and an errno, which may be 0."""
+    error = (_BY_CAUSE.get((status, cause)) or BY_STATUS.get(status, Error))(message)
+    error.errno = cause or None
+    return error

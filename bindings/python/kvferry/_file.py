@@ -8,10 +8,11 @@ from typing import IO, Any, NamedTuple
 from . import _abi as abi
 from ._context import held_transfers
 from ._errors import Error
-from ._handles import Process, create, raw_of
+from ._handles import create, raw_of
 from ._layout import Layout, layout_of
 from ._library import call, describe, lib, sized, wait
 from ._memory import Cache
+from ._process import Process
 from ._values import Names, Path, address, file_name, i32, integer, numbers, optional_text, span, u64
 
 _STATES = Names("KVF_BLOCK_")

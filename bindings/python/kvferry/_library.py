@@ -7,7 +7,7 @@ from ctypes import CDLL, Structure, byref, c_void_p, sizeof
 from typing import Any, TypeVar
 
 from . import _abi as abi
-from ._errors import BY_STATUS, Error, InvalidArgumentError
+from ._errors import Error, InvalidArgumentError, error_of
 
 S = TypeVar("S", bound=Structure)
 
@@ -34,8 +34,8 @@ lib = _load()
 def take_error(error: c_void_p) -> Error:
     """Frees a kvf_error, and gives its exception."""
     try:
-        kind = BY_STATUS.get(lib.kvf_error_status(error), Error)
-        return kind(lib.kvf_error_message(error).decode(errors="replace"))
+        message = lib.kvf_error_message(error).decode(errors="replace")
+        return error_of(lib.kvf_error_status(error), lib.kvf_error_errno(error), message)
     finally:
         lib.kvf_error_free(error)
 

@@ -1,17 +1,20 @@
 """Buffers and caches."""
 
 import ctypes
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from ctypes import addressof, byref, c_uint32, c_void_p
 from typing import TYPE_CHECKING, Any
 
 from . import _abi as abi
+from . import _native as native
+from ._anchors import distinct, refuse_moved
 from ._arrays import View, view_of
 from ._context import Context, context_for, device_number
 from ._errors import InvalidArgumentError, UnsupportedError
-from ._handles import Handle, Raw, create, lend, raw_of
+from ._handles import Handle, Raw, create, raw_of
 from ._layout import Geometry, Layout, layout_of
 from ._library import describe, fetch, lib, sized
+from ._process import Process
 from ._streams import current_device
 from ._values import TIERS, address, instance, items, numbers, u32, u64
 
@@ -49,6 +52,19 @@ def _borrow_options(tier: str | None, read_only: bool) -> abi.kvf_borrow_options
     return sized(abi.kvf_borrow_options, tier=TIERS.optional(tier, "tier"), flags=flags)
 
 
+def _borrow(
+    free: Callable[..., None],
+    function: Callable[..., int],
+    arguments: Iterable[object],
+    options: abi.kvf_borrow_options,
+    owner: object,
+) -> Raw:
+    """Calls a function that borrows memory, and keeps `owner` until the library has finished with that."""
+    loan = Process.current.lend(owner)
+    options.release, options.release_user_data = native.RELEASE, loan
+    return create(free, function, *arguments, byref(options), loan=loan)
+
+
 def tier_of(view: View) -> str:
     return "device" if view.device is not None else "pinned" if view.pinned else "system"
 
@@ -83,6 +99,10 @@ class Memory(Handle):
         memory._gpu = gpu if memory.tier == "pinned" else memory.device
         memory._framework = framework
         return memory
+
+    def _refuse_moved(self) -> None:
+        if raw := self._raw:
+            refuse_moved(raw.anchors)
 
     def _place(self) -> str:
         place = f"{self.tier} memory" if self.tier in ("system", "pinned", "remote") else "a file"
@@ -138,9 +158,8 @@ class Buffer(Memory):
         options = _borrow_options(tier, read_only)
         options.flags |= abi.KVF_BORROW_REGISTER if register else 0
         options.register_piece_bytes = u64(register_piece_bytes, "register_piece_bytes")
-        arguments = context._open(), u64(pointer, "pointer"), u64(nbytes, "nbytes"), byref(options)
-        raw = lend(owner, options, lambda: create(lib.kvf_buffer_free, lib.kvf_buffer_borrow, *arguments))
-        return cls._of(raw, context.device)
+        arguments = context._open(), u64(pointer, "pointer"), u64(nbytes, "nbytes")
+        return cls._of(_borrow(lib.kvf_buffer_free, lib.kvf_buffer_borrow, arguments, options, owner), context.device)
 
     @classmethod
     def wrap(
@@ -160,7 +179,7 @@ class Buffer(Memory):
         buffer = cls.borrow(
             view.pointer, view.reach(), owner=view.owner, read_only=read_only, register=register, context=context
         )
-        buffer._framework = view.framework
+        buffer._framework, buffer._open().anchors = view.framework, view.anchors
         return buffer
 
     @property
@@ -178,6 +197,7 @@ class Buffer(Memory):
         if self.tier == "device":
             raise UnsupportedError("the host cannot address device memory; copy it to a host buffer")
         raw = self._open()
+        refuse_moved(raw.anchors)
         info = self._describe(raw)
         window: Any = (ctypes.c_uint8 * info.bytes).from_address(info.pointer)
         window.owner = raw
@@ -207,7 +227,7 @@ class Cache(Memory):
             raise InvalidArgumentError(f"there are {len(starts)} offsets for {len(raws)} buffers")
         arguments = raw_of(layout, "layout", Layout), (c_void_p * len(raws))(*raws), address(starts), len(raws)
         raw = create(lib.kvf_cache_free, lib.kvf_cache_bind, *arguments)
-        raw.loan = raws
+        raw.parts, raw.anchors = raws, distinct(anchor for part in raws for anchor in part.anchors)
         return Cache._of(raw, buffers[0]._gpu, buffers[0]._framework)
 
     @classmethod
@@ -226,10 +246,9 @@ class Cache(Memory):
         """Binds a layout to addresses, and keeps `owner` alive for as long as their memory is in use."""
         context, options = context_of(context, device, tier), _borrow_options(tier, read_only)
         table = numbers(pointers, "pointers")
-        arguments = context._open(), raw_of(layout, "layout", Layout), address(table), len(table)
-        rest = u64(nbytes_each, "nbytes_each"), byref(options)
-        raw = lend(owner, options, lambda: create(lib.kvf_cache_free, lib.kvf_cache_borrow, *arguments, *rest))
-        return Cache._of(raw, context.device)
+        size = u64(nbytes_each, "nbytes_each")
+        arguments = context._open(), raw_of(layout, "layout", Layout), address(table), len(table), size
+        return Cache._of(_borrow(lib.kvf_cache_free, lib.kvf_cache_borrow, arguments, options, owner), context.device)
 
     @property
     def layout(self) -> Layout:
@@ -274,7 +293,7 @@ def allocate(
             `tokens`, `heads`, `dim`) are as for `Layout`.
         tier: "system", "pinned" or "device". The default is "device" if `device` names a GPU, and else "system".
         alignment: A power of two. The default is a page on the host, and 256 bytes on the GPU.
-        numa_node: Where host memory must come from.
+        numa_node: The node to take host memory from. Where the system refuses that, a warning is logged.
         device: The GPU. The default is that of `like`, or else the current one.
     """
     layout, options = layout_of(axes, like, dtype, extents), allocate_options(alignment, numa_node)

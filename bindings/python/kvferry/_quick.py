@@ -10,19 +10,20 @@ from typing import Any
 
 from . import _abi as abi
 from . import _streams as streams
+from ._anchors import refuse_moved
 from ._context import Context, defaults
-from ._handles import Process, Raw
+from ._handles import Raw
 from ._library import lib, sized, take_error
 from ._memory import Cache
+from ._process import Process
 from ._streams import STREAM_LEGACY, Order, Stream, current_stream
 from ._transfer import Transfer, place
 
 # The most ids a side. Beside a longer copy, the general way costs nothing that shows.
 MAX_IDS = 1024
 
-# Second objects for these functions, with no argument types: ctypes then converts nothing.
-_submit, _free = lib["kvf_transfer_submit"], lib["kvf_transfer_free"]
-_free.restype = None
+# A second object for this function, with no argument types: ctypes then converts nothing.
+_submit = lib["kvf_transfer_submit"]
 _ONE = c_size_t.from_param(1)
 _NONE, _ON_STREAM = abi.KVF_ORDER_NONE, abi.KVF_ORDER_ON_STREAM
 
@@ -30,7 +31,7 @@ _NONE, _ON_STREAM = abi.KVF_ORDER_NONE, abi.KVF_ORDER_ON_STREAM
 class _RawTransfer(Raw):
     __slots__ = ()
     __init__ = c_void_p.__init__
-    free = _free
+    free, loan = lib.kvf_transfer_free, 0
 
 
 class _Request(Structure):
@@ -73,6 +74,8 @@ def try_copy(
     src_raw, dst_raw, count = src._raw, dst._raw, len(dst_blocks)
     if src_raw is None or dst_raw is None or count > MAX_IDS:
         return None
+    if src_raw.anchors or dst_raw.anchors:
+        refuse_moved(src_raw.anchors + dst_raw.anchors)
     gpu, memories = dst.device if src.device is None else src.device, (src, dst)
     pointer: int | None
     known = defaults.get(gpu) if stream is None and order is None and context is None else None
@@ -110,5 +113,5 @@ def try_copy(
     transfer = Transfer()
     transfer._raw, transfer._context, transfer._memories = raw, context, memories
     transfer._counts = (count,)
-    transfer._hold = transfer._unready = None
+    transfer._unready = None
     return transfer

@@ -30,6 +30,7 @@ def _somewhere(options: TransferOptions, device: int | None = None, framework: s
     elif device is None and has_gpu():
         device = current_device()
     memory = Memory()
+    memory._raw = None
     memory.device = memory._gpu = device
     memory._framework = framework
     return memory

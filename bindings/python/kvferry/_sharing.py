@@ -115,6 +115,7 @@ def export_cache(cache: Cache, *, writable: bool = False, agent: Agent | None = 
     """
     access = abi.KVF_ACCESS_WRITABLE if writable else abi.KVF_ACCESS_READ_ONLY
     arguments = raw_of(cache, "cache", Cache), _agent(agent), access
+    cache._refuse_moved()
     return Export._adopt(create(lib.kvf_export_free, lib.kvf_cache_export, *arguments))
 
 

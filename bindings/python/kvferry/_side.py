@@ -28,7 +28,7 @@ def pack(
         usable = len(view.shape) == 1 and view.dtype in ("I32", "I64") and view.is_contiguous()
         if usable and view.shape[0]:
             on_device = view.device is not None
-            kept.append(raw)
+            kept += raw, *view.anchors
             (lent if on_device else kept).append(view.owner)
             flags = abi.KVF_IDS_ON_DEVICE if on_device else 0
             return abi.kvf_side(_SIZE, raw, view.pointer, view.shape[0], DTYPES.codes[view.dtype], flags)

@@ -4,14 +4,17 @@ import contextlib
 import os
 from collections.abc import Callable, Generator, Sequence
 from ctypes import byref, c_int, c_int32, c_void_p
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypedDict
 
 from . import _abi as abi
+from . import _native as native
 from ._context import Context, context_for, held_transfers
 from ._errors import BY_STATUS, Error, UnsupportedError
-from ._handles import Handle, Process, Raw, keep_until
+from ._handles import Handle, Raw
 from ._library import call, fetch, lib, sized, take_error, wait
 from ._memory import Memory
+from ._process import Process
 from ._streams import Order, Stream, current_device, current_stream, order_code, stream_pointer
 from ._values import i32, instance, integer, optional_text, refuse_options, u32, u64
 
@@ -47,9 +50,10 @@ def place(
     order: Order | None = None,
     context: Context | None = None,
 ) -> tuple[Context, int, int | None]:
-    """Fills in the context, the KVF_ORDER_* and the stream that the caller left out."""
+    """Fills in the context, the KVF_ORDER_* and the stream that the caller left out. Refuses memory that moved."""
     gpu, on_device, frameworks = None, False, []
     for memory in memories:
+        memory._refuse_moved()
         if memory._gpu is not None:
             frameworks.append(memory._framework)
             if not on_device:
@@ -73,22 +77,6 @@ def place(
     return context, code, current_stream(context.device, frameworks)
 
 
-class _Hold:
-    """Keeps arrays that the library reads by address, such as device ids, until a transfer has ended."""
-
-    def __init__(self, raw: Raw, owners: object, unready: set[int]) -> None:
-        self.raw, self.unready = raw, unready
-        raw.process.lent[id(self)] = owners
-
-    def __del__(self) -> None:
-        raw, process, done = self.raw, self.raw.process, c_int()
-        if process is process.current and not process.exiting:
-            if self.unready:
-                lib.kvf_transfer_cancel(raw, None)
-            owners = process.lent.pop(id(self))
-            keep_until(lambda: bool(lib.kvf_transfer_poll(raw, byref(done), None) or done.value), owners)
-
-
 class Transfer(Handle):
     """Copies that were submitted together. `await transfer` waits under asyncio.
 
@@ -96,11 +84,10 @@ class Transfer(Handle):
     cancels, except that stages which are still held are cancelled.
     """
 
-    __slots__ = ("_context", "_counts", "_hold", "_memories", "_unready")
+    __slots__ = ("_context", "_counts", "_memories", "_unready")
     _context: Context
     # The number of destination ids of each copy.
     _counts: Sequence[int]
-    _hold: _Hold | None
     _memories: Sequence[Memory]
     _unready: set[int] | None
 
@@ -147,6 +134,8 @@ class Transfer(Handle):
 
     def ready(self, stage: int, stream: Stream = None, *, ordered: bool = True) -> None:
         """Lets a held stage go after the work now queued on `stream`, by default the current one, or else at once."""
+        for memory in self._memories:
+            memory._refuse_moved()
         pointer = self._stream(stream) if ordered else None
         order = abi.KVF_ORDER_NONE if pointer is None else abi.KVF_ORDER_AFTER_STREAM
         call(lib.kvf_stage_ready, self._open(), u32(stage, "stage"), order, pointer)
@@ -197,7 +186,7 @@ class Transfer(Handle):
                 self.cancel()
 
     def close(self) -> None:
-        self._raw = self._hold = None
+        self._raw = None
         self._memories = ()
 
     def __exit__(self, *exception: object) -> None:
@@ -221,7 +210,12 @@ class Transfer(Handle):
             return f"{type(error).__name__}: {error}"
 
 
-_free = lib.kvf_transfer_free
+def _new_raw(owners: object) -> Raw:
+    """A transfer's handle, which keeps arrays that the library reads by address, such as device ids, until the end."""
+    if not owners:
+        return Raw(lib.kvf_transfer_free)
+    loan = Process.current.lend(owners)
+    return Raw(partial(native.free_transfer, loan), loan)
 
 
 def start(
@@ -251,10 +245,9 @@ def start(
         options = byref(sized(abi.kvf_transfer_options, **given))
     context, code, pointer = place(memories, bool(held or priority), stream, order, context)
     transfer = Transfer()
-    transfer._raw = raw = Raw(_free)
+    transfer._raw = raw = _new_raw(owners)
     transfer._context, transfer._memories, transfer._counts = context, memories, counts
-    transfer._unready = unready = set(stages) if held else None
-    transfer._hold = _Hold(raw, owners, unready or set()) if owners else None
+    transfer._unready = set(stages) if held else None
     error = c_void_p()
     if function(context._raw or context._open(), *arguments, code, pointer, options, byref(raw), byref(error)):
         raise take_error(error)

@@ -2,16 +2,18 @@
 
 import threading
 from collections.abc import Callable, Iterable, Mapping
-from ctypes import addressof, byref, c_void_p, cast
+from ctypes import addressof, byref
 from typing import TYPE_CHECKING, Any, TypedDict
 
 from . import _abi as abi
+from . import _native as native
 from ._arrays import View, view_of
 from ._context import Context, device_number
 from ._errors import InvalidArgumentError
 from ._handles import Handle, create, raw_of
 from ._library import call, lib, sized
 from ._memory import Buffer, context_of
+from ._process import Process
 from ._streams import STREAM_PER_THREAD, Stream
 from ._tensors import Checkpoint, Tensors, tensor_name
 from ._transfer import place
@@ -50,21 +52,24 @@ def _cast(dtype: object, floats_only: bool) -> tuple[int, int]:
 
 def _interruptibly(work: Callable[[], None], cancel: Callable[[], None]) -> None:
     """Runs `work` on another thread, because a signal that is handled inside a ctypes callback is lost."""
-    done = threading.Event()
+    working, done = threading.Lock(), threading.Lock()
+    done.acquire()
 
     def run() -> None:
         try:
-            work()
+            with working:
+                work()
         finally:
-            done.set()
+            done.release()
 
-    threading.Thread(target=run, name="kvferry-load").start()
     try:
-        done.wait()
+        threading.Thread(target=run, name="kvferry-load").start()
+        done.acquire()
     except BaseException:
         cancel()
-        done.wait()
-        raise
+        # The thread may never have started. Work that begins after this finds itself cancelled.
+        with working:
+            raise
 
 
 class Upload(Handle):
@@ -189,7 +194,8 @@ class Upload(Handle):
             if not callable(progress):
                 raise refuse("progress", progress, "pass a function that takes the bytes done and in all")
             options.callback_storage = abi.kvf_progress_callback(report)
-            options.progress = cast(options.callback_storage, c_void_p)
+            options.ticket_storage = Process.current.ticket(options.callback_storage)
+            options.progress, options.progress_user_data = native.PROGRESS, addressof(options.ticket_storage)
         if pointer == STREAM_PER_THREAD or threading.current_thread() is not threading.main_thread():
             work()
         else:

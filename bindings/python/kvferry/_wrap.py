@@ -1,5 +1,6 @@
 """Describes an engine's own arrays as a cache."""
 
+from ._anchors import distinct
 from ._arrays import View, view_of
 from ._context import Context
 from ._errors import InvalidArgumentError
@@ -91,6 +92,7 @@ def wrap(
         read_only=read_only or any(view.read_only for view in views.values()),
         context=context_of(context, None, tier if tier_of(first) == "system" else "device", first.device),
     )
+    cache._open().anchors = distinct(anchor for view in views.values() for anchor in view.anchors)
     cache._framework = "" if cache._gpu is None else first.framework
     warn_if_swapped(names, extents, len(levels))
     return cache

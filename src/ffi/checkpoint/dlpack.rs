@@ -54,6 +54,19 @@ extern "C" fn delete<T>(managed: Option<Box<T>>) {
     free(managed);
 }
 
+/// # Safety
+/// `managed` must come from [`export`] with the same `legacy`, and not be used again.
+pub(in crate::ffi) unsafe fn delete_exported(managed: *mut c_void, legacy: bool) {
+    // SAFETY: the caller vouches that it is the box of this type.
+    unsafe {
+        if legacy {
+            delete(Some(Box::from_raw(managed.cast::<Legacy>())));
+        } else {
+            delete(Some(Box::from_raw(managed.cast::<Versioned>())));
+        }
+    }
+}
+
 /// `DLDataTypeCode`.
 fn code(dtype: TensorDtype) -> u8 {
     use TensorDtype::*;

@@ -40,6 +40,7 @@ pub struct kvf_notification {
     /// 1 if every position of the sender's transfer arrived, and otherwise 0.
     pub arrived: u32,
     pub reserved: u32,
+    /// What the sender passed to kvf_cache_notify, in the first `count` bytes. No NUL is added.
     pub message: [u8; KVF_MAX_MESSAGE_BYTES],
     /// How many bytes of `message` were sent.
     pub count: usize,
