@@ -105,10 +105,6 @@ class ForbiddenFileError(IoError, PermissionError):
     """The system denied access."""
 
 
-class FolderError(IoError, IsADirectoryError):
-    """A folder stands where a file must."""
-
-
 class NoFolderError(IoError, NotADirectoryError):
     """A file stands where a folder must."""
 
@@ -121,7 +117,6 @@ _BY_CAUSE: dict[tuple[int, int], type[Error]] = {
     (abi.KVF_ERROR_INVALID_ARGUMENT, errno.EEXIST): ExistingFileError,
     (abi.KVF_ERROR_IO, errno.EACCES): ForbiddenFileError,
     (abi.KVF_ERROR_IO, errno.EPERM): ForbiddenFileError,
-    (abi.KVF_ERROR_IO, errno.EISDIR): FolderError,
     (abi.KVF_ERROR_IO, errno.ENOTDIR): NoFolderError,
 }
 

@@ -1,5 +1,8 @@
 """Block files."""
 
+import errno
+import pickle
+
 import kvferry as kf
 import numpy as np
 import pytest
@@ -84,3 +87,36 @@ def test_the_callers_own_file(tmp_path):
     with path.open("r+b") as file, kf.File.from_descriptor(file, source.layout, 100) as disk:
         kf.copy(source, disk, range(6), range(6)).wait()
     assert path.read_bytes() == bytes(100) + numbered().tobytes()
+
+
+def test_file_errors_are_also_pythons_own(tmp_path):
+    path, like = tmp_path / "kv.kvf", kf.wrap(numbered(), AXES)
+    kf.create_file(path, like=like).close()
+    cases = [
+        (lambda: kf.open_file(tmp_path / "absent"), kf.NotFoundError, FileNotFoundError, errno.ENOENT),
+        (lambda: kf.create_file(tmp_path / "absent/kv", like=like), KeyError, FileNotFoundError, errno.ENOENT),
+        (lambda: kf.load(tmp_path / "absent.safetensors"), kf.NotFoundError, FileNotFoundError, errno.ENOENT),
+        (lambda: kf.load(tmp_path), kf.NotFoundError, FileNotFoundError, errno.ENOENT),
+        (lambda: kf.create_file(path, like=like), kf.InvalidArgumentError, FileExistsError, errno.EEXIST),
+        (lambda: kf.open_file(path / "below"), kf.IoError, NotADirectoryError, errno.ENOTDIR),
+    ]
+    for attempt, ours, pythons, number in cases:
+        with pytest.raises(pythons) as caught:
+            attempt()
+        for error in caught.value, pickle.loads(pickle.dumps(caught.value)):
+            assert isinstance(error, ours) and isinstance(error, pythons) and error.errno == number
+            assert str(error) == caught.value.args[0] and str(tmp_path) in str(error)
+
+
+def test_a_miss_is_counted_and_is_neither_logged_nor_a_missing_file(tmp_path):
+    lines, source = [], stored(numbered(), "system")
+    with kf.Context(log=lambda *line: lines.append(line)) as context:
+        with kf.create_file(tmp_path / "kv.kvf", like=source, buffered=True) as disk:
+            kf.copy(source, disk, [0, 1, 2], [0, 1, 2]).wait()
+            with pytest.raises(kf.NotFoundError) as caught:
+                kf.copy(disk, source, range(4), range(4), context=context).wait()
+        counters = context.counters()
+    assert not isinstance(caught.value, OSError) and caught.value.errno is None
+    assert [line for line in lines if line[0] == "error"] == []
+    assert (counters["misses"], counters["arrived_bytes"]) == (1, 3 * numbered()[0].nbytes)
+    assert (counters["failures"], counters["bytes"]) == (1, 0)

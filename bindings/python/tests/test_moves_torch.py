@@ -1,0 +1,117 @@
+"""PyTorch can move a tensor's memory while kvferry holds the tensor. Every later use of the old address is refused."""
+
+import kvferry as kf
+import pytest
+
+torch = pytest.importorskip("torch")
+safetensors = pytest.importorskip("safetensors.torch")
+
+MOVES = {
+    "shared": lambda tensor: tensor.share_memory_(),
+    "grown": lambda tensor: tensor.resize_(tensor.numel() * 64),
+    "freed": lambda tensor: tensor.untyped_storage().resize_(0),
+}
+
+
+def zeros():
+    return torch.zeros(4, 256, dtype=torch.uint8)
+
+
+def pool():
+    return kf.allocate("block dim", dtype="U8", blocks=4, dim=256)
+
+
+def refused(name):
+    return pytest.raises(kf.InvalidArgumentError, match=f"PyTorch has moved or freed the memory of {name}")
+
+
+@pytest.fixture(params=MOVES)
+def move(request):
+    return MOVES[request.param]
+
+
+USES = {
+    "quick copy": lambda cache: kf.copy(pool(), cache, [0], [0]),
+    "copy out": lambda cache: kf.copy(cache, pool(), range(1), range(1)),
+    "submit": lambda cache: kf.submit([kf.Copy(pool(), cache, [0], [0])]),
+    "fill": kf.fill,
+    "verify": kf.verify,
+    "checksum": kf.checksum,
+    "export": kf.export_cache,
+}
+
+
+@pytest.mark.parametrize("use", USES)
+def test_a_cache_whose_tensor_moved_is_refused(move, use):
+    tensor = zeros()
+    cache = kf.wrap(tensor, "block dim")
+    move(tensor)
+    with refused("arrays"):
+        USES[use](cache)
+
+
+def test_the_layer_that_moved_is_named(move):
+    layers = [zeros() for _ in range(3)]
+    cache = kf.wrap(layers, "layer block dim")
+    move(layers[2])
+    with refused(r"arrays\[2\]"):
+        kf.fill(cache)
+
+
+def test_a_buffer_whose_tensor_moved_is_refused(move):
+    tensor = zeros()
+    buffer = kf.Buffer.wrap(tensor)
+    bound = kf.Cache.bind(pool().layout, [buffer])
+    move(tensor)
+    other = kf.Buffer.allocate(1024)
+    uses = buffer.view, lambda: kf.fill(bound), lambda: kf.memset(buffer, 1), lambda: kf.copy_bytes(buffer, other)
+    for use in uses:
+        with refused("array"):
+            use()
+
+
+def test_a_numpy_view_of_a_tensor_that_moved_is_refused():
+    tensor = zeros()
+    cache = kf.wrap(tensor.numpy()[1:], "block dim")
+    tensor.share_memory_()
+    with refused("arrays"):
+        kf.fill(cache)
+
+
+def test_a_copy_is_refused_once_its_ids_or_its_closed_cache_moved(move):
+    tensor, ids = zeros(), torch.tensor([0, 1])
+    with kf.wrap(tensor, "block dim") as cache:
+        into_tensor, by_ids = kf.Copy(pool(), cache, [0], [0]), kf.Copy(pool(), pool(), ids, [0, 1])
+    move(tensor)
+    move(ids)
+    for copy, name in (into_tensor, "arrays"), (by_ids, "src_blocks"):
+        with refused(name):
+            kf.submit([copy])
+        with refused(name):
+            kf.explain(copy)
+
+
+def test_a_held_stage_is_not_let_go_into_a_tensor_that_moved(move):
+    tensor = zeros()
+    transfer = kf.copy(pool(), kf.wrap(tensor, "block dim"), [0], [0], held=True)
+    move(tensor)
+    with refused("arrays"):
+        transfer.ready(0)
+
+
+def test_a_load_into_a_tensor_that_moved_is_refused(move, tmp_path):
+    safetensors.save_file({"weight": zeros()}, tmp_path / "model.safetensors")
+    tensor, upload = zeros(), kf.Upload(tmp_path / "model.safetensors")
+    upload.enqueue("weight", into=tensor)
+    move(tensor)
+    with refused("the destination of 'weight'"):
+        upload.finish()
+
+
+def test_what_leaves_the_memory_in_place_is_served():
+    tensor = zeros().share_memory_()
+    cache, alias = kf.wrap(tensor, "block dim"), tensor.detach()
+    tensor.share_memory_().resize_(2, 256)
+    tensor.data = zeros()
+    kf.fill(cache, value=7).wait()
+    assert (alias == 7).all() and not tensor.any()
