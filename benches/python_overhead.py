@@ -19,6 +19,7 @@ from kvferry._library import lib, sized
 
 ROUNDS = 5000
 LIMIT_US = 10
+SEPARATE_LAYERS = 32
 AXES = "block layer kv token head dim"
 GEOMETRY = kf.Geometry(blocks=4, layers=2, kv=2, tokens=16, heads=2, dim=64)
 
@@ -64,8 +65,10 @@ def measure(case: str, src: kf.Cache, dst: kf.Cache) -> None:
     package, direct, empty = (statistics.median(column) / 1000 for column in zip(*rounds, strict=True))
 
     def block(cache: kf.Cache, index: int) -> bytearray:
-        data = bytearray(cache.layout.block_bytes)
-        kf.copy_bytes(cache.locate(index), data, len(data)).wait()
+        data, layers = bytearray(cache.layout.block_bytes), cache.geometry.layers
+        size = len(data) // layers
+        for layer in range(layers):
+            kf.copy_bytes(cache.locate(index, layer), data, size, dst_offset=layer * size).wait()
         return data
 
     wrong = sum(a != b for index in (2, 3) for a, b in zip(block(src, 1), block(dst, index), strict=True))
@@ -89,6 +92,11 @@ def main() -> None:
         # With PyTorch's tensors, each call also asks for its current stream.
         if torch.cuda.is_available():
             caches = [kf.wrap(torch.zeros(GEOMETRY, dtype=torch.bfloat16, device="cuda"), AXES) for _ in range(2)]
+            # And it checks that the storage of each tensor has not moved.
+            shape = GEOMETRY.blocks, *GEOMETRY[2:]
+            layers = [torch.zeros(shape, dtype=torch.bfloat16, device="cuda") for _ in range(SEPARATE_LAYERS)]
+            engine = kf.wrap(layers, "layer block kv token head dim")
+            measure("python_overhead_layers", engine, kf.allocate(AXES, like=engine, tier="device"))
     measure("python_overhead", *caches)
 
 

@@ -10,6 +10,7 @@ import contextlib
 import ctypes
 import os
 from functools import partial
+from typing import Any
 
 from . import _native as native
 
@@ -28,11 +29,11 @@ class Process:
         # Library threads may still use these while the interpreter takes its modules apart, so they are never freed.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
-    def ticket(self, callback: "ctypes._CFuncPtr | None" = None) -> native.Ticket:
+    def ticket(self, callback: Any = None) -> native.Ticket:
         """The `user_data` for `native.LOG` or `native.PROGRESS`, which call `callback` until the interpreter exits."""
         return native.Ticket(self.runtime, None if callback is None else ctypes.cast(callback, ctypes.c_void_p))
 
-    def lend(self, owners: object, callback: "ctypes._CFuncPtr | None" = None) -> int:
+    def lend(self, owners: object, callback: Any = None) -> int:
         """Keeps `owners` and `callback` until the library calls `native.RELEASE` on the loan that this gives."""
         ticket = self.ticket(callback)
         loan = ctypes.addressof(ticket)
