@@ -25,7 +25,7 @@ pub(crate) fn pin_piece_bytes(bytes: u64, cache: Option<(&Layout, u64)>) -> Resu
 
 fn largest_piece(setting: Option<&OsStr>) -> Result<u64> {
     let Some(setting) = setting.filter(|setting| !setting.is_empty()) else { return Ok(DEFAULT_PIECE_BYTES) };
-    match setting.to_string_lossy().parse() {
+    match setting.to_string_lossy().trim().parse() {
         Ok(bytes @ 1..=MAX_BYTES) => Ok(bytes),
         _ => Err(error!(InvalidArgument, "{VARIABLE} is {setting:?}, but must be a number from 1 to {MAX_BYTES}")),
     }
@@ -55,6 +55,11 @@ mod tests {
         assert_eq!(round_to_parts(most, [0, 2, 65_536, 30 << 30].into_iter(), 4096), 60 << 30);
         // Blocks of 41,984 bytes end on a page in fours.
         assert_eq!(round_to_parts(most, [1, 41_984].into_iter(), 4096), 409_200 * 4 * 41_984);
+    }
+
+    #[test]
+    fn spaces_and_line_ends_around_a_setting_are_ignored() {
+        assert_eq!(largest_piece(Some(" 4096 \r".as_ref())).unwrap(), 4096);
     }
 
     #[test]
