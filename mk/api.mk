@@ -1,4 +1,5 @@
-# The record of every interface in api/record, and the frozen C program. See docs/compatibility.md.
+# The record of every interface in api/record, and the frozen C programs.
+# See "Changing an interface" in docs/development.md.
 
 APIS := c cpp rust python go command
 API_CHECKS := $(APIS:%=check-api-%)
