@@ -115,15 +115,22 @@ fn a_slow_call_is_found_in_whichever_warm_round_it_comes() {
 fn the_cost_of_a_submit_does_not_grow_with_the_pool() {
     in_child(&[], || {
         let rig = Rig::shared();
-        let cost = |blocks| {
+        let warm_costs = |blocks| {
             let layout = layout_of(&Shape::dense("block layer / dim", 2, [blocks, 2, 1, 1, 1, 8]));
             let tier = *tiers().last().unwrap();
             let [src, dst] = [0, 1].map(|_| Cache::allocate(&rig, &layout, tier, &Default::default()).unwrap());
             let copy = || run(&rig, Side::blocks(&src, &[3, 1]), Side::blocks(&dst, &[0, 2])).unwrap();
-            (0..4).map(|_| heap::allocated_by(copy)).min().unwrap()
+            // The first submit may build the tables of the caches' buffers.
+            copy();
+            [(); WARM_ROUNDS].map(|()| heap::allocated_by(copy))
         };
-        let (small, large) = (cost(4), cost(20_000));
-        assert!(large <= small + 256, "a submit allocated {small} bytes for 4 blocks, and {large} for 20,000");
+        let (small, large) = (warm_costs(4), warm_costs(200_000));
+        // Any submit may also start a worker or grow a queue. One bit for each block would be 25,000 bytes.
+        let limit = small.iter().min().unwrap() + 2048;
+        assert!(
+            large.iter().all(|&bytes| bytes <= limit),
+            "submits allocated {small:?} bytes for 4 blocks, and {large:?} for 200,000"
+        );
     });
 }
 
