@@ -1,4 +1,4 @@
-//! The primitives under the locks and threads. `model.rs` takes this file's place in `make model-check`.
+//! The primitives under the locks and threads. `model.rs` takes this file's place in `make test-models`.
 
 pub(crate) use std::sync::{Condvar, Mutex, MutexGuard, atomic};
 pub(crate) use std::{thread, thread_local};

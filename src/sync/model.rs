@@ -1,4 +1,4 @@
-//! Stands in for `base.rs` in `make model-check`: shuttle's primitives, whose scheduler picks who runs at each step.
+//! Stands in for `base.rs` in `make test-models`: shuttle's primitives, whose scheduler picks who runs at each step.
 
 use std::cell::Cell;
 use std::time::Duration;

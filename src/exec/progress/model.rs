@@ -213,7 +213,7 @@ fn transfers_outlive_their_handles_and_their_context_and_leave_no_thread() {
 fn marks_and_gates_are_retired_once_whoever_polls_them() {
     const BYTES: usize = 64;
     // This keeps the primary context from one schedule to the next.
-    std::mem::forget(crate::cuda::Device::open(0).expect("`make model-check` gives it the simulated driver"));
+    std::mem::forget(crate::cuda::Device::open(0).expect("`make test-models` gives it the simulated driver"));
     check(SCHEDULES / 5, Pauses::Expire, || {
         let (context, released, cancelled) = (context(Some(0)), Arc::new(AtomicBool::new(false)), flip());
         let geometry = Geometry { blocks: STAGES as u64, layers: 1, kv: 1, tokens: 1, heads: 1, dim: BYTES as u64 };
