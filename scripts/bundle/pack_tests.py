@@ -17,7 +17,7 @@ def main() -> None:
         names = {"test": target["name"], "bin": "unit-command"}
         program = folder / names.get(target["kind"][0], "unit")
         subprocess.run(["strip", "-o", program, message["executable"]], check=True)
-        subprocess.run(["gzip", "-3", "--force", program], check=True)
+        subprocess.run(["gzip", "-9", "--force", program], check=True)
 
 
 if __name__ == "__main__":

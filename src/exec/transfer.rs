@@ -81,7 +81,12 @@ impl Transfer {
 
     /// Runs `call` with whether everything arrived: before any waiter sees the end, or now if that has come.
     pub(crate) fn on_end(&self, call: Box<dyn FnOnce(bool) + Send>) -> Result<()> {
-        self.progress().map(|progress| progress.on_end(call))
+        self.progress().map(|progress| progress.on_end(call, true))
+    }
+
+    /// As [`Self::on_end`], for a call that nobody waits for. The GPU is not watched any more closely for its sake.
+    pub(crate) fn on_end_unhurried(&self, call: Box<dyn FnOnce(bool) + Send>) -> Result<()> {
+        self.progress().map(|progress| progress.on_end(call, false))
     }
 
     /// A new non-blocking eventfd that becomes readable when the transfer ends, for event loops.

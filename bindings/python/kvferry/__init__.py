@@ -12,9 +12,12 @@ from ._errors import (
     CorruptError,
     CudaError,
     Error,
+    ExistingFileError,
+    ForbiddenFileError,
     InternalError,
     InvalidArgumentError,
     IoError,
+    MissingFileError,
     NoGpuError,
     NotFoundError,
     OutOfMemoryError,
@@ -55,13 +58,16 @@ __all__ = [
     "DriverInfo",
     "Error",
     "Event",
+    "ExistingFileError",
     "Export",
     "File",
+    "ForbiddenFileError",
     "Geometry",
     "InternalError",
     "InvalidArgumentError",
     "IoError",
     "Layout",
+    "MissingFileError",
     "NoGpuError",
     "NotFoundError",
     "Notification",
@@ -105,5 +111,5 @@ __all__ = [
 ]
 
 # So that tracebacks say kvferry.CorruptError, which is how to catch it.
-for _kind in (Error, *Error.__subclasses__()):
+for _kind in (Error, *Error.__subclasses__(), ExistingFileError, ForbiddenFileError, MissingFileError):
     _kind.__module__ = __name__

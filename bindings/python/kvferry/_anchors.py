@@ -1,16 +1,24 @@
-"""Notices that PyTorch has moved a tensor's memory, which no reference to the tensor prevents."""
+"""Notices that an array's memory has moved, which no reference to a tensor, an mmap or a bytearray prevents."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 from ._errors import InvalidArgumentError
 
 
+class Storage(Protocol):
+    """What owns an array's memory, as a PyTorch storage does."""
+
+    def data_ptr(self) -> int: ...
+
+    def nbytes(self) -> int: ...
+
+
 class Anchor(NamedTuple):
-    """Keeps a PyTorch storage alive, and remembers where it lay when its address was taken."""
+    """Keeps a storage alive, and remembers where it lay when the address of the array `name` was taken."""
 
     name: str
-    storage: Any
+    storage: Storage
     pointer: int
     nbytes: int
 
@@ -18,23 +26,24 @@ class Anchor(NamedTuple):
 Anchors = tuple[Anchor, ...]
 
 
-def anchor_of(tensor: Any, name: str) -> Anchor:
-    storage = tensor.untyped_storage()
+def anchor_of(storage: Storage, name: str) -> Anchor:
     return Anchor(name, storage, storage.data_ptr(), storage.nbytes())
 
 
-def distinct(anchors: Iterable[Anchor]) -> Anchors:
-    """Leaves one anchor for views of one storage, so that it is checked once."""
+def distinct(groups: Iterable[Anchors]) -> Anchors:
+    """Leaves one anchor for all the views of one storage, so that it is checked once."""
     found: dict[tuple[int, int], Anchor] = {}
-    for anchor in anchors:
-        found.setdefault((id(anchor.storage), anchor.pointer), anchor)
+    for anchors in groups:
+        for anchor in anchors:
+            found.setdefault((anchor.pointer, anchor.nbytes), anchor)
     return tuple(found.values())
 
 
-def refuse_moved(anchors: Iterable[Anchor]) -> None:
-    for name, storage, pointer, nbytes in anchors:
-        if storage.data_ptr() != pointer or storage.nbytes() < nbytes:
-            raise InvalidArgumentError(
-                f"PyTorch has moved or freed the memory of {name} since kvferry was given it, as resize_, "
-                "share_memory_ and sending a tensor to another process do; do those first, or pass the tensor again"
-            )
+def refuse_moved(*groups: Anchors) -> None:
+    for anchors in groups:
+        for name, storage, pointer, nbytes in anchors:
+            if storage.data_ptr() != pointer or storage.nbytes() < nbytes:
+                raise InvalidArgumentError(
+                    f"the memory of {name} has moved or been freed since kvferry was given it, as by resize_, "
+                    "share_memory_, sending a tensor to another process or closing an mmap; pass the array again"
+                )

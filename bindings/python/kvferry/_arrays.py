@@ -1,8 +1,8 @@
 """Finds where another library's array lies, without importing that library or copying the array."""
 
-import contextlib
 import ctypes as c
 import math
+import mmap
 import sys
 import weakref
 from collections.abc import Sequence
@@ -62,24 +62,35 @@ def _of_torch(tensor: Any, name: str) -> View:
     device = tensor.get_device() if tensor.is_cuda else None
     pinned = device is None and sys.modules["torch"].cuda.is_initialized() and tensor.is_pinned()
     # The anchor keeps the storage even if the caller assigns to `tensor.data`.
-    anchor, dtype = anchor_of(tensor, name), dtype_name(tensor.dtype)
+    anchor, dtype = anchor_of(tensor.untyped_storage(), name), dtype_name(tensor.dtype)
     return View(anchor, tensor.data_ptr(), dtype, size, shape, strides, False, device, pinned, "torch", (anchor,))
 
 
-def _hold_base(array: Any, name: str) -> tuple[object, Anchors]:
-    """Holds still the object that owns a NumPy array's memory, which a reference to it alone does not."""
-    base = array
-    while getattr(base, "base", None) is not None:
-        base = base.base
+class _BufferStorage:
+    """An mmap or a bytearray as a storage. Holding a view of it instead would stop its owner from closing it."""
+
+    def __init__(self, buffer: mmap.mmap | bytearray) -> None:
+        self._buffer = buffer
+
+    def data_ptr(self) -> int:
+        return 0 if getattr(self._buffer, "closed", False) else _address_of(self._buffer)
+
+    def nbytes(self) -> int:
+        return 0 if getattr(self._buffer, "closed", False) else len(self._buffer)
+
+
+def _watch_base(array: Any, name: str) -> tuple[object, Anchors]:
+    """For a NumPy array or a memoryview, gives what holds the owner of its memory still, or else notices a move."""
+    base, is_exported = array, False
+    while (below := base.obj if isinstance(base, memoryview) else getattr(base, "base", None)) is not None:
+        base, is_exported = below, isinstance(base, memoryview)
     if _is(base, "torch", "Tensor"):
-        anchor = anchor_of(base, name)
-        return anchor, (anchor,)
+        return None, (anchor_of(base.untyped_storage(), name),)
     if _is(base, "numpy", "ndarray"):
         # NumPy will not resize an array that has a weak reference, even with refcheck=False.
         return weakref.ref(base), ()
-    with contextlib.suppress(TypeError):
-        # Nor can an mmap or a bytearray be closed or resized under a view.
-        return memoryview(base), ()
+    if isinstance(base, mmap.mmap | bytearray) and not is_exported:
+        return None, (anchor_of(_BufferStorage(base), name),)
     return None, ()
 
 
@@ -89,7 +100,7 @@ def _of_numpy(array: Any, name: str) -> View:
         raise BufferError(f"its dtype, {array.dtype}, is not a number in this machine's byte order")
     pointer, read_only = array.__array_interface__["data"]
     strides = _strides(array.shape, array.strides, array.itemsize)
-    dtype, (hold, anchors) = dtype_name(array.dtype), _hold_base(array, name)
+    dtype, (hold, anchors) = dtype_name(array.dtype), _watch_base(array, name)
     return View((array, hold), pointer, dtype, array.itemsize, array.shape, strides, read_only, anchors=anchors)
 
 
@@ -131,15 +142,21 @@ _PYBUF_STRIDES = 0x18
 _FORMATS = {**dict.fromkeys("bhilqn", "I"), **dict.fromkeys("BHILQNc", "U"), **dict.fromkeys("efd", "F")}
 
 
-def _of_buffer(view: memoryview) -> View:
-    # A Py_buffer, whose first field is the address. The memoryview goes on holding the export.
+def _address_of(buffer: object) -> int:
+    # A Py_buffer, whose first field is the address.
     exported = (c.c_void_p * 16)()
-    _get_buffer(view, exported, _PYBUF_STRIDES)
-    pointer, shape = exported[0] or 0, view.shape or ()
+    _get_buffer(buffer, exported, _PYBUF_STRIDES)
+    pointer: int = exported[0] or 0
     _release_buffer(exported)
-    kind = _FORMATS.get(view.format.lstrip("@=<"))
+    return pointer
+
+
+def _of_buffer(view: memoryview, name: str) -> View:
+    """The memoryview goes on holding the export."""
+    shape, kind = view.shape or (), _FORMATS.get(view.format.lstrip("@=<"))
     dtype = f"{kind}{8 * view.itemsize}" if kind else f"format {view.format!r}"
-    return View(view, pointer, dtype, view.itemsize, shape, _strides(shape, view.strides, view.itemsize), view.readonly)
+    strides, (hold, anchors) = _strides(shape, view.strides, view.itemsize), _watch_base(view, name)
+    return View((view, hold), _address_of(view), dtype, view.itemsize, shape, strides, view.readonly, anchors=anchors)
 
 
 def _is(array: object, module: str, kind: str) -> bool:
@@ -157,7 +174,7 @@ def view_of(array: Any, name: str) -> View:
             return _of_torch(array, name)
         if _is(array, "numpy", "ndarray"):
             return _of_numpy(array, name)
-        return _of_dlpack(array) if hasattr(array, "__dlpack__") else _of_buffer(memoryview(array))
+        return _of_dlpack(array) if hasattr(array, "__dlpack__") else _of_buffer(memoryview(array), name)
     except Error:
         raise
     except Exception as cause:

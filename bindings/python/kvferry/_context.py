@@ -45,8 +45,8 @@ class _Log:
         return Process.current.lend(None, abi.kvf_log_callback(write))
 
 
-def _retire(raw: Raw, _log: _Log | None) -> None:
-    """Keeps a closed context and its log until its transfers have ended."""
+def _retire(raw: Raw, _bequest: list[_Log | None]) -> None:
+    """Keeps a closed context, and what is left to it, until its transfers have ended."""
     lib.kvf_context_drain(raw, abi.KVF_FOREVER, None)
     _contexts.pop(id(raw), None)
 
@@ -75,7 +75,7 @@ class Context(Handle):
         log_level: The least important level to log: "error", "warning" or "debug".
     """
 
-    __slots__ = ("_log", "device")
+    __slots__ = ("_bequest", "_log", "device")
     device: int | None
 
     def __init__(
@@ -90,6 +90,7 @@ class Context(Handle):
     ) -> None:
         self._raw = None
         self._log: _Log | None = None
+        self._bequest: list[_Log | None] = []
         self.device = device_number(device)
         options = sized(
             abi.kvf_context_options,
@@ -124,8 +125,7 @@ class Context(Handle):
 
     def close(self) -> None:
         """Gives up the context without waiting. Its transfers run to their end; `drain` waits for them."""
-        raw, log = self._raw, self._log
-        self._raw = self._log = None
+        raw, self._raw = self._raw, None
         if raw is None or raw.process is not raw.process.current or raw.process.exiting:
             return
         if lib.kvf_context_drain(raw, 0, None) != abi.KVF_ERROR_TIMEOUT:
@@ -133,10 +133,12 @@ class Context(Handle):
             return
         # With no thread to be had, it stays until the exit.
         with contextlib.suppress(RuntimeError):
-            _thread.start_new_thread(_retire, (raw, log))
+            _thread.start_new_thread(_retire, (raw, self._bequest))
 
     def __del__(self) -> None:
         self.close()
+        # No sooner, since the log may keep a transfer's handle alive, and so keep its held stages from ever ending.
+        self._bequest.append(self._log)
 
     def _summary(self) -> str:
         return "with no GPU" if self.device is None else f"on cuda:{self.device}"

@@ -6,13 +6,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypedDict
 
 from . import _abi as abi
-from ._anchors import Anchor, refuse_moved
+from ._anchors import Anchors, refuse_moved
 from ._context import Context
-from ._handles import Raw
 from ._library import describe, lib
 from ._memory import Cache
 from ._quick import try_copy
-from ._side import Ids, pack, select
+from ._side import Ids, Uses, pack, select
 from ._streams import Order, Stream
 from ._transfer import Handling, Ordering, Transfer, TransferOptions, place, start
 from ._values import ROUTES, address, instance, items, numbers, refuse_options, u32
@@ -46,15 +45,15 @@ class CopyOptions(TypedDict, total=False):
 
 
 def _pack(
-    src: Cache, dst: Cache, src_blocks: Ids, dst_blocks: Ids, options: Any, kept: list[object], lent: list[object]
+    src: Cache, dst: Cache, src_blocks: Ids, dst_blocks: Ids, options: Any, uses: Uses
 ) -> tuple[abi.kvf_copy, int]:
     """Makes a kvf_copy, and counts its destination ids."""
     if options or src_blocks is None or dst_blocks is None:
-        source = select(src, src_blocks, options, "src_", kept, lent)
-        target = select(dst, dst_blocks, options, "dst_", kept, lent)
+        source = select(src, src_blocks, options, "src_", uses)
+        target = select(dst, dst_blocks, options, "dst_", uses)
     else:
-        source, target = pack(src, src_blocks, "src_", kept, lent), pack(dst, dst_blocks, "dst_", kept, lent)
-    kept += source, target
+        source, target = pack(src, src_blocks, "src_", uses), pack(dst, dst_blocks, "dst_", uses)
+    uses.kept += source, target
     packed = abi.kvf_copy(_SIZE, addressof(source), addressof(target))
     if options:
         packed.flags = abi.KVF_COPY_CAST if options.pop("cast", False) else 0
@@ -62,7 +61,7 @@ def _pack(
         packed.route = ROUTES.optional(options.pop("route", None), "route")
         if (given := options.pop("scales", None)) is not None:
             single = getattr(given, "ndim", None) == 0 or not isinstance(given, Iterable)
-            kept.append(scales := numbers([given] if single else given, "scales", "f"))
+            uses.kept.append(scales := numbers([given] if single else given, "scales", "f"))
             packed.scales, packed.scale_count = address(scales), len(scales)
         refuse_options(options)
     return packed, target.id_count
@@ -88,21 +87,19 @@ class Copy:
         self, src: Cache, dst: Cache, src_blocks: Ids = None, dst_blocks: Ids = None, **options: "Unpack[CopyOptions]"
     ) -> None:
         self._caches = src, dst
-        self._kept: list[object] = []
-        self._lent: list[object] = []
-        self._packed, self._count = _pack(src, dst, src_blocks, dst_blocks, options, self._kept, self._lent)
-        self._anchors = [each for each in self._kept if isinstance(each, Anchor)]
-        self._raws = [each for each in self._kept if isinstance(each, Raw)]
+        self._uses = Uses()
+        self._packed, self._count = _pack(src, dst, src_blocks, dst_blocks, options, self._uses)
 
     def __repr__(self) -> str:
         return f"<kvferry.Copy from {self._caches[0]!r} to {self._count} ids of {self._caches[1]!r}>"
 
 
-def _refuse_moved(copies: list[Copy]) -> None:
-    """A Copy holds the addresses of its ids, and those of its caches even once they are closed."""
-    for raw in {id(raw): raw for each in copies for raw in each._raws}.values():
-        refuse_moved(raw.anchors)
-    refuse_moved(anchor for each in copies for anchor in each._anchors)
+def _anchors_by_stage(copies: list[Copy]) -> dict[int, list[Anchors]]:
+    stages: dict[int, dict[int, Anchors]] = {}
+    for each in copies:
+        # Copies of one cache share its anchors, which are checked once.
+        stages.setdefault(each._packed.stage, {}).update({id(anchors): anchors for anchors in each._uses.anchors})
+    return {stage: list(groups.values()) for stage, groups in stages.items()}
 
 
 class AllOptions(CopyOptions, Handling, total=False):
@@ -128,12 +125,11 @@ def copy(
         transfer = try_copy(src, dst, src_blocks, dst_blocks, stream, order, context)
         if transfer is not None:
             return transfer
-    kept: list[object] = []
-    lent: list[object] = []
+    uses = Uses()
     rest: Any = options
     handling = {name: rest.pop(name) for name in Handling.__annotations__ if name in rest}
-    packed, count = _pack(src, dst, src_blocks, dst_blocks, rest, kept, lent)
-    arguments = (byref(packed), 1), (src, dst), (count,), lent, (packed.stage,)
+    packed, count = _pack(src, dst, src_blocks, dst_blocks, rest, uses)
+    arguments = (byref(packed), 1), (src, dst), (count,), uses.lent, {packed.stage: uses.anchors}
     return start(_submit, *arguments, stream, order, context, **handling)
 
 
@@ -153,11 +149,10 @@ def submit(copies: Iterable[Copy], **options: "Unpack[TransferOptions]") -> Tran
         label: Names the transfer in errors, logs and NVTX ranges.
     """
     given = [instance(each, f"copies[{index}]", Copy) for index, each in enumerate(items(copies, "copies"))]
-    _refuse_moved(given)
     packed = (abi.kvf_copy * len(given))(*(each._packed for each in given))
-    caches = list({id(cache): cache for each in given for cache in each._caches}.values())
-    lent = [owner for each in given for owner in each._lent]
-    counts, stages = [each._count for each in given], [each.stage for each in packed]
+    caches = [cache for each in given for cache in each._caches]
+    lent = [owner for each in given for owner in each._uses.lent]
+    counts, stages = [each._count for each in given], _anchors_by_stage(given)
     return start(_submit, (packed, len(given)), caches, counts, lent, stages, **options)
 
 
@@ -173,7 +168,7 @@ class Route:
 def explain(copy: Copy, **ordering: "Unpack[Ordering]") -> Route:
     """Says which route a copy would take, and why. Nothing is moved."""
     refuse_options(ordering, Ordering.__annotations__)
-    _refuse_moved([instance(copy, "copy", Copy)])
+    refuse_moved(*instance(copy, "copy", Copy)._uses.anchors)
     context, order, stream = place(copy._caches, **ordering)
     info = describe(abi.kvf_route_info, lib.kvf_copy_explain, context._open(), byref(copy._packed), order, stream)
     return Route(ROUTES.name(info.route), info.run_bytes, info.reason.decode())

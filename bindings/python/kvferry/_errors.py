@@ -8,10 +8,9 @@ from . import _abi as abi
 
 
 class Error(Exception):
-    """Any failure. `status` is its KVF_ERROR_* number, and `errno` its cause in the system, or None."""
+    """Any failure. `status` is its KVF_ERROR_* number."""
 
     status: ClassVar[int] = abi.KVF_ERROR_INTERNAL
-    errno: int | None = None
 
 
 class InvalidArgumentError(Error, ValueError):
@@ -105,10 +104,6 @@ class ForbiddenFileError(IoError, PermissionError):
     """The system denied access."""
 
 
-class NoFolderError(IoError, NotADirectoryError):
-    """A file stands where a folder must."""
-
-
 BY_STATUS: dict[int, type[Error]] = {kind.status: kind for kind in Error.__subclasses__()}
 
 # Errors that are also the built-in which Python's own calls raise for that errno.
@@ -117,12 +112,13 @@ _BY_CAUSE: dict[tuple[int, int], type[Error]] = {
     (abi.KVF_ERROR_INVALID_ARGUMENT, errno.EEXIST): ExistingFileError,
     (abi.KVF_ERROR_IO, errno.EACCES): ForbiddenFileError,
     (abi.KVF_ERROR_IO, errno.EPERM): ForbiddenFileError,
-    (abi.KVF_ERROR_IO, errno.ENOTDIR): NoFolderError,
 }
 
 
 def error_of(status: int, cause: int, message: str) -> Error:
     """The exception for a status and an errno, which may be 0."""
     error = (_BY_CAUSE.get((status, cause)) or BY_STATUS.get(status, Error))(message)
-    error.errno = cause or None
+    if cause and isinstance(error, OSError):
+        # Pickling keeps only the second of these.
+        error.errno = vars(error)["errno"] = cause
     return error

@@ -1,10 +1,11 @@
 """Ownership of C handles."""
 
-from collections.abc import Callable
-from ctypes import byref, c_void_p
+from collections.abc import Callable, Sequence
+from ctypes import byref, c_void_p, py_object
 from typing import TYPE_CHECKING, NoReturn
 
 from ._anchors import Anchors
+from ._dlpack import python_function
 from ._errors import InvalidArgumentError, UnsupportedError
 from ._library import call
 from ._process import Process
@@ -17,21 +18,23 @@ if TYPE_CHECKING:
 class Raw(c_void_p):
     """A C handle, freed with its last reference. A call holds one, so a close on another thread cannot hurt it."""
 
-    __slots__ = ("anchors", "free", "loan", "parts", "process")
-    # The PyTorch storages behind its memory.
+    __slots__ = ("anchors", "free", "layer_anchors", "loan", "parts", "process")
+    # The storages behind its memory: all of them, and those of each layer if a cache's layers are separate arrays.
     anchors: Anchors
+    layer_anchors: Sequence[Anchors]
     # Handles that are freed just after this one, so that their loans end at once.
     parts: object
 
     def __init__(self, free: Callable[..., None], loan: int = 0) -> None:
-        self.free, self.loan, self.anchors = free, loan, ()
+        self.free, self.loan = free, loan
+        self.anchors = self.layer_anchors = ()
         self.process = Process.current
 
     def __del__(self) -> None:
         process = self.process
         if process is not process.current or process.exiting:
             return
-        # Another finalizer of the same cycle may still use this handle, and is then told that it is NULL.
+        # Another finalizer of the same cycle may still use a transfer, and is then told that it is NULL.
         pointer, self.value = self.value, None
         if pointer:
             self.free(pointer)
@@ -41,9 +44,14 @@ class Raw(c_void_p):
             process.withdraw(self.loan)
 
 
+_hide_from_collector = python_function("PyObject_GC_UnTrack", None, py_object)
+
+
 def create(free: Callable[..., None], function: Callable[..., int], *arguments: object, loan: int = 0) -> Raw:
     """Calls a function whose one output is a new handle, and which takes `loan` if it succeeds."""
     raw = Raw(free, loan)
+    # In a cycle, it would be finalized beside objects whose own finalizers may still use it, or a view of its memory.
+    _hide_from_collector(raw)
     call(function, *arguments, byref(raw))
     return raw
 

@@ -100,10 +100,6 @@ class Memory(Handle):
         memory._framework = framework
         return memory
 
-    def _refuse_moved(self) -> None:
-        if raw := self._raw:
-            refuse_moved(raw.anchors)
-
     def _place(self) -> str:
         place = f"{self.tier} memory" if self.tier in ("system", "pinned", "remote") else "a file"
         return (f"in {place}" if self.device is None else f"on cuda:{self.device}") + ", read-only" * self.read_only
@@ -227,7 +223,7 @@ class Cache(Memory):
             raise InvalidArgumentError(f"there are {len(starts)} offsets for {len(raws)} buffers")
         arguments = raw_of(layout, "layout", Layout), (c_void_p * len(raws))(*raws), address(starts), len(raws)
         raw = create(lib.kvf_cache_free, lib.kvf_cache_bind, *arguments)
-        raw.parts, raw.anchors = raws, distinct(anchor for part in raws for anchor in part.anchors)
+        raw.parts, raw.anchors = raws, distinct(part.anchors for part in raws)
         return Cache._of(raw, buffers[0]._gpu, buffers[0]._framework)
 
     @classmethod

@@ -7,9 +7,10 @@ from ctypes import byref, c_uint64, c_void_p, cast
 from typing import TYPE_CHECKING, Any, TypedDict
 
 from . import _abi as abi
+from ._anchors import refuse_moved
 from ._library import call, lib, sized
 from ._memory import Cache
-from ._side import Ids, select
+from ._side import Ids, Uses, select
 from ._transfer import Ordering, Transfer, TransferOptions, place, start
 from ._values import PATTERNS, instance, refuse_options, u64
 
@@ -36,12 +37,10 @@ class ScanOptions(Selection, Ordering, total=False):
     """The options of `verify` and `checksum`."""
 
 
-def _select(
-    cache: Cache, blocks: Ids, options: Any, known: Any, kept: list[object], lent: list[object]
-) -> abi.kvf_side:
+def _select(cache: Cache, blocks: Ids, options: Any, known: Any, uses: Uses) -> abi.kvf_side:
     if blocks is None and options.get("slots") is None:
         blocks = range(instance(cache, "cache", Cache).geometry.blocks)
-    side = select(cache, blocks, options, "", kept, lent)
+    side = select(cache, blocks, options, "", uses)
     refuse_options(options, known.__annotations__)
     return side
 
@@ -86,21 +85,21 @@ def fill(
             "random", where `value` is the seed and each byte depends on its logical coordinates alone.
         options: Also those of `submit`.
     """
-    kept: list[object] = []
-    lent: list[object] = []
+    uses = Uses()
     rest: Any = options
-    side = _select(cache, blocks, rest, TransferOptions, kept, lent)
+    side = _select(cache, blocks, rest, TransferOptions, uses)
     arguments = byref(side), PATTERNS.code(pattern, "pattern"), u64(value, "value")
-    return start(lib.kvf_blocks_fill, arguments, (cache,), (side.id_count,), lent, **rest)
+    return start(lib.kvf_blocks_fill, arguments, (cache,), (side.id_count,), uses.lent, {0: uses.anchors}, **rest)
 
 
 def verify(
     cache: Cache, blocks: Ids = None, pattern: str = "constant", value: int = 0, **options: "Unpack[ScanOptions]"
 ) -> None:
     """Checks blocks against a pattern of `fill`, and waits. CorruptError names the first wrong coordinate."""
-    kept: list[object] = []
+    uses = Uses()
     rest: Any = options
-    side = _select(cache, blocks, rest, Ordering, kept, kept)
+    side = _select(cache, blocks, rest, Ordering, uses)
+    refuse_moved(*uses.anchors)
     context, order, stream = place((cache,), **rest)
     arguments = byref(side), PATTERNS.code(pattern, "pattern"), u64(value, "value")
     _scan(lib.kvf_blocks_verify, (context._open(), *arguments, order, stream))
@@ -111,9 +110,10 @@ def checksum(cache: Cache, blocks: Ids = None, **options: "Unpack[ScanOptions]")
 
     The value is the same in every layout, tier and block id.
     """
-    kept: list[object] = []
+    uses = Uses()
     rest: Any = options
-    side = _select(cache, blocks, rest, Ordering, kept, kept)
+    side = _select(cache, blocks, rest, Ordering, uses)
+    refuse_moved(*uses.anchors)
     context, order, stream = place((cache,), **rest)
     sums = (c_uint64 * side.id_count)()
     _scan(lib.kvf_blocks_checksum, (context._open(), byref(side), order, stream), sums)

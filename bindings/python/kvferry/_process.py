@@ -9,7 +9,6 @@ import atexit
 import contextlib
 import ctypes
 import os
-from functools import partial
 from typing import Any
 
 from . import _native as native
@@ -46,34 +45,30 @@ class Process:
 
     def settle(self, loan: int) -> None:
         """Ends a loan whose handle has been freed: now if the library has finished with it, or else when it has."""
-        self._collect()
-        if loan in self._lent and self._collector is None:
-            # With no thread to be had, the next handle to be freed collects it. Two collectors would do no harm.
+        if native.settle(loan):
+            del self._lent[loan]
+        elif self._collector is None:
+            # With no thread to be had, the next loan tries again. Two collectors would do no harm.
             with contextlib.suppress(RuntimeError):
-                self._collector = _thread.start_new_thread(self._collect_until_exit, ())
+                self._collector = _thread.start_new_thread(self._collect, ())
 
     def _collect(self) -> None:
-        # No bytecode runs between taking a loan and removing it. The owners, whose finalizers may come back here, go
-        # only once the list is whole.
-        list(map(self._lent.pop, iter(partial(native.take_returned, self.runtime), 0)))
-
-    def _collect_until_exit(self) -> None:
         native.await_returned(self.runtime)
         while not self.exiting:
-            self._collect()
+            while loan := native.take_returned(self.runtime):
+                del self._lent[loan]
             native.await_returned(self.runtime)
 
 
-# The current process's, in a cell that the exit handler reads.
-_runtime = ctypes.c_void_p()
+class _LastAtExit:
+    """Python drops the arguments of exit handlers when all of those have run, and before it starts to kill threads."""
+
+    def __del__(self) -> None:
+        # A child of multiprocessing drops them too, without exiting.
+        if Process.current.exiting:
+            native.stop_callbacks(Process.current.runtime)
 
 
-def _begin() -> None:
-    Process.current = Process()
-    _runtime.value = Process.current.runtime
-
-
-_begin()
-os.register_at_fork(after_in_child=_begin)
-# It runs after the package's other exit handler, and has no bytecode for a signal to interrupt.
-atexit.register(native.stop_callbacks, _runtime)
+Process.current = Process()
+os.register_at_fork(after_in_child=lambda: setattr(Process, "current", Process()))
+atexit.register(id, _LastAtExit())

@@ -75,7 +75,7 @@ def try_copy(
     if src_raw is None or dst_raw is None or count > MAX_IDS:
         return None
     if src_raw.anchors or dst_raw.anchors:
-        refuse_moved(src_raw.anchors + dst_raw.anchors)
+        refuse_moved(src_raw.anchors, dst_raw.anchors)
     gpu, memories = dst.device if src.device is None else src.device, (src, dst)
     pointer: int | None
     known = defaults.get(gpu) if stream is None and order is None and context is None else None

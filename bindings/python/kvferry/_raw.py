@@ -5,6 +5,7 @@ from ctypes import byref, c_uint64
 from typing import TYPE_CHECKING, Any
 
 from . import _abi as abi
+from ._anchors import Anchors
 from ._arrays import is_array, view_of
 from ._context import Context
 from ._errors import InvalidArgumentError
@@ -30,7 +31,6 @@ def _somewhere(options: TransferOptions, device: int | None = None, framework: s
     elif device is None and has_gpu():
         device = current_device()
     memory = Memory()
-    memory._raw = None
     memory.device = memory._gpu = device
     memory._framework = framework
     return memory
@@ -45,6 +45,10 @@ def _operand(value: object, name: str, context: Context | None) -> Buffer | int:
     if not view.is_contiguous():
         raise InvalidArgumentError(f"{name} is not contiguous; describe it with wrap, and use copy")
     return Buffer._of_view(view, context=context) if view.reach() else 0
+
+
+def _one_stage(*operands: Buffer | int) -> dict[int, list[Anchors]]:
+    return {0: [each._open().anchors for each in operands if isinstance(each, Buffer)]}
 
 
 def _size(nbytes: int | None, operand: Buffer | int, offset: int) -> int:
@@ -84,17 +88,16 @@ def copy_bytes(
     """
     source, target = _operand(src, "src", options.get("context")), _operand(dst, "dst", options.get("context"))
     src_offset, dst_offset = u64(src_offset, "src_offset"), u64(dst_offset, "dst_offset")
-    size = _size(nbytes, source, src_offset)
+    size, stages = _size(nbytes, source, src_offset), _one_stage(source, target)
     if isinstance(source, Buffer) and isinstance(target, Buffer) and kind is None:
         arguments = source._open(), src_offset, target._open(), dst_offset, size
-        return start(lib.kvf_buffer_copy, arguments, (source, target), (1,), **options)
+        return start(lib.kvf_buffer_copy, arguments, (source, target), (1,), None, stages, **options)
     buffers = [each for each in (source, target) if isinstance(each, Buffer)]
     owners = [each._open() for each in buffers]
     pointers = _address(source, src_offset, size, "src"), _address(target, dst_offset, size, "dst")
     memories: list[Memory] = [*buffers, _somewhere(options)] if size and len(buffers) < 2 else [*buffers]
-    return start(
-        lib.kvf_bytes_copy, (*pointers, size, _KINDS.optional(kind, "kind")), memories, (1,), owners, **options
-    )
+    by_address = *pointers, size, _KINDS.optional(kind, "kind")
+    return start(lib.kvf_bytes_copy, by_address, memories, (1,), owners, stages, **options)
 
 
 def memset(
@@ -104,7 +107,8 @@ def memset(
     target, offset = _operand(dst, "dst", options.get("context")), u64(offset, "offset")
     value, size = integer(value, "value", 0, 255), _size(nbytes, target, offset)
     if isinstance(target, Buffer):
-        return start(lib.kvf_buffer_memset, (target._open(), offset, value, size), (target,), (1,), **options)
+        in_buffer = target._open(), offset, value, size
+        return start(lib.kvf_buffer_memset, in_buffer, (target,), (1,), None, _one_stage(target), **options)
     arguments = _address(target, offset, size, "dst"), value, size
     return start(lib.kvf_bytes_memset, arguments, [_somewhere(options)] if size else [], (1,), **options)
 

@@ -5,6 +5,7 @@ from ctypes import POINTER, byref, c_char, c_int, c_size_t, cast
 from dataclasses import dataclass
 
 from . import _abi as abi
+from ._anchors import refuse_moved
 from ._context import Context
 from ._errors import NoGpuError
 from ._handles import Handle, Raw, create, raw_of
@@ -115,7 +116,7 @@ def export_cache(cache: Cache, *, writable: bool = False, agent: Agent | None = 
     """
     access = abi.KVF_ACCESS_WRITABLE if writable else abi.KVF_ACCESS_READ_ONLY
     arguments = raw_of(cache, "cache", Cache), _agent(agent), access
-    cache._refuse_moved()
+    refuse_moved(cache._open().anchors)
     return Export._adopt(create(lib.kvf_export_free, lib.kvf_cache_export, *arguments))
 
 

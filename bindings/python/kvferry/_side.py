@@ -4,6 +4,7 @@ from ctypes import addressof, sizeof
 from typing import Any
 
 from . import _abi as abi
+from ._anchors import Anchors
 from ._arrays import is_array, view_of
 from ._errors import InvalidArgumentError
 from ._handles import raw_of
@@ -18,18 +19,34 @@ _I64 = abi.KVF_DTYPE_I64
 _RANGES = ("layers", "kv", "heads", "tokens")
 
 
-def pack(
-    cache: Cache, ids: Ids, prefix: str, kept: list[object], lent: list[object], noun: str = "blocks"
-) -> abi.kvf_side:
-    """Makes a kvf_side. What it points to goes into `kept`, or into `lent` if it is still read after the call."""
+class Uses:
+    """What packed sides point to."""
+
+    __slots__ = ("anchors", "kept", "lent")
+
+    def __init__(self) -> None:
+        # What is read during the call, and what is still read after it.
+        self.kept: list[object] = []
+        self.lent: list[object] = []
+        # Those of the ids, and of the layers that take part.
+        self.anchors: list[Anchors] = []
+
+
+def pack(cache: Cache, ids: Ids, prefix: str, uses: Uses, noun: str = "blocks", layers: object = None) -> abi.kvf_side:
+    """Makes a kvf_side with no ranges. `layers` is the range that it will get, if any."""
     raw = raw_of(cache, prefix.rstrip("_") or "cache", Cache)
+    if raw.layer_anchors and isinstance(layers, range):
+        uses.anchors += raw.layer_anchors[layers.start : layers.stop]
+    elif raw.anchors:
+        uses.anchors.append(raw.anchors)
     if is_array(ids):
         view = view_of(ids, prefix + noun)
         usable = len(view.shape) == 1 and view.dtype in ("I32", "I64") and view.is_contiguous()
         if usable and view.shape[0]:
             on_device = view.device is not None
-            kept += raw, *view.anchors
-            (lent if on_device else kept).append(view.owner)
+            uses.kept.append(raw)
+            uses.anchors.append(view.anchors)
+            (uses.lent if on_device else uses.kept).append(view.owner)
             flags = abi.KVF_IDS_ON_DEVICE if on_device else 0
             return abi.kvf_side(_SIZE, raw, view.pointer, view.shape[0], DTYPES.codes[view.dtype], flags)
         if not usable and (view.device is not None or len(view.shape) != 1 or view.dtype[0] not in "IU"):
@@ -40,26 +57,25 @@ def pack(
         packed = numbers(() if usable else ids, prefix + noun, "q")
     else:
         packed = numbers(ids, prefix + noun, "q")
-    kept += raw, packed
+    uses.kept += raw, packed
     return abi.kvf_side(_SIZE, raw, *packed.buffer_info(), _I64)
 
 
-def select(
-    cache: Cache, blocks: Ids, options: dict[str, Any], prefix: str, kept: list[object], lent: list[object]
-) -> abi.kvf_side:
+def select(cache: Cache, blocks: Ids, options: dict[str, Any], prefix: str, uses: Uses) -> abi.kvf_side:
     """As `pack`, and takes this side's slots, ranges and tags out of `options`."""
     slots = options.pop(prefix + "slots", None)
     if (blocks is None) == (slots is None):
         raise InvalidArgumentError(f"pass either {prefix}blocks or {prefix}slots")
-    side = pack(cache, blocks, prefix, kept, lent) if slots is None else pack(cache, slots, prefix, kept, lent, "slots")
+    ids, noun = (blocks, "blocks") if slots is None else (slots, "slots")
+    side = pack(cache, ids, prefix, uses, noun, options.get(prefix + "layers"))
     if slots is not None:
         side.id_flags |= abi.KVF_IDS_SLOTS
     for axis in _RANGES:
         if (given := options.pop(prefix + axis, None)) is not None:
-            kept.append(packed := span(given, prefix + axis))
+            uses.kept.append(packed := span(given, prefix + axis))
             setattr(side, axis, addressof(packed))
     if (given := options.pop(prefix + "tags", None)) is not None:
-        kept.append(tags := numbers(given, prefix + "tags"))
+        uses.kept.append(tags := numbers(given, prefix + "tags"))
         if len(tags) != side.id_count:
             raise InvalidArgumentError(f"{prefix}tags has {len(tags)} tags, but there are {side.id_count} ids")
         side.tags = address(tags)

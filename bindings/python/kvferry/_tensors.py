@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from . import _abi as abi
 from . import _dlpack as dlpack
+from ._anchors import Anchors, refuse_moved
 from ._errors import InvalidArgumentError, NotFoundError, UnsupportedError
 from ._handles import Handle, Raw, create
 from ._library import call, describe, fetch, lib
@@ -123,10 +124,23 @@ class Tensor:
         device: The GPU that holds it, or None.
     """
 
-    __slots__ = ("_index", "_set", "device", "dtype", "name", "nbytes", "pointer", "shape", "strides", "tier")
+    __slots__ = (
+        "_anchors",
+        "_index",
+        "_set",
+        "device",
+        "dtype",
+        "name",
+        "nbytes",
+        "pointer",
+        "shape",
+        "strides",
+        "tier",
+    )
 
     def __init__(self, raw: Raw, index: int, info: abi.kvf_tensor_info) -> None:
         self._set, self._index = raw, index
+        self._anchors: Anchors = ()
         self.name = _text(info.name)
         self.dtype: str = info.dtype_name.decode()
         self.shape = _extents(info.shape, info.rank)
@@ -138,14 +152,20 @@ class Tensor:
 
     def buffer(self) -> tuple[Buffer, int]:
         """The buffer that holds it, and its offset there."""
-        raw, offset = Raw(lib.kvf_buffer_free), c_uint64()
-        call(lib.kvf_tensors_buffer, self._set, self._index, byref(raw), byref(offset))
+        offset = c_uint64()
+
+        def find(output: object, error: object) -> int:
+            return int(lib.kvf_tensors_buffer(self._set, self._index, output, byref(offset), error))
+
+        raw = create(lib.kvf_buffer_free, find)
+        raw.anchors = self._anchors
         return Buffer._of(raw, self.device), offset.value
 
     def tobytes(self) -> bytes:
         """A copy of its elements in row-major order, from whichever tier."""
         if not self.nbytes:
             return b""
+        refuse_moved(self._anchors)
         # The axes outside the longest contiguous run.
         outer, run = list(zip(self.shape, self.strides, strict=False)), self.nbytes
         for extent, _ in outer:
@@ -186,6 +206,7 @@ class Tensor:
         """A DLPack capsule. The bytes have all arrived, so `stream` has nothing to wait for."""
         if copy or dl_device not in (None, self.__dlpack_device__()):
             raise _ExportError(f"tensor {self.name!r} is exported where it lies; take it as it is, then copy it")
+        refuse_moved(self._anchors)
         versioned = max_version is not None and max_version[0] >= 1
         flags = 0 if versioned else abi.KVF_DLPACK_LEGACY
         managed = fetch(c_void_p, lib.kvf_tensors_export_dlpack, self._set, self._index, flags)
@@ -203,8 +224,21 @@ class _ExportError(UnsupportedError, BufferError):
 class Tensors(_ByName[Tensor]):
     """The results of a load, by name."""
 
-    __slots__ = ()
+    __slots__ = ("_anchors",)
+    # Those of each result that lies in the caller's memory.
+    _anchors: dict[str, Anchors]
     _count, _describe, _find = lib.kvf_tensors_count, lib.kvf_tensors_describe, lib.kvf_tensors_find
 
+    @classmethod
+    def _of(cls, raw: Raw, anchors: dict[str, Anchors]) -> "Tensors":
+        tensors = cls._adopt(raw)
+        tensors._anchors = anchors
+        return tensors
+
     def _value(self, raw: Raw, index: int, info: abi.kvf_tensor_info) -> Tensor:
-        return Tensor(raw, index, info)
+        tensor = Tensor(raw, index, info)
+        tensor._anchors = self._anchors.get(tensor.name, ())
+        return tensor
+
+    def close(self) -> None:
+        self._raw, self._anchors = None, {}

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypedDict
 
 from . import _abi as abi
 from . import _native as native
+from ._anchors import Anchors, refuse_moved
 from ._context import Context, context_for, held_transfers
 from ._errors import BY_STATUS, Error, UnsupportedError
 from ._handles import Handle, Raw
@@ -50,10 +51,9 @@ def place(
     order: Order | None = None,
     context: Context | None = None,
 ) -> tuple[Context, int, int | None]:
-    """Fills in the context, the KVF_ORDER_* and the stream that the caller left out. Refuses memory that moved."""
+    """Fills in the context, the KVF_ORDER_* and the stream that the caller left out."""
     gpu, on_device, frameworks = None, False, []
     for memory in memories:
-        memory._refuse_moved()
         if memory._gpu is not None:
             frameworks.append(memory._framework)
             if not on_device:
@@ -89,7 +89,8 @@ class Transfer(Handle):
     # The number of destination ids of each copy.
     _counts: Sequence[int]
     _memories: Sequence[Memory]
-    _unready: set[int] | None
+    # The stages that are still held, each with the anchors of its memory.
+    _unready: dict[int, list[Anchors]] | None
 
     def _open(self) -> Raw:
         raw = self._raw or super()._open()
@@ -134,13 +135,12 @@ class Transfer(Handle):
 
     def ready(self, stage: int, stream: Stream = None, *, ordered: bool = True) -> None:
         """Lets a held stage go after the work now queued on `stream`, by default the current one, or else at once."""
-        for memory in self._memories:
-            memory._refuse_moved()
+        stage, unready = u32(stage, "stage"), self._unready or {}
+        refuse_moved(*unready.get(stage, ()))
         pointer = self._stream(stream) if ordered else None
         order = abi.KVF_ORDER_NONE if pointer is None else abi.KVF_ORDER_AFTER_STREAM
-        call(lib.kvf_stage_ready, self._open(), u32(stage, "stage"), order, pointer)
-        if self._unready:
-            self._unready.discard(int(stage))
+        call(lib.kvf_stage_ready, self._open(), stage, order, pointer)
+        unready.pop(stage, None)
 
     def cancel(self) -> None:
         """Drops the pieces that have not started. The rest run on, so wait before reusing the memory."""
@@ -186,7 +186,7 @@ class Transfer(Handle):
                 self.cancel()
 
     def close(self) -> None:
-        self._raw = None
+        self._raw = self._unready = None
         self._memories = ()
 
     def __exit__(self, *exception: object) -> None:
@@ -224,7 +224,7 @@ def start(
     memories: Sequence[Memory],
     counts: Sequence[int],
     owners: object = None,
-    stages: Sequence[int] = (0,),
+    stages: dict[int, list[Anchors]] | None = None,
     /,
     stream: Stream = None,
     order: Order | None = None,
@@ -235,9 +235,15 @@ def start(
     label: str | None = None,
     **unknown: object,
 ) -> Transfer:
-    """Calls `function(context, *arguments, order, stream, options, &transfer)`, and keeps `owners` until the end."""
+    """Calls `function(context, *arguments, order, stream, options, &transfer)`, and keeps `owners` until the end.
+
+    `stages` has the anchors of each stage's memory. The default is one stage, with none.
+    """
     if unknown:
         refuse_options(unknown)
+    stages = stages or {0: []}
+    for anchors in stages.values():
+        refuse_moved(*anchors)
     options = None
     if priority or held or nonblocking or label is not None:
         flags = (abi.KVF_TRANSFER_HELD if held else 0) | (abi.KVF_TRANSFER_NONBLOCKING if nonblocking else 0)
@@ -247,7 +253,7 @@ def start(
     transfer = Transfer()
     transfer._raw = raw = _new_raw(owners)
     transfer._context, transfer._memories, transfer._counts = context, memories, counts
-    transfer._unready = set(stages) if held else None
+    transfer._unready = stages if held else None
     error = c_void_p()
     if function(context._raw or context._open(), *arguments, code, pointer, options, byref(raw), byref(error)):
         raise take_error(error)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, TypedDict
 
 from . import _abi as abi
 from . import _native as native
+from ._anchors import Anchors, refuse_moved
 from ._arrays import View, view_of
 from ._context import Context, device_number
 from ._errors import InvalidArgumentError
@@ -78,12 +79,14 @@ class Upload(Handle):
     `device` or `context` says which GPU serves it, if any.
     """
 
-    __slots__ = ("_checkpoint", "_context", "_targets")
+    __slots__ = ("_anchors", "_checkpoint", "_context", "_targets")
 
     def __init__(self, checkpoint: Checkpoint | Path, device: object = None, *, context: Context | None = None) -> None:
         self._checkpoint = checkpoint if isinstance(checkpoint, Checkpoint) else Checkpoint(checkpoint)
         self._context = context_of(context, device, None)
         self._targets: list[Buffer] = []
+        # Those of each result that goes to the caller's memory.
+        self._anchors: dict[str, Anchors] = {}
         arguments = self._context._open(), raw_of(self._checkpoint, "checkpoint", Checkpoint)
         self._raw = create(lib.kvf_upload_free, lib.kvf_upload_create, *arguments)
 
@@ -131,6 +134,8 @@ class Upload(Handle):
         call(lib.kvf_upload_enqueue, self._open(), byref(entry))
         if isinstance(into, Buffer):
             self._targets.append(into)
+        if target is not None and target.anchors:
+            self._anchors[name if result_name is None else result_name] = target.anchors
 
     def _destination(
         self, name: str, spans: list[abi.kvf_range], view: View
@@ -171,6 +176,8 @@ class Upload(Handle):
         """
         raw, failures = self._open(), list[BaseException]()
         results: list[Tensors] = []
+        anchors = self._anchors
+        refuse_moved(*anchors.values())
         _, order, pointer = place(self._targets, True, stream, None, self._context)
         flags = abi.KVF_UPLOAD_RELEASE_PAGE_CACHE if release_page_cache else 0
         options = sized(abi.kvf_upload_options, tier=TIERS.optional(tier, "tier"), flags=flags)
@@ -186,7 +193,7 @@ class Upload(Handle):
         def work() -> None:
             try:
                 loaded = create(lib.kvf_tensors_free, lib.kvf_upload_finish, raw, order, pointer, byref(options))
-                results.append(Tensors._adopt(loaded))
+                results.append(Tensors._of(loaded, anchors))
             except Exception as failure:
                 failures.append(failure)
 
@@ -212,7 +219,7 @@ class Upload(Handle):
         call(lib.kvf_upload_cancel, self._open())
 
     def close(self) -> None:
-        self._raw, self._targets = None, []
+        self._raw, self._targets, self._anchors = None, [], {}
 
     def _summary(self) -> str:
         return f"from {self._checkpoint!r}"

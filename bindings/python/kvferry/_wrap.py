@@ -1,6 +1,8 @@
 """Describes an engine's own arrays as a cache."""
 
-from ._anchors import distinct
+import math
+
+from ._anchors import Anchors, distinct
 from ._arrays import View, view_of
 from ._context import Context
 from ._errors import InvalidArgumentError
@@ -41,6 +43,15 @@ def _alike(views: dict[str, View]) -> View:
                     "arrays that differ are separate caches"
                 )
     return first
+
+
+def _by_index(anchors: list[Anchors], levels: list[int], level: int) -> list[Anchors]:
+    """Groups the arrays' anchors, which are in row-major order, by their index at one list level."""
+    groups: list[list[Anchors]] = [[] for _ in range(levels[level])]
+    step = math.prod(levels[level + 1 :])
+    for position, each in enumerate(anchors):
+        groups[position // step % len(groups)].append(each)
+    return [distinct(group) for group in groups]
 
 
 def wrap(
@@ -92,7 +103,10 @@ def wrap(
         read_only=read_only or any(view.read_only for view in views.values()),
         context=context_of(context, None, tier if tier_of(first) == "system" else "device", first.device),
     )
-    cache._open().anchors = distinct(anchor for view in views.values() for anchor in view.anchors)
+    raw, anchors = cache._open(), [view.anchors for view in views.values()]
+    raw.anchors = distinct(anchors)
+    if raw.anchors and names.count("layer") == 1 and "layer" in names[: len(levels)]:
+        raw.layer_anchors = _by_index(anchors, levels, names.index("layer"))
     cache._framework = "" if cache._gpu is None else first.framework
     warn_if_swapped(names, extents, len(levels))
     return cache

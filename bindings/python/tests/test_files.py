@@ -98,7 +98,7 @@ def test_file_errors_are_also_pythons_own(tmp_path):
         (lambda: kf.load(tmp_path / "absent.safetensors"), kf.NotFoundError, FileNotFoundError, errno.ENOENT),
         (lambda: kf.load(tmp_path), kf.NotFoundError, FileNotFoundError, errno.ENOENT),
         (lambda: kf.create_file(path, like=like), kf.InvalidArgumentError, FileExistsError, errno.EEXIST),
-        (lambda: kf.open_file(path / "below"), kf.IoError, NotADirectoryError, errno.ENOTDIR),
+        (lambda: kf.open_file(path / "below"), kf.IoError, OSError, errno.ENOTDIR),
     ]
     for attempt, ours, pythons, number in cases:
         with pytest.raises(pythons) as caught:
@@ -116,7 +116,7 @@ def test_a_miss_is_counted_and_is_neither_logged_nor_a_missing_file(tmp_path):
             with pytest.raises(kf.NotFoundError) as caught:
                 kf.copy(disk, source, range(4), range(4), context=context).wait()
         counters = context.counters()
-    assert not isinstance(caught.value, OSError) and caught.value.errno is None
+    assert not isinstance(caught.value, OSError)
     assert [line for line in lines if line[0] == "error"] == []
     assert (counters["misses"], counters["arrived_bytes"]) == (1, 3 * numbered()[0].nbytes)
     assert (counters["failures"], counters["bytes"]) == (1, 0)

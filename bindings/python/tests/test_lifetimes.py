@@ -3,6 +3,7 @@
 import gc
 import mmap
 import sys
+import threading
 import weakref
 
 import kvferry as kf
@@ -65,9 +66,24 @@ def test_the_exit_still_logs_the_transfers_that_it_cancels():
     assert run_script(source)[-1] == "True"
 
 
+def test_every_exit_handler_still_gets_its_callbacks():
+    source = """
+        import atexit
+
+        @atexit.register
+        def last():
+            levels, cache = set(), kf.allocate("block dim", dtype="U8", blocks=2, dim=1 << 20)
+            kf.fill(cache, context=kf.Context(log=lambda level, _: levels.add(level), log_level="debug")).wait()
+            print(*levels)
+
+        import kvferry as kf
+    """
+    assert run_script(source) == ["debug"]
+
+
 def test_nothing_polls_for_what_outlives_its_handle(checkpoint):
     source = """
-        import os, sys, time, weakref, _thread
+        import os, time, weakref
         import kvferry as kf, numpy as np
 
         def wakeups():
@@ -120,35 +136,55 @@ class Server:
         self.lines.append(line)
 
 
+@pytest.mark.parametrize("finish", [False, True])
 @pytest.mark.parametrize("close", [False, True])
-def test_a_log_method_does_not_keep_its_object(close):
+def test_a_log_method_does_not_keep_its_object(close, finish):
     server = Server()
     if close:
         server.context.close()
-    server.transfer.ready(0)
-    server.transfer.wait()
-    alive = weakref.ref(server)
-    assert server.lines[-1].endswith("done")
+    if finish:
+        server.transfer.ready(0)
+        server.transfer.wait()
+        assert server.lines[-1].endswith("done")
     del server
-    eventually(lambda: gc.collect() >= 0 and alive() is None)
+    # A weak reference would not do, since it dies even if a finalizer brings its object back.
+    eventually(lambda: gc.collect() >= 0 and not any(type(each) is Server for each in gc.get_objects()))
 
 
-def test_a_handle_that_was_finalized_is_refused_to_other_finalizers():
-    class Late:
-        def __del__(self):
-            try:
-                outcomes.append(self.layout.geometry.blocks)
-            except kf.InvalidArgumentError:
-                outcomes.append("refused")
+def test_a_dropped_context_logs_until_its_transfers_end():
+    def log(_level, line):
+        if threading.current_thread() is not threading.main_thread():
+            dropped.wait(20)
+            ends.append(line)
 
-    outcomes = []
-    gc.collect()
-    # The collector finalizes a cycle's objects from the oldest on.
-    layout, late = kf.Layout("block dim", dtype="U8", blocks=7, dim=1), Late()
-    late.layout, late.cycle = layout, late
-    del layout, late
-    gc.collect()
-    assert outcomes == ["refused"]
+    dropped, ends, cache = threading.Event(), [], kf.allocate("block dim", dtype="U8", blocks=2, dim=1 << 20)
+    context = kf.Context(threads=1, log=log, log_level="debug")
+    for _ in range(3):
+        kf.copy(cache, cache, [0], [1], context=context)
+    del context, log
+    dropped.set()
+    eventually(lambda: len(ends) == 3)
+
+
+def test_the_finalizers_of_a_cycle_can_use_its_handles(checkpoint):
+    source = """
+        import gc, os
+        import kvferry as kf
+
+        class Late:
+            def __del__(self):
+                print(self.view[-1], self.tensor.tobytes()[-1], kf.submit([self.copy]).wait().poll())
+
+        cache = kf.allocate("block dim", dtype="U8", blocks=2, dim=1 << 20)
+        parts = kf.Buffer.allocate(1 << 20).view(), kf.load(os.environ["CHECKPOINT"])["ones"]
+        parts += (kf.Copy(cache, cache, [0], [1]),)
+        # The collector finalizes a cycle's objects from the oldest on.
+        late = Late()
+        late.cycle, (late.view, late.tensor, late.copy) = late, parts
+        del cache, parts, late
+        gc.collect()
+    """
+    assert run_script(source, CHECKPOINT=str(checkpoint)) == ["0", "1", "True"]
 
 
 def test_a_wrapped_numpy_array_cannot_be_resized():
@@ -158,8 +194,18 @@ def test_a_wrapped_numpy_array_cannot_be_resized():
     array.resize((4096, 64), refcheck=False)
 
 
-def test_a_mapping_under_a_wrapped_numpy_array_cannot_be_closed():
+def test_an_array_over_a_mapping_that_was_closed_is_refused():
     mapping = mmap.mmap(-1, 4096)
-    with kf.wrap(np.ndarray((4, 1024), np.uint8, mapping), "block dim"), pytest.raises(BufferError):
-        mapping.close()
+    cache = kf.wrap(np.ndarray((4, 1024), np.uint8, mapping), "block dim")
+    kf.fill(cache).wait()
     mapping.close()
+    with pytest.raises(kf.InvalidArgumentError, match="moved or been freed"):
+        kf.fill(cache)
+
+
+def test_an_array_over_a_bytearray_that_grew_is_refused():
+    memory = bytearray(4096)
+    cache = kf.wrap(np.ndarray((4, 1024), np.uint8, memory), "block dim")
+    memory.extend(bytes(64 << 20))
+    with pytest.raises(kf.InvalidArgumentError, match="moved or been freed"):
+        kf.fill(cache)

@@ -1,6 +1,7 @@
 """PyTorch can move a tensor's memory while kvferry holds the tensor. Every later use of the old address is refused."""
 
 import kvferry as kf
+import numpy as np
 import pytest
 
 torch = pytest.importorskip("torch")
@@ -22,7 +23,7 @@ def pool():
 
 
 def refused(name):
-    return pytest.raises(kf.InvalidArgumentError, match=f"PyTorch has moved or freed the memory of {name}")
+    return pytest.raises(kf.InvalidArgumentError, match=f"the memory of {name} has moved or been freed")
 
 
 @pytest.fixture(params=MOVES)
@@ -50,12 +51,16 @@ def test_a_cache_whose_tensor_moved_is_refused(move, use):
         USES[use](cache)
 
 
-def test_the_layer_that_moved_is_named(move):
-    layers = [zeros() for _ in range(3)]
-    cache = kf.wrap(layers, "layer block dim")
-    move(layers[2])
-    with refused(r"arrays\[2\]"):
-        kf.fill(cache)
+@pytest.mark.parametrize("axes", ["layer kv block dim", "kv layer block dim"])
+def test_the_layer_that_moved_is_named_and_the_others_are_served(move, axes):
+    arrays = [[zeros(), zeros()], [zeros(), zeros()]]
+    cache, layer = kf.wrap(arrays, axes), 0 if axes.startswith("layer") else 1
+    move(arrays[0][1])
+    for layers in None, range(layer, layer + 1):
+        with refused(r"arrays\[0\]\[1\]"):
+            kf.fill(cache, layers=layers)
+    kf.fill(cache, value=7, layers=range(1 - layer, 2 - layer)).wait()
+    assert (arrays[1][0] == 7).all()
 
 
 def test_a_buffer_whose_tensor_moved_is_refused(move):
@@ -70,9 +75,10 @@ def test_a_buffer_whose_tensor_moved_is_refused(move):
             use()
 
 
-def test_a_numpy_view_of_a_tensor_that_moved_is_refused():
+@pytest.mark.parametrize("view", [lambda array: array[1:], memoryview, lambda array: np.asarray(array.data)])
+def test_another_librarys_view_of_a_tensor_that_moved_is_refused(view):
     tensor = zeros()
-    cache = kf.wrap(tensor.numpy()[1:], "block dim")
+    cache = kf.wrap(view(tensor.numpy()), "block dim")
     tensor.share_memory_()
     with refused("arrays"):
         kf.fill(cache)
@@ -91,21 +97,45 @@ def test_a_copy_is_refused_once_its_ids_or_its_closed_cache_moved(move):
             kf.explain(copy)
 
 
-def test_a_held_stage_is_not_let_go_into_a_tensor_that_moved(move):
-    tensor = zeros()
-    transfer = kf.copy(pool(), kf.wrap(tensor, "block dim"), [0], [0], held=True)
-    move(tensor)
-    with refused("arrays"):
-        transfer.ready(0)
+def test_a_held_stage_is_refused_only_if_its_own_tensor_moved(move):
+    layers = [zeros() for _ in range(3)]
+    with kf.wrap(layers, "layer block dim") as cache:
+        each = [range(layer, layer + 1) for layer in range(3)]
+        transfer = kf.submit(
+            [kf.Copy(pool(), cache, [0], [0], dst_layers=one, stage=one[0]) for one in each], held=True
+        )
+    transfer.ready(0)
+    transfer.wait(stage=0)
+    move(layers[0])
+    move(layers[2])
+    transfer.ready(1)
+    with refused(r"arrays\[2\]"):
+        transfer.ready(2)
 
 
-def test_a_load_into_a_tensor_that_moved_is_refused(move, tmp_path):
+@pytest.fixture
+def upload(tmp_path):
     safetensors.save_file({"weight": zeros()}, tmp_path / "model.safetensors")
-    tensor, upload = zeros(), kf.Upload(tmp_path / "model.safetensors")
-    upload.enqueue("weight", into=tensor)
+    return kf.Upload(tmp_path / "model.safetensors")
+
+
+def test_a_load_into_a_tensor_that_moved_is_refused(move, upload):
+    tensor = zeros()
+    with kf.Buffer.wrap(tensor) as buffer:
+        upload.enqueue("weight", into=buffer)
     move(tensor)
-    with refused("the destination of 'weight'"):
+    with refused("array"):
         upload.finish()
+
+
+def test_a_result_in_a_tensor_that_moved_is_refused(move, upload):
+    tensor = zeros()
+    upload.enqueue("weight", result_name="result", into=tensor)
+    result = upload.finish()["result"]
+    move(tensor)
+    for use in result.tobytes, result.__dlpack__, result.__array__, lambda: kf.memset(result.buffer()[0], 1):
+        with refused("the destination of 'weight'"):
+            use()
 
 
 def test_what_leaves_the_memory_in_place_is_served():

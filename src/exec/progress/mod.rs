@@ -127,6 +127,7 @@ struct State {
     end: Option<Result<()>>,
     signals: Vec<OwnedFd>,
     on_end: Vec<Box<dyn FnOnce(bool) + Send>>,
+    has_urgent_hook: bool,
 }
 
 /// One piece that a worker has claimed.
@@ -230,6 +231,7 @@ impl Progress {
                 end: None,
                 signals: Vec::new(),
                 on_end: Vec::new(),
+                has_urgent_hook: false,
             }),
         }))
     }

@@ -266,6 +266,6 @@ impl Progress {
         state.watched = state.events > 0;
         state
             .watched
-            .then(|| state.signals.len() + state.on_end.len() > 0 || state.stages.iter().any(|stage| stage.gated))
+            .then(|| !state.signals.is_empty() || state.has_urgent_hook || state.stages.iter().any(|stage| stage.gated))
     }
 }

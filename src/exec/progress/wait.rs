@@ -128,11 +128,12 @@ impl Progress {
         self.result_of(&state, number.map(|_| span.start))
     }
 
-    pub fn on_end(&self, call: Box<dyn FnOnce(bool) + Send>) {
+    pub fn on_end(&self, call: Box<dyn FnOnce(bool) + Send>, urgent: bool) {
         let mut state = self.state.lock();
         if !state.ending {
             state.on_end.push(call);
-            return self.engine.monitor.watch(None, state.events > 0);
+            state.has_urgent_hook |= urgent;
+            return self.engine.monitor.watch(None, urgent && state.events > 0);
         }
         let arrived = state.outcome.summary(|_| true).is_ok();
         drop(state);

@@ -9,6 +9,7 @@ mod capsule;
 mod loans;
 
 use std::ffi::{CStr, c_char, c_void};
+use std::sync::atomic::AtomicBool;
 
 use crate::sync::Process;
 
@@ -26,6 +27,8 @@ struct Ticket {
     runtime: &'static Runtime,
     /// The ctypes function behind a log or progress callback, or NULL.
     callback: *const c_void,
+    /// Set by the first of the library and Python to finish with a loan. The second ends it.
+    half_ended: AtomicBool,
 }
 
 extern "C" fn new_runtime() -> &'static Runtime {
@@ -46,6 +49,7 @@ pub unsafe extern "C" fn kvf_python_function(name: *const c_char) -> *const c_vo
         b"new_runtime" => new_runtime as _,
         b"release" => loans::release as _,
         b"free_transfer" => loans::free_transfer as _,
+        b"settle" => loans::settle as _,
         b"take_returned" => loans::take_returned as _,
         b"await_returned" => loans::await_returned as _,
         b"log" => callbacks::log as _,
