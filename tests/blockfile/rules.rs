@@ -196,7 +196,7 @@ fn tags_follow_whole_blocks_that_arrive_unchanged_in_another_file() {
     drop(spare);
     let halves = Layout::parse("operational", Dtype::F16, SMALL).unwrap();
     let cast = BlockFile::create(other.path(), &halves, &lifecycle::overwriting()).unwrap();
-    let copy = CacheCopy::new(Side::blocks(&file, &[1]), Side::blocks(&cast, &[0])).cast(&[1.0]);
+    let copy = CacheCopy::new(Side::blocks(&file, &[1]), Side::blocks(&cast, &[0])).cast(&[]);
     bench.context.submit(&[copy], Order::Unordered, &Default::default()).unwrap().wait(None).unwrap();
     assert_eq!(cast.list(0..1).unwrap(), [Complete(None)]);
 }
