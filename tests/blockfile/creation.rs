@@ -40,7 +40,7 @@ fn a_kill_at_any_step_leaves_the_old_file_or_the_new() {
     if let Ok(argument) = std::env::var("KVFERRY_TEST_CHILD") {
         let [step, system, path] = argument.splitn(3, ' ').collect::<Vec<_>>()[..] else { panic!("{argument}") };
         stand_ins::enter(if system == "Nfs" { FileSystem::Nfs } else { FileSystem::Local });
-        stand_ins::kill_at(step.parse().unwrap());
+        seccomp::kill_at(step.parse().unwrap()).unwrap();
         return drop(BlockFile::create(path, &layout(SMALL), &overwriting()).unwrap());
     }
     if !stand_ins::can_filter() {
@@ -70,19 +70,6 @@ fn a_kill_at_any_step_leaves_the_old_file_or_the_new() {
         }
     }
     assert!(kills >= 24, "only {kills} runs were killed");
-}
-
-#[test]
-fn a_name_that_cannot_be_flushed_fails_the_flush_and_not_the_creation() {
-    let bench = Bench::new();
-    bench.filled((0, 0));
-    stand_ins::on(FileSystem::Local, || {
-        if stand_ins::refuse(libc::SYS_fsync, libc::EIO).is_err() {
-            return skipped("it needs seccomp");
-        }
-        let file = BlockFile::create(bench.path(), &layout(SMALL), &overwriting()).unwrap();
-        assert_fails(file.flush(), ErrorKind::Io, &["a flush failed", "os error 5"]);
-    });
 }
 
 #[test]

@@ -12,6 +12,8 @@ mod pool;
 mod processes;
 mod refusals;
 mod rules;
+#[path = "../common/seccomp.rs"]
+mod seccomp;
 mod stand_ins;
 
 use std::path::PathBuf;

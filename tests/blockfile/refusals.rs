@@ -4,33 +4,17 @@
 use std::sync::{Arc, Mutex};
 
 use kvferry::{ContextOptions, Counter};
-use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_JSET, BPF_LD, BPF_RET, BPF_W, c_long, sock_filter};
 
+use super::seccomp::{self, Flags};
+use super::stand_ins::{self, FileSystem};
 use super::*;
 
-/// Runs `test` on a thread where `call` fails with `code`: always, or if its third argument has any of `flags`.
-fn refusing(call: c_long, flags: Option<i32>, code: i32, test: impl FnOnce() + Send) {
-    let step = |code: u32, k: u32, jf: u8| sock_filter { code: code as u16, jt: 0, jf, k };
-    let mut program = [
-        step(BPF_LD | BPF_W | BPF_ABS, 0, 0),
-        step(BPF_JMP | BPF_JEQ, call as u32, 3),
-        step(BPF_LD | BPF_W | BPF_ABS, 32, 0),
-        step(BPF_JMP | BPF_JSET, flags.unwrap_or(0) as u32, flags.is_some().into()),
-        step(BPF_RET, libc::SECCOMP_RET_ERRNO | code as u32, 0),
-        step(BPF_RET, libc::SECCOMP_RET_ALLOW, 0),
-    ];
-    let filtered = move || {
-        let filter = libc::sock_fprog { len: program.len() as u16, filter: program.as_mut_ptr() };
-        // SAFETY: the program outlives the call, which copies it.
-        let installed = unsafe {
-            libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0
-                && libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &filter) == 0
-        };
-        installed.then(test)
-    };
-    if std::thread::scope(|scope| scope.spawn(filtered).join()).unwrap().is_none() {
-        skipped("this kernel has no seccomp");
-    }
+/// Runs `test` on a thread where `call` fails with `errno`: always, or when it is given one of `flags`.
+fn refusing(call: i64, flags: Option<Flags>, errno: i32, test: impl FnOnce() + Send) {
+    stand_ins::on(FileSystem::Local, || match seccomp::refuse(call, flags, errno) {
+        Ok(()) => test(),
+        Err(_) => skipped("it needs seccomp"),
+    });
 }
 
 /// Writes and reads 8 MiB, and gives the context and what it logged.
@@ -58,7 +42,7 @@ fn direct_io_is_used_where_it_is_allowed() {
 
 #[test]
 fn direct_io_refused_at_open_falls_back_and_is_counted() {
-    refusing(libc::SYS_openat, Some(libc::O_DIRECT), libc::EINVAL, || {
+    refusing(libc::SYS_openat, Some(Flags { argument: 2, any_of: libc::O_DIRECT }), libc::EINVAL, || {
         let (context, lines) = round_trip();
         let count = |counter| context.counter(counter, None);
         assert_eq!([Counter::DirectIoBytes, Counter::BufferedIoBytes].map(count), [0, 16 << 20]);
@@ -102,5 +86,15 @@ fn a_failed_flush_fails_the_close_but_frees_the_lock() {
     refusing(libc::SYS_fdatasync, None, libc::EIO, || {
         assert_fails(file.close(None), ErrorKind::Io, &["cache.kvf", "flush failed"]);
         bench.open().unwrap();
+    });
+}
+
+#[test]
+fn a_name_that_cannot_be_flushed_fails_the_flush_and_not_the_creation() {
+    let bench = Bench::new();
+    bench.filled((0, 0));
+    refusing(libc::SYS_fsync, None, libc::EIO, || {
+        let file = BlockFile::create(bench.path(), &layout(SMALL), &lifecycle::overwriting()).unwrap();
+        assert_fails(file.flush(), ErrorKind::Io, &["a flush failed", "os error 5"]);
     });
 }

@@ -3,11 +3,11 @@
 
 use std::cell::{Cell, RefCell};
 use std::ffi::{c_int, c_void};
-use std::io;
 use std::os::fd::BorrowedFd;
 
-use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_JSET, BPF_LD, BPF_RET, BPF_W, seccomp_data, sock_filter};
 use rustix::fs::{OFlags, fcntl_getfl, fstat};
+
+use super::seccomp::{self, Flags};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FileSystem {
@@ -40,9 +40,13 @@ pub fn on<T: Send>(system: FileSystem, work: impl FnOnce() -> T + Send) -> T {
 pub fn enter(system: FileSystem) {
     SYSTEM.set(system);
     if system == FileSystem::Nfs {
-        let unnamed = (libc::O_TMPFILE & !libc::O_DIRECTORY) as u32;
-        let filtered = filter(libc::SYS_openat, Some((2, unnamed)), libc::SECCOMP_RET_ERRNO | libc::EOPNOTSUPP as u32)
-            .and(filter(libc::SYS_renameat2, Some((4, u32::MAX)), libc::SECCOMP_RET_ERRNO | libc::EINVAL as u32));
+        let unnamed = Flags { argument: 2, any_of: libc::O_TMPFILE & !libc::O_DIRECTORY };
+        let any_flag = Flags { argument: 4, any_of: !0 };
+        let filtered = seccomp::refuse(libc::SYS_openat, Some(unnamed), libc::EOPNOTSUPP).and(seccomp::refuse(
+            libc::SYS_renameat2,
+            Some(any_flag),
+            libc::EINVAL,
+        ));
         if filtered.is_err() {
             super::skipped("without seccomp, only the locks are like NFS's");
         }
@@ -50,38 +54,7 @@ pub fn enter(system: FileSystem) {
 }
 
 pub fn can_filter() -> bool {
-    on(FileSystem::Local, || refuse(libc::SYS_fsync, libc::EIO).is_ok())
-}
-
-/// Fails every such system call of this thread.
-pub fn refuse(call: i64, errno: c_int) -> io::Result<()> {
-    filter(call, None, libc::SECCOMP_RET_ERRNO | errno as u32)
-}
-
-/// Kills the process as this thread first makes that system call, and leaves no core.
-pub fn kill_at(call: i64) {
-    use rustix::process::{Resource, Rlimit, setrlimit};
-    setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) }).unwrap();
-    filter(call, None, libc::SECCOMP_RET_KILL_PROCESS).unwrap();
-}
-
-/// Answers `call` with `action`: always, or if the argument of that number has one of those bits.
-fn filter(call: i64, bits: Option<(usize, u32)>, action: u32) -> io::Result<()> {
-    let step = |code: u32, k, jf| sock_filter { code: code as u16, jt: 0, jf, k };
-    let load = |offset: usize| step(BPF_LD | BPF_W | BPF_ABS, offset as u32, 0);
-    let mut steps = vec![load(0), step(BPF_JMP | BPF_JEQ, call as u32, if bits.is_some() { 3 } else { 1 })];
-    if let Some((argument, bits)) = bits {
-        steps
-            .extend([load(std::mem::offset_of!(seccomp_data, args) + 8 * argument), step(BPF_JMP | BPF_JSET, bits, 1)]);
-    }
-    steps.extend([step(BPF_RET, action, 0), step(BPF_RET, libc::SECCOMP_RET_ALLOW, 0)]);
-    let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
-    rustix::thread::set_no_new_privs(true)?;
-    // SAFETY: the kernel copies the program, which outlives the call.
-    match unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, 0, &program) } {
-        0 => Ok(()),
-        _ => Err(io::Error::last_os_error()),
-    }
+    on(FileSystem::Local, || seccomp::refuse(libc::SYS_fsync, None, libc::EIO).is_ok())
 }
 
 fn failure(errno: c_int) -> c_int {

@@ -6,12 +6,12 @@ use std::sync::{Arc, Mutex};
 
 use kvferry::remote::{self, Access};
 use kvferry::{AllocateOptions, Buffer, Cache, Context, ErrorKind, Layout, LogLevel, Result, Tier};
-use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W, sock_filter};
 
 use crate::common::driver::sim;
 use crate::common::oracle::Shape;
 use crate::common::pool::{allocate, assert_same, layout_of, noise, read, run, write};
 use crate::common::rig::{MIB, context, host_context, in_child, invalid, refused, skip, tiers};
+use crate::seccomp;
 use crate::support::{Pair, borrow, mebibytes};
 use crate::work::{PARTS, Work};
 
@@ -35,20 +35,10 @@ fn assert_warned_once(log: &Log, words: &[&str]) {
     assert!(words.iter().all(|word| line.contains(word)), "{words:?} are not all in: {line}");
 }
 
-/// Makes these system calls fail in this thread and those that it starts. A later filter's error replaces this one's.
+/// Makes these system calls fail, or says that the test was skipped.
 fn forbid(calls: &[i64], errno: i32) -> Option<()> {
-    let step = |code: u32, jf, k| sock_filter { code: code as u16, jt: 0, jf, k };
-    let mut filter = vec![step(BPF_LD | BPF_W | BPF_ABS, 0, std::mem::offset_of!(libc::seccomp_data, nr) as u32)];
-    for &call in calls {
-        filter.push(step(BPF_JMP | BPF_JEQ, 1, call as u32));
-        filter.push(step(BPF_RET, 0, libc::SECCOMP_RET_ERRNO | errno as u32));
-    }
-    filter.push(step(BPF_RET, 0, libc::SECCOMP_RET_ALLOW));
-    let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
-    rustix::thread::set_no_new_privs(true).unwrap();
-    // SAFETY: the kernel copies the program, which outlives the call.
-    let status = unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, 0, &program) };
-    if status == 0 { Some(()) } else { skip("it needs seccomp") }
+    let forbidden = calls.iter().try_for_each(|&call| seccomp::refuse(call, None, errno));
+    if forbidden.is_ok() { Some(()) } else { skip("it needs seccomp") }
 }
 
 fn on_node(context: &Context, bytes: u64, tier: Tier, node: u32) -> Result<Buffer> {

@@ -6,6 +6,9 @@
 #[path = "../common/mod.rs"]
 mod common;
 #[allow(dead_code)]
+#[path = "../common/seccomp.rs"]
+mod seccomp;
+#[allow(dead_code)]
 #[path = "../transfers/support.rs"]
 mod support;
 
