@@ -2,8 +2,10 @@
 
 use std::fs::{self, File};
 use std::io::Seek;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::OpenOptionsExt;
+
+use rustix::fs::{FlockOperation, fcntl_lock};
 
 use super::*;
 use ErrorKind::{InvalidArgument, Io, Unsupported};
@@ -66,25 +68,26 @@ fn unfit_descriptors_and_requests_are_refused() {
     assert_fails(file.list(0..1), Unsupported, &["plain bytes"]);
 }
 
+/// How many descriptors this process has for the file.
+fn descriptors_of(bench: &Bench) -> usize {
+    let links = fs::read_dir("/proc/self/fd").unwrap().filter_map(|entry| fs::read_link(entry.ok()?.path()).ok());
+    links.filter(|link| *link == bench.path()).count()
+}
+
 /// Asks through a descriptor that stays open, since closing one would itself drop the lock.
 fn is_locked(own: &File) -> bool {
     let mut lock = libc::flock { l_type: libc::F_WRLCK as _, l_whence: 0, l_start: 0, l_len: 0, l_pid: 0 };
     // SAFETY: the call writes only to `lock`.
-    assert_eq!(unsafe { libc::fcntl(std::os::fd::AsRawFd::as_raw_fd(own), libc::F_OFD_GETLK, &raw mut lock) }, 0);
+    assert_eq!(unsafe { libc::fcntl(own.as_raw_fd(), libc::F_OFD_GETLK, &raw mut lock) }, 0);
     lock.l_type != libc::F_UNLCK as libc::c_short
 }
 
 #[test]
 fn the_callers_record_lock_outlasts_the_cache_and_no_descriptors_pile_up() {
-    use rustix::fs::{FlockOperation, fcntl_lock};
     let bench = Bench::new();
     fs::write(bench.path(), [0; 20_000]).unwrap();
     let Ok(own) = File::options().read(true).write(true).custom_flags(libc::O_DIRECT).open(bench.path()) else {
         return skipped("this file system has no direct I/O");
-    };
-    let descriptors = || {
-        let links = fs::read_dir("/proc/self/fd").unwrap().filter_map(|entry| fs::read_link(entry.ok()?.path()).ok());
-        links.filter(|link| *link == bench.path()).count()
     };
     // The odd offset makes it open the file once more, without direct I/O.
     let use_once = || {
@@ -97,8 +100,52 @@ fn the_callers_record_lock_outlasts_the_cache_and_no_descriptors_pile_up() {
         assert_fails(BlockFile::from_descriptor(own.as_fd(), 1 << 20, &layout(SMALL)), InvalidArgument, &["extend"]);
         assert!(is_locked(&own));
     }
-    assert!(descriptors() <= 5, "{} are open", descriptors());
+    assert!(descriptors_of(&bench) <= 5, "{} are open", descriptors_of(&bench));
     fcntl_lock(&own, FlockOperation::Unlock).unwrap();
     use_once();
-    assert_eq!(descriptors(), 1);
+    assert_eq!(descriptors_of(&bench), 1);
+}
+
+/// Takes a lock on ten bytes that belongs to the open file, and so lasts until its last descriptor is closed.
+fn try_lock_range(file: &File, start: i64) -> bool {
+    let lock = libc::flock { l_type: libc::F_WRLCK as _, l_whence: 0, l_start: start, l_len: 10, l_pid: 0 };
+    // SAFETY: the call only reads `lock`.
+    unsafe { libc::fcntl(file.as_raw_fd(), libc::F_OFD_SETLK, &raw const lock) == 0 }
+}
+
+#[test]
+fn a_neighbours_lock_neither_keeps_our_descriptor_open_nor_hides_the_callers_lock() {
+    let bench = Bench::new();
+    fs::write(bench.path(), [0; 20_000]).unwrap();
+    let (own, neighbour) = (rules::raw(&bench), rules::raw(&bench));
+    assert!(try_lock_range(&neighbour, 100));
+    // A descriptor that stayed open would keep the caller's `flock`, after the caller had closed its own.
+    drop(BlockFile::from_descriptor(own.as_fd(), 0, &layout(SMALL)).unwrap());
+    assert_eq!(descriptors_of(&bench), 2);
+
+    for start in [0, 200] {
+        let mut lock = libc::flock { l_type: libc::F_WRLCK as _, l_whence: 0, l_start: start, l_len: 10, l_pid: 0 };
+        // SAFETY: the call only reads `lock`.
+        let set = |lock: &libc::flock| assert_eq!(unsafe { libc::fcntl(own.as_raw_fd(), libc::F_SETLK, lock) }, 0);
+        set(&lock);
+        drop(BlockFile::from_descriptor(own.as_fd(), 0, &layout(SMALL)).unwrap());
+        assert!(!try_lock_range(&neighbour, start), "the lock at {start} was dropped");
+        lock.l_type = libc::F_UNLCK as _;
+        set(&lock);
+    }
+}
+
+#[test]
+fn a_descriptor_that_was_kept_for_a_lock_is_not_used_again_once_it_appends() {
+    let bench = Bench::new();
+    fs::write(bench.path(), [0; 20_000]).unwrap();
+    let (first, second) = (rules::raw(&bench), rules::raw(&bench));
+    fcntl_lock(&first, FlockOperation::LockExclusive).unwrap();
+    drop(BlockFile::from_descriptor(first.as_fd(), 0, &layout(SMALL)).unwrap());
+    rustix::fs::fcntl_setfl(&first, rustix::fs::OFlags::APPEND).unwrap();
+    let file = BlockFile::from_descriptor(second.as_fd(), 0, &layout(SMALL)).unwrap();
+    let pool = bench.pool(NHD, SMALL, 1);
+    bench.copy(Side::blocks(&pool, &ALL), Side::blocks(&file, &ALL)).unwrap();
+    assert_eq!(second.metadata().unwrap().len(), 20_000);
+    assert_eq!(bench.read_back(&file, &pool), [None; 4]);
 }
