@@ -33,6 +33,7 @@ pub(super) struct Draft {
     /// The file at `target`, locked so that no writer goes on with it after it has been replaced.
     replaced: Option<LockedFile>,
     folder: File,
+    overwrite: bool,
 }
 
 impl Draft {
@@ -58,7 +59,7 @@ impl Draft {
             Ok(file) => (LockedFile::take(file)?, None),
             Err(_) => (create_named(&hidden)?, Some(hidden)),
         };
-        Ok(Self { file: Arc::new(file), hidden, target, replaced, folder })
+        Ok(Self { file: Arc::new(file), hidden, target, replaced, folder, overwrite })
     }
 
     /// Where it can be opened until it is published.
@@ -75,7 +76,10 @@ impl Draft {
         };
         match published {
             Ok(()) => self.hidden = None,
-            Err(cause) if cause.kind() == io::ErrorKind::AlreadyExists => return Err(exists_already()),
+            // Another maker was quicker.
+            Err(cause) if cause.kind() == io::ErrorKind::AlreadyExists => {
+                return Err(if self.overwrite { being_created() } else { exists_already() });
+            }
             Err(cause) => return Err(Error::io("cannot give it its name", cause)),
         }
         Ok(())
@@ -160,14 +164,12 @@ fn create_unnamed(folder: &Path) -> io::Result<UninheritedFile> {
 }
 
 fn create_named(hidden: &Path) -> Result<LockedFile> {
-    let file = match UninheritedFile::open(File::options().read(true).write(true).create_new(true).mode(MODE), hidden) {
-        Ok(file) => file,
+    let created = match File::options().write(true).create_new(true).mode(MODE).open(hidden) {
+        Ok(created) => created,
         Err(cause) if cause.kind() == io::ErrorKind::AlreadyExists => return Err(being_created()),
         Err(cause) => return Err(Error::io("cannot create it", cause)),
     };
-    let locked =
-        LockedFile::take(file).and_then(|locked| check_same(locked.file(), fs::metadata(hidden)).map(|()| locked));
-    match locked {
+    match lock_created(&created, hidden) {
         Ok(locked) => Ok(locked),
         // Until it was locked, another maker could take it for abandoned. The name is that one's now.
         Err(cause) if matches!(cause.kind(), ErrorKind::Busy | ErrorKind::NotFound) => Err(being_created()),
@@ -176,6 +178,17 @@ fn create_named(hidden: &Path) -> Result<LockedFile> {
             Err(cause)
         }
     }
+}
+
+/// Opens it again, because a forked child may share `created`.
+fn lock_created(created: &File, hidden: &Path) -> Result<LockedFile> {
+    let file = UninheritedFile::open(File::options().read(true).write(true), hidden);
+    let file = file.map_err(|cause| Error::io("cannot open it", cause))?;
+    // Before the lock, which on another maker's file would turn that maker away too.
+    check_same(&file, created.metadata())?;
+    let locked = LockedFile::take(file)?;
+    check_same(locked.file(), fs::metadata(hidden))?;
+    Ok(locked)
 }
 
 fn rename_to_free_name(hidden: &Path, target: &Path) -> io::Result<()> {

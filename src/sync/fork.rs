@@ -11,6 +11,8 @@ use once_cell::sync::OnceCell;
 use crate::error::{Error, Result};
 
 static FORKS: AtomicU32 = AtomicU32::new(0);
+/// Changes whenever this process has forked a child.
+static CHILDREN: AtomicU32 = AtomicU32::new(0);
 /// Held over a fork, and while any [`Inherited`] is in use. It is libc's, since two handlers share one locking.
 static mut GATE: libc::pthread_mutex_t = libc::PTHREAD_MUTEX_INITIALIZER;
 
@@ -22,6 +24,11 @@ extern "C" fn close_gate() {
 extern "C" fn open_gate() {
     // SAFETY: this thread closed it.
     unsafe { libc::pthread_mutex_unlock(&raw mut GATE) };
+}
+
+extern "C" fn resume_parent() {
+    CHILDREN.fetch_add(1, Ordering::SeqCst);
+    open_gate();
 }
 
 extern "C" fn begin_child() {
@@ -40,7 +47,7 @@ fn watch_forks() {
     extern "C" fn register() {
         if FORKS.load(Ordering::Relaxed) == 0 {
             // SAFETY: the library is never unloaded.
-            unsafe { libc::pthread_atfork(Some(close_gate), Some(open_gate), Some(begin_child)) };
+            unsafe { libc::pthread_atfork(Some(close_gate), Some(resume_parent), Some(begin_child)) };
         }
     }
 
@@ -98,12 +105,19 @@ pub(crate) struct UninheritedFile {
 }
 
 impl UninheritedFile {
+    /// It may open the file twice, so `options` must not ask for `create_new`.
     pub fn open(options: &OpenOptions, path: &Path) -> std::io::Result<Self> {
-        // No fork may come between opening it and listing it.
+        let process = Process::current();
+        let children = CHILDREN.load(Ordering::SeqCst);
+        // An open may take long, so the first try holds up neither forks nor other files.
+        let mut file = options.open(path)?;
         UNINHERITED.with(|descriptors| {
-            let file = options.open(path)?;
+            if CHILDREN.load(Ordering::SeqCst) != children {
+                // A child may share that one. No fork can come between this one and its listing.
+                file = options.open(path)?;
+            }
             descriptors.push(file.as_raw_fd());
-            Ok(Self { file: ManuallyDrop::new(file), process: Process::current() })
+            Ok(Self { file: ManuallyDrop::new(file), process })
         })
     }
 

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::io::{BufRead, BufReader};
+use std::os::fd::AsRawFd;
 use std::os::unix::process::ExitStatusExt;
 use std::process::Stdio;
 
@@ -85,6 +86,48 @@ fn of_several_makers_of_one_file_one_succeeds() {
         }
         assert_eq!(names(&bench), ["cache.kvf"]);
     }
+}
+
+#[test]
+fn makers_that_ask_to_overwrite_are_never_told_to_ask_for_it() {
+    for system in [FileSystem::Local, FileSystem::Nfs].repeat(20) {
+        let bench = Bench::new();
+        let create = || stand_ins::on(system, || BlockFile::create(bench.path(), &layout(SMALL), &overwriting()));
+        let results =
+            std::thread::scope(|scope| [(); 3].map(|()| scope.spawn(create)).map(|each| each.join().unwrap()));
+        assert_eq!(results.iter().flatten().count(), 1, "{results:?}");
+        for error in results.iter().filter_map(|result| result.as_ref().err()) {
+            assert_eq!(error.kind(), ErrorKind::Busy, "{error}");
+        }
+    }
+}
+
+/// A lease makes an open for writing wait, as a file server that does not answer would.
+#[test]
+fn an_open_that_waits_holds_up_no_other_file() {
+    let (bench, other) = (Bench::new(), Bench::new());
+    bench.create(SMALL, (0, 0));
+    let leased = fs::File::open(bench.path()).unwrap();
+    // SAFETY: these commands take a number, and no memory.
+    let control = |command: i32, argument: i32| unsafe { libc::fcntl(leased.as_raw_fd(), command, argument) };
+    // The notice of a waiting open would otherwise be SIGIO, which kills.
+    const F_SETSIG: i32 = 10;
+    control(F_SETSIG, libc::SIGURG);
+    while control(libc::F_SETLEASE, libc::F_RDLCK) != 0 {
+        // Another test's child may have the writer's descriptor until its exec.
+        if std::io::Error::last_os_error().kind() != std::io::ErrorKind::WouldBlock {
+            return skipped("it needs leases");
+        }
+    }
+    std::thread::scope(|scope| {
+        let opening = scope.spawn(|| bench.open());
+        while control(libc::F_GETLEASE, 0) == libc::F_RDLCK {
+            std::thread::yield_now();
+        }
+        other.create(SMALL, (0, 0)).close(None).unwrap();
+        assert_eq!(control(libc::F_SETLEASE, libc::F_UNLCK), 0, "the other file waited until the lease ran out");
+        opening.join().unwrap().unwrap();
+    });
 }
 
 #[test]
