@@ -8,6 +8,7 @@ use std::time::Duration;
 use super::*;
 use crate::ErrorKind;
 use crate::blockfile::device::Device;
+use crate::blockfile::{BlockFile, BlockState};
 
 /// A disk that calls `after` with the offset of each read or write, and the bytes of a read.
 struct Watched<F> {
@@ -94,7 +95,7 @@ fn a_record_that_is_read_half_written_is_no_damage() {
         }
     });
     assert!(read(&volume, &whole(&volume, 0, None)).unwrap().is(1));
-    assert_eq!(volume.list(0..1).unwrap(), [crate::blockfile::BlockState::Complete(None)]);
+    assert_eq!(volume.list(0..1).unwrap(), [BlockState::Complete(None)]);
     disk.state().cached[PAGE as usize + 20] ^= 1;
     assert_eq!(read(&volume, &whole(&volume, 0, None)).err().unwrap().kind(), ErrorKind::Corrupt);
 }
@@ -113,12 +114,13 @@ fn a_read_does_not_wait_for_the_end_of_a_long_discard() {
             std::thread::sleep(Duration::from_millis(1));
         }
     });
+    let file = BlockFile::of_volume("simulated".into(), volume).unwrap();
     std::thread::scope(|scope| {
-        scope.spawn(|| volume.discard(1..BLOCKS).unwrap());
+        scope.spawn(|| file.discard(&Vec::from_iter(1..BLOCKS as i64)).unwrap());
         while discarded.load(Relaxed) == 0 {
             std::thread::yield_now();
         }
-        let found = read(&volume, &whole(&volume, 0, None));
+        let found = file.store.with_volume(|volume| read(volume, &whole(volume, 0, None)));
         was_read.store(true, Relaxed);
         assert!(found.unwrap().is(1));
     });
