@@ -36,3 +36,25 @@ fn a_miss_is_counted_and_only_a_fault_beside_it_is_logged() {
     assert!(matches!(&errors()[..], [(_, line)] if line.contains("block 3: it is damaged")), "{:?}", errors());
     assert_eq!(counted()[0], 3);
 }
+
+#[test]
+fn every_kind_of_read_counts_its_misses_and_what_arrived() {
+    let (writer, other) = (Bench::new(), Bench::new());
+    let ((pool, file), spare) = (writer.filled((0, 0)), other.create(SMALL, (0, 0)));
+    writer.copy(Side::blocks(&pool, &[0]), Side::blocks(&file, &[0]).tags(&[10])).unwrap();
+    file.discard(&[1]).unwrap();
+    let counted = |read: &dyn Fn(&Bench) -> Result<()>| {
+        let reader = Bench::new();
+        assert_fails(read(&reader), ErrorKind::NotFound, &[]);
+        [Counter::Misses, Counter::ArrivedBytes].map(|counter| reader.context.counter(counter, None))
+    };
+    let all = || Side::blocks(&file, &ALL);
+    let tagged = || Side::blocks(&file, &[0, 0, 2]).tags(&[10, 11, 12]);
+    assert_eq!(counted(&|reader| reader.copy(tagged(), Side::blocks(&pool, &[0, 1, 2]))), [2, 4096]);
+    assert_eq!(
+        counted(&|reader| reader.copy(Side::slots(&file, &[0, 4, 5]), Side::slots(&pool, &[0, 1, 2]))),
+        [2, 1024]
+    );
+    assert_eq!(counted(&|reader| reader.copy(all(), Side::blocks(&spare, &ALL))), [1, 3 * 4096]);
+    assert_eq!(counted(&|reader| reader.context.checksum(&all(), Order::Unordered).map(drop)), [1, 3 * 4096]);
+}
