@@ -1,6 +1,7 @@
 //! System calls that the kernel refuses, as a container or a file system would. A seccomp filter on the test's own
 //! thread, which the context's threads inherit, does the refusing.
 
+use std::os::unix::fs::MetadataExt;
 use std::sync::{Arc, Mutex};
 
 use kvferry::{ContextOptions, Counter};
@@ -37,7 +38,10 @@ fn direct_io_is_used_where_it_is_allowed() {
     }
     let counters =
         [Counter::DirectIoBytes, Counter::BufferedIoBytes, Counter::BufferedIoFallbacks, Counter::ThreadIoFallbacks];
-    assert_eq!(counters.map(|counter| context.counter(counter, None)), [16 << 20, 0, 0, 0]);
+    // Payloads that share a page with the table are written through the page cache.
+    let page = tempfile::tempfile().unwrap().metadata().unwrap().blksize().max(rustix::param::page_size() as u64);
+    let cached = rules::payload(0).next_multiple_of(page) - rules::payload(0);
+    assert_eq!(counters.map(|counter| context.counter(counter, None)), [(16 << 20) - cached, cached, 0, 0]);
 }
 
 #[test]
