@@ -25,7 +25,9 @@
  *            that queues GPU work may first compile a kernel, and the driver holds any caller
  *            whose stream is full. A timeout is in nanoseconds from the call, or KVF_FOREVER.
  * Threads    Every handle may be used from any thread, and from several at once. Callbacks run
- *            on any thread. They may call the library, but must not wait for a transfer.
+ *            on any thread. They may call the library, but must not wait for a transfer. Only
+ *            progress and interrupt callbacks, which run on the caller's thread, may wait for
+ *            other transfers.
  * Streams    A stream is a CUstream or cudaStream_t of the GPU's primary context. NULL is refused:
  *            pass KVF_STREAM_LEGACY or KVF_STREAM_PER_THREAD for a default stream.
  * Releases   A program built with this header runs with every later library. Those may add
@@ -222,7 +224,7 @@
 // others did not.
 #define KVF_COUNTER_ARRIVED_BYTES 13
 
-// A transfer failed.
+// A transfer failed, other than by a miss or a cancel.
 #define KVF_LOG_ERROR 1
 
 // A slower way was taken.

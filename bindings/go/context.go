@@ -17,7 +17,7 @@ import (
 type LogLevel uint32
 
 const (
-	LogError   LogLevel = C.KVF_LOG_ERROR   // A transfer failed.
+	LogError   LogLevel = C.KVF_LOG_ERROR   // A transfer failed, other than by a miss or a cancel.
 	LogWarning LogLevel = C.KVF_LOG_WARNING // A slower way was taken.
 	LogDebug   LogLevel = C.KVF_LOG_DEBUG   // A transfer was submitted, or has ended.
 )

@@ -15,7 +15,7 @@ use crate::plan::{Access, Route, RouteChoice, Setting, check_races};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
 pub enum LogLevel {
-    /// A transfer failed.
+    /// A transfer failed, other than by a miss or a cancel.
     Error = 1,
     /// A slower way was taken.
     #[default]

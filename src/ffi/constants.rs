@@ -155,7 +155,7 @@ pub const KVF_COUNTER_MISSES: u32 = 12;
 /// others did not.
 pub const KVF_COUNTER_ARRIVED_BYTES: u32 = 13;
 
-/// A transfer failed.
+/// A transfer failed, other than by a miss or a cancel.
 pub const KVF_LOG_ERROR: u32 = 1;
 /// A slower way was taken.
 pub const KVF_LOG_WARNING: u32 = 2;

@@ -1,7 +1,7 @@
 """Notices that an array's memory has moved, which no reference to a tensor, an mmap or a bytearray prevents."""
 
 from collections.abc import Iterable
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from ._errors import InvalidArgumentError
 
@@ -14,20 +14,18 @@ class Storage(Protocol):
     def nbytes(self) -> int: ...
 
 
-class Anchor(NamedTuple):
+class Anchor:
     """Keeps a storage alive, and remembers where it lay when the address of the array `name` was taken."""
 
-    name: str
-    storage: Storage
-    pointer: int
-    nbytes: int
+    __slots__ = ("name", "nbytes", "pointer", "present_nbytes", "present_pointer")
+
+    def __init__(self, storage: Storage, name: str) -> None:
+        self.name, self.pointer, self.nbytes = name, storage.data_ptr(), storage.nbytes()
+        # Every copy calls these for every layer, and looking them up would take as long again.
+        self.present_pointer, self.present_nbytes = storage.data_ptr, storage.nbytes
 
 
 Anchors = tuple[Anchor, ...]
-
-
-def anchor_of(storage: Storage, name: str) -> Anchor:
-    return Anchor(name, storage, storage.data_ptr(), storage.nbytes())
 
 
 def distinct(groups: Iterable[Anchors]) -> Anchors:
@@ -41,9 +39,9 @@ def distinct(groups: Iterable[Anchors]) -> Anchors:
 
 def refuse_moved(*groups: Anchors) -> None:
     for anchors in groups:
-        for name, storage, pointer, nbytes in anchors:
-            if storage.data_ptr() != pointer or storage.nbytes() < nbytes:
+        for anchor in anchors:
+            if anchor.present_pointer() != anchor.pointer or anchor.present_nbytes() < anchor.nbytes:
                 raise InvalidArgumentError(
-                    f"the memory of {name} has moved or been freed since kvferry was given it, as by resize_, "
+                    f"the memory of {anchor.name} has moved or been freed since kvferry was given it, as by resize_, "
                     "share_memory_, sending a tensor to another process or closing an mmap; pass the array again"
                 )

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from . import _dlpack as dlpack
-from ._anchors import Anchors, anchor_of
+from ._anchors import Anchor, Anchors
 from ._errors import Error, InvalidArgumentError
 from ._values import dtype_name
 
@@ -62,7 +62,7 @@ def _of_torch(tensor: Any, name: str) -> View:
     device = tensor.get_device() if tensor.is_cuda else None
     pinned = device is None and sys.modules["torch"].cuda.is_initialized() and tensor.is_pinned()
     # The anchor keeps the storage even if the caller assigns to `tensor.data`.
-    anchor, dtype = anchor_of(tensor.untyped_storage(), name), dtype_name(tensor.dtype)
+    anchor, dtype = Anchor(tensor.untyped_storage(), name), dtype_name(tensor.dtype)
     return View(anchor, tensor.data_ptr(), dtype, size, shape, strides, False, device, pinned, "torch", (anchor,))
 
 
@@ -85,12 +85,12 @@ def _watch_base(array: Any, name: str) -> tuple[object, Anchors]:
     while (below := base.obj if isinstance(base, memoryview) else getattr(base, "base", None)) is not None:
         base, is_exported = below, isinstance(base, memoryview)
     if _is(base, "torch", "Tensor"):
-        return None, (anchor_of(base.untyped_storage(), name),)
+        return None, (Anchor(base.untyped_storage(), name),)
     if _is(base, "numpy", "ndarray"):
         # NumPy will not resize an array that has a weak reference, even with refcheck=False.
         return weakref.ref(base), ()
     if isinstance(base, mmap.mmap | bytearray) and not is_exported:
-        return None, (anchor_of(_BufferStorage(base), name),)
+        return None, (Anchor(_BufferStorage(base), name),)
     return None, ()
 
 

@@ -15,7 +15,7 @@ use crate::{Result, say};
 /// Blocks are read into about this much memory at a time, and never more than this many.
 const BATCH_BYTES: u64 = 128 << 20;
 const BATCH_BLOCKS: u64 = 16_384;
-/// The library's own default, which only a file of very long rows exceeds.
+/// Enough for any file but one of very long rows.
 const STAGING_BYTES: u64 = 256 << 20;
 /// A block that stays incomplete for this long is not in the middle of a write.
 const WRITE_PATIENCE: Duration = Duration::from_secs(1);
