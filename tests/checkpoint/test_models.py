@@ -42,8 +42,8 @@ def assert_loads_as_safetensors_does(folder, device):
 
 def assert_fills_as_from_pretrained_does(folder, device, dtype):
     reference = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device).eval()
-    with torch.device(device):
-        model = transformers.AutoModelForCausalLM.from_config(reference.config, dtype=dtype).eval()
+    # Built on the CPU like the reference: the rotary frequencies are not stored, and a GPU rounds them differently.
+    model = transformers.AutoModelForCausalLM.from_config(reference.config, dtype=dtype).to(device).eval()
     prompt = torch.arange(100, 116, device=device)[None]
     with torch.no_grad():
         expected = reference(prompt).logits
