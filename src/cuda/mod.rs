@@ -15,6 +15,6 @@ pub use device::{DeviceInfo, DriverInfo};
 pub(crate) use graph::Capture;
 pub(crate) use kernel::{Grid, Kernel};
 pub(crate) use memory::{DeviceMemory, Pointee, Registration};
-pub(crate) use params::{AxisMap, Divisor, IdForm, Loop, Side, Step, Walk, WalkKernel};
+pub(crate) use params::{AxisMap, Divisor, IdForm, Loop, Side, Step, Tile, Walk, WalkKernel};
 pub use stream::Stream;
 pub(crate) use stream::{Event, OwnedStream, Urgency};

@@ -1,10 +1,11 @@
-//! The kernels that walk a loop nest, and their parameters. `kernels/walk.cuh` explains each field.
+//! The kernels that walk a loop nest, and their parameters. `kernels/walk.cuh` and `kernels/transpose.cu`
+//! explain each field.
 
 use super::{Entered, Grid, Kernel, Stream};
 use crate::error::{Result, error};
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Divisor {
     value: u32,
     magic: u32,
@@ -103,10 +104,62 @@ struct Params<const WORDS: usize> {
     words: [u32; WORDS],
 }
 
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+struct Lines {
+    pitch: u64,
+    bytes: Divisor,
+    count: Divisor,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Tile {
+    sides: [Lines; 2],
+    bytes: u32,
+    per_stage: u32,
+    unit_shift: u32,
+    swizzle_shift: u32,
+}
+
+impl Tile {
+    const STAGE_BYTES: u64 = 2048;
+
+    /// Each side has lines of `lengths` units, `pitches` bytes apart. `unit_bytes` is a power of two up to 16.
+    pub fn new(unit_bytes: u64, lengths: [u64; 2], pitches: [u64; 2]) -> Self {
+        let bytes = unit_bytes * lengths[0] * lengths[1];
+        assert!(bytes <= Self::STAGE_BYTES, "a tile of {bytes} bytes does not fit in the kernel's stage");
+        Self {
+            sides: [0, 1].map(|side| Lines {
+                pitch: pitches[side],
+                bytes: Divisor::new(lengths[side] * unit_bytes),
+                count: Divisor::new(lengths[1 - side]),
+            }),
+            bytes: bytes as u32,
+            per_stage: (Self::STAGE_BYTES / bytes) as u32,
+            unit_shift: unit_bytes.ilog2(),
+            // Neighbouring lanes gather 16 bytes apart for each unit in a source's line. A shift under 3 would mix
+            // the bits that it permutes with themselves.
+            swizzle_shift: lengths[0].ilog2().max(3),
+        }
+    }
+}
+
+/// The transposing kernel has one entry point, since each adds 75 KB of PTX.
+const TRANSPOSE_WORDS: usize = 2560;
+
+#[repr(C)]
+struct TransposeParams {
+    nest: Params<TRANSPOSE_WORDS>,
+    tile: Tile,
+}
+
 /// What a kernel does with the rows of a nest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum WalkKernel {
     Copy,
+    /// A copy in which each row is one whole tile of this shape.
+    Transpose(Tile),
     Cast,
     Fill,
     Verify,
@@ -130,6 +183,7 @@ impl WalkKernel {
             Self::Copy => {
                 entries!("copy": 64 c"kvf_copy_64", 512 c"kvf_copy_512", 2560 c"kvf_copy_2560", 7900 c"kvf_copy_7900")
             }
+            Self::Transpose(_) => entries!("transpose": 2560 c"kvf_transpose"),
             Self::Cast => entries!("cast": 512 c"kvf_cast_512", 7900 c"kvf_cast_7900"),
             Self::Fill => &probes[0..1],
             Self::Verify => &probes[1..2],
@@ -158,9 +212,14 @@ impl WalkKernel {
         words: &[u32],
         stream: Stream,
     ) -> Result<()> {
+        let entry = self.entries().iter().find(|(room, _)| *room >= words.len());
+        if let (Self::Transpose(tile), Some((TRANSPOSE_WORDS, kernel))) = (self, entry) {
+            // SAFETY: it is the transposing kernel; the caller vouches for the addresses.
+            return unsafe { launch_transpose(gpu, kernel, grid, walk, words, tile, stream) };
+        }
         // SAFETY: each entry point gets the parameter that it declares; the caller vouches for the addresses.
         unsafe {
-            match self.entries().iter().find(|(room, _)| *room >= words.len()) {
+            match entry {
                 Some((64, kernel)) => launch::<64>(gpu, kernel, grid, walk, words, stream),
                 Some((512, kernel)) => launch::<512>(gpu, kernel, grid, walk, words, stream),
                 Some((2560, kernel)) => launch::<2560>(gpu, kernel, grid, walk, words, stream),
@@ -184,5 +243,23 @@ unsafe fn launch<const WORDS: usize>(
     let mut params = Params { walk: *walk, words: [0; WORDS] };
     params.words[..words.len()].copy_from_slice(words);
     // SAFETY: the caller vouches for the kernel's count of words and for the addresses.
+    unsafe { gpu.launch(kernel, grid, &params, stream) }
+}
+
+/// Not inlined, for the same reason.
+#[inline(never)]
+unsafe fn launch_transpose(
+    gpu: &Entered<'_>,
+    kernel: &Kernel,
+    grid: Grid,
+    walk: &Walk,
+    words: &[u32],
+    tile: Tile,
+    stream: Stream,
+) -> Result<()> {
+    debug_assert_eq!(walk.segment * walk.sides[0].element, tile.bytes, "a row must be one whole tile");
+    let mut params = TransposeParams { nest: Params { walk: *walk, words: [0; TRANSPOSE_WORDS] }, tile };
+    params.nest.words[..words.len()].copy_from_slice(words);
+    // SAFETY: the caller vouches for the kernel and for the addresses.
     unsafe { gpu.launch(kernel, grid, &params, stream) }
 }

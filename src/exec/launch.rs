@@ -7,6 +7,7 @@ use crate::cuda::{self, Divisor, Entered, Grid, IdForm, Stream, Walk, WalkKernel
 use crate::error::{Result, error};
 use crate::layout::{Axis, AxisMap, Step};
 use crate::numeric::pattern::Pattern;
+use crate::plan::transpose::{Transpose, may_transpose};
 use crate::plan::{DST, Direction, IdList, Nest, Nesting, SRC, Selection};
 
 const WARP: u64 = 32;
@@ -59,6 +60,9 @@ impl Launcher<'_> {
     /// Does the part of a first launch that allocates or may be slow.
     pub fn prepare(engine: &Engine, gpu: &Entered<'_>, job: &Job) -> Result<()> {
         kernel_for(&job.op).load(gpu)?;
+        if matches!(job.op, Op::Copy) && may_transpose(job.selections()) {
+            WalkKernel::Transpose(cuda::Tile::default()).load(gpu)?;
+        }
         job.operands().into_iter().try_for_each(|operand| anchor(engine, gpu, operand).map(drop))
     }
 
@@ -71,15 +75,27 @@ impl Launcher<'_> {
             (_, Reach::Local) => Nesting::Interleaved,
         };
         let anchors = [anchor(self.engine, self.gpu, &job.src)?, anchor(self.engine, self.gpu, &job.dst)?];
-        for nest in job.nests(nesting)? {
-            describe(job, &nest, anchors, kernel.most_words(), |mut walk, words| {
+        let launch_nest = |kernel: WalkKernel, nest: &Nest| {
+            describe(job, nest, anchors, kernel.most_words(), |mut walk, words| {
                 (walk.report, walk.last_report) =
                     self.report.map_or((0, 0), |(flags, count)| (flags, count as u32 - 1));
                 walk.totals = self.totals;
                 let grid = self.size(&mut walk, kernel);
                 // SAFETY: the job was checked against its caches, and its task outlives its work.
                 unsafe { kernel.launch(self.gpu, grid, &walk, words, self.stream) }
-            })?;
+            })
+        };
+        for nest in job.nests(nesting)? {
+            if kernel == WalkKernel::Copy
+                && let Some(transpose) = Transpose::find(&nest, job.src.layout().dtype().size(), nesting)
+            {
+                for (tiled, tile) in transpose.tiled_nests() {
+                    let tile = cuda::Tile::new(tile.unit_bytes, tile.lengths, tile.pitches);
+                    launch_nest(WalkKernel::Transpose(tile), &tiled)?;
+                }
+            } else {
+                launch_nest(kernel, &nest)?;
+            }
         }
         Ok(())
     }

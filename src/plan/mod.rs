@@ -5,6 +5,7 @@ mod race;
 mod route;
 mod selection;
 mod tile;
+pub(crate) mod transpose;
 mod walk;
 
 pub(crate) use nest::{DST, Nest, Nesting, SRC, nests};

@@ -24,3 +24,4 @@ mod scheduling;
 mod stages;
 mod steady;
 mod support;
+mod transposes;
