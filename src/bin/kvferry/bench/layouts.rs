@@ -1,4 +1,4 @@
-//! The slowest permute among the layouts that servers use.
+//! The slowest permutes among the layouts that servers use.
 
 use kvferry::{Buffer, Dtype, Order, Tier};
 
@@ -7,12 +7,32 @@ use super::timing::{median, once};
 use super::{Bench, Case, Line, Pool, Shape};
 use crate::Result;
 
-pub const CASES: &[Case] = &[Case::gpu(
-    "permute_worst",
-    "The slowest pair of servers' layouts inside the GPU: a line for each length of row, and then the worst.",
-    "A plain copy inside the GPU.",
-    permute_worst,
-)];
+pub const CASES: &[Case] = &[
+    Case::gpu(
+        "permute_worst",
+        "The slowest pair of servers' layouts inside the GPU: a line for each length of row, and then the worst.",
+        "A plain copy inside the GPU.",
+        permute_worst,
+    ),
+    Case::gpu(
+        "permute_transposed",
+        "Universal blocks to paged V, whose dim is not contiguous, and back, inside the GPU. Reports the worse \
+         direction.",
+        "A plain copy inside the GPU.",
+        permute_transposed,
+    ),
+    Case::gpu(
+        "transposes",
+        "To and from paged V with other elements and extents, and with either side in pinned memory.",
+        "A plain copy between the same memories.",
+        transposes,
+    )
+    .on_request(),
+];
+
+/// The values of old paged attention, and a universal pool for values alone.
+const PAGED_V: &str = "layer / block head dim token";
+const UNIVERSAL_V: &str = "block head layer token dim";
 
 /// Tokens in a block, where that is the whole sequence.
 const SEQUENCE: u64 = 0;
@@ -110,5 +130,43 @@ fn permute_worst(bench: &Bench) -> Result<Vec<Line>> {
     let lines = ROWS.iter().map(|&(dtype, dim)| worst_pair(bench, Shape { dtype, dim, ..bench.shape }));
     let mut lines = lines.collect::<Result<Vec<_>>>()?;
     lines.extend(lines.iter().cloned().reduce(Line::worse).map(|line| Line { case: "permute_worst".into(), ..line }));
+    Ok(lines)
+}
+
+/// To paged V and back. `tiers` are those of the universal pool and of the paged one.
+fn transpose_both_ways(bench: &Bench, case: &str, shape: Shape, tiers: [Tier; 2]) -> Result<[Line; 2]> {
+    let universal = Pool::new(&bench.context, UNIVERSAL_V, shape, tiers[0])?;
+    let paged = Pool::new(&bench.context, PAGED_V, shape, tiers[1])?;
+    universal.randomize()?;
+    let there = compare(bench, case, &universal, &paged)?.note("direction", "to paged");
+    paged.randomize()?;
+    Ok([there, compare(bench, case, &paged, &universal)?.note("direction", "from paged")])
+}
+
+fn permute_transposed(bench: &Bench) -> Result<Vec<Line>> {
+    let [there, back] = transpose_both_ways(bench, "permute_transposed", bench.shape, [Tier::Device; 2])?;
+    Ok(vec![there.worse(back)])
+}
+
+fn transposes(bench: &Bench) -> Result<Vec<Line>> {
+    let (usual, local) = (bench.shape, [Tier::Device; 2]);
+    let long_blocks = Shape { tokens: 256, blocks: usual.blocks.div_ceil(16), ..usual };
+    let variants = [
+        (Shape { dtype: Dtype::U8, ..usual }, local),
+        (Shape { dtype: Dtype::F32, ..usual }, local),
+        (Shape { dim: 80, ..usual }, local),
+        (Shape { tokens: 15, dim: 127, ..usual }, local),
+        (long_blocks, local),
+        (usual, [Tier::Pinned, Tier::Device]),
+        (usual, [Tier::Device, Tier::Pinned]),
+        (Shape { heads: 1, ..long_blocks }, [Tier::Device, Tier::Pinned]),
+    ];
+    let mut lines = Vec::new();
+    for (shape, tiers) in variants {
+        for line in transpose_both_ways(bench, "transposes", shape, tiers)? {
+            let line = line.note("dtype", shape.dtype.name()).note("tokens", shape.tokens).note("dim", shape.dim);
+            lines.push(line.note("universal", tiers[0].to_string()).note("paged", tiers[1].to_string()));
+        }
+    }
     Ok(lines)
 }

@@ -25,13 +25,14 @@ impl Shape {
     /// Llama 3.1 70B, at 5 MiB a block.
     pub const REFERENCE: Self = Self { dtype: Dtype::BF16, layers: 80, tokens: 16, heads: 8, dim: 128, blocks: 128 };
 
-    /// The layout of a pool that is a quarter larger than what moves.
+    /// The layout of a pool that is a quarter larger than what moves. With no `kv` among `axes`, it holds only V.
     pub fn layout(&self, axes: &str) -> Result<Layout> {
         let &Self { dtype, layers, tokens, heads, dim, blocks } = self;
+        let kv = if axes.split_whitespace().any(|axis| axis == "kv") { 2 } else { 1 };
         Ok(Layout::parse(
             axes,
             dtype,
-            Geometry { blocks: blocks + blocks.div_ceil(4), layers, kv: 2, tokens, heads, dim },
+            Geometry { blocks: blocks + blocks.div_ceil(4), layers, kv, tokens, heads, dim },
         )?)
     }
 }
@@ -113,11 +114,11 @@ impl Pool {
     pub fn wrong_bytes(&self, src: &Self) -> Result<u64> {
         let (from, to) = (src.snapshot()?, self.snapshot()?);
         let (geometry, src_tokens) = (to.layout.geometry(), from.layout.geometry().tokens);
-        let mut positions = vec![None; geometry.blocks as usize];
+        let mut positions = vec![None::<u64>; geometry.blocks as usize];
         self.ids.iter().zip(0..).for_each(|(&id, position)| positions[id as usize] = Some(position));
         let poison = vec![POISON; (geometry.dim * to.layout.dtype().size()) as usize];
         let check_layer = |layer: u64| {
-            let mut wrong = 0;
+            let (mut wrong, mut src_row, mut dst_row) = (0, Vec::new(), Vec::new());
             for (block, position) in (0..).zip(&positions) {
                 for row in 0..geometry.kv * geometry.tokens * geometry.heads {
                     let (kv, token, head) = (
@@ -125,11 +126,15 @@ impl Pool {
                         row / geometry.heads % geometry.tokens,
                         row % geometry.heads,
                     );
-                    let wanted = position.map_or(&poison[..], |position: u64| {
-                        let at = position * geometry.tokens + token;
-                        from.row([src.ids[(at / src_tokens) as usize] as u64, layer, kv, at % src_tokens, head])
-                    });
-                    let found = to.row([block, layer, kv, token, head]);
+                    let wanted = match position {
+                        None => &poison[..],
+                        Some(position) => {
+                            let at = position * geometry.tokens + token;
+                            let src_block = src.ids[(at / src_tokens) as usize] as u64;
+                            from.gather_row([src_block, layer, kv, at % src_tokens, head], &mut src_row)
+                        }
+                    };
+                    let found = to.gather_row([block, layer, kv, token, head], &mut dst_row);
                     if found != wanted {
                         wrong += found.iter().zip(wanted).filter(|(found, wanted)| found != wanted).count() as u64;
                     }
@@ -147,21 +152,40 @@ impl Pool {
     }
 }
 
-/// A pool's bytes in host memory. Its layout is dense, has no split axis, and ends with `dim`.
+/// A pool's bytes in host memory. Its layout is dense, and has no split axis.
 pub struct Snapshot {
     buffer: Buffer,
     layout: Layout,
 }
 
 impl Snapshot {
-    /// The row at (block, layer, kv, token, head).
+    /// The row at (block, layer, kv, token, head), in a layout that ends with `dim`.
     pub fn row(&self, at: [u64; 5]) -> &[u8] {
+        &self.bytes_from(at)[..(self.layout.geometry().dim * self.layout.dtype().size()) as usize]
+    }
+
+    /// The same in any layout. Elements that lie apart are gathered in `room`.
+    fn gather_row<'a>(&'a self, at: [u64; 5], room: &'a mut Vec<u8>) -> &'a [u8] {
+        let inside_dim = self.layout.strides().iter().rev().take_while(|stride| stride.axis != Axis::Dim);
+        let elements_apart = inside_dim.map(|stride| stride.extent as usize).product::<usize>();
+        if elements_apart == 1 {
+            return self.row(at);
+        }
+        let elements = self.bytes_from(at).chunks(self.layout.dtype().size() as usize);
+        room.clear();
+        for element in elements.step_by(elements_apart).take(self.layout.geometry().dim as usize) {
+            room.extend_from_slice(element);
+        }
+        room
+    }
+
+    /// From a row's first element to the end of the pool.
+    fn bytes_from(&self, at: [u64; 5]) -> &[u8] {
         let coordinate = |axis: Axis| at.get(axis as usize - 1).copied().unwrap_or(0);
         let index =
             self.layout.strides().iter().fold(0, |index, stride| index * stride.extent + coordinate(stride.axis));
-        let size = self.layout.dtype().size();
         // SAFETY: the buffer is host memory of this size, and no transfer is running.
         let bytes = unsafe { std::slice::from_raw_parts(self.buffer.as_ptr(), self.buffer.bytes() as usize) };
-        &bytes[(index * size) as usize..][..(self.layout.geometry().dim * size) as usize]
+        &bytes[(index * self.layout.dtype().size()) as usize..]
     }
 }
