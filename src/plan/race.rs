@@ -1,11 +1,13 @@
 //! Finds two accesses of a transfer that touch the same bytes, where at least one writes.
 //!
 //! Inside one cache, coordinates decide, at a cost that grows with the ids. Only caches whose buffers overlap are
-//! compared run by run.
+//! compared by address, in [`bytes`].
+
+mod bytes;
 
 use std::ops::Range;
 
-use super::{IdList, Nesting, SRC, Selection, nests};
+use super::{IdList, Selection};
 use crate::error::{Error, Result, error, try_collect, try_gather, try_push, try_vec};
 use crate::layout::{Axis, Placement};
 
@@ -15,6 +17,7 @@ pub(crate) struct Access<'a> {
     pub selection: &'a Selection,
     /// Which copy, where the transfer has several.
     pub copy: Option<usize>,
+    /// If so, the layout's strides must not overlap, though its buffers may.
     pub writes: bool,
 }
 
@@ -38,7 +41,16 @@ impl Access<'_> {
     }
 }
 
-/// Slots or bytes that one id of one access touches.
+/// One of two elements that share a byte.
+struct Element<'a> {
+    access: &'a Access<'a>,
+    /// In the access's ids.
+    position: u32,
+    /// On each of [`Axis::ALL`].
+    coordinates: [u64; 6],
+}
+
+/// Slots that one id of one access touches.
 struct Touch {
     range: Range<u64>,
     access: u32,
@@ -57,7 +69,9 @@ pub(crate) fn check_races(mut accesses: Vec<Access<'_>>) -> Result<()> {
     for (index, &cache) in caches.iter().enumerate() {
         let placement = cache[0].placement;
         if written(cache) {
-            by_layers(cache).try_for_each(check_slots)?;
+            // One copy a layer then costs no more than as many transfers, where a single sweep would compare every
+            // layer with every other.
+            clusters(cache, Access::layers).try_for_each(check_slots)?;
             by_bytes[index] |= placement.aliased();
         }
         let later = caches.iter().enumerate().skip(index + 1);
@@ -68,17 +82,16 @@ pub(crate) fn check_races(mut accesses: Vec<Access<'_>>) -> Result<()> {
         }
     }
     let suspects = caches.iter().zip(by_bytes).filter(|(_, suspect)| *suspect).flat_map(|(cache, _)| *cache);
-    check_bytes(&try_gather(suspects, "copies")?)
+    bytes::check_bytes(&try_gather(suspects, "copies")?)
 }
 
-/// Cuts accesses, sorted by first layer, into groups that share no layer. One copy a layer then costs no more than
-/// as many transfers, where a single sweep would compare every layer with every other.
-fn by_layers<'a, 'b>(mut rest: &'a [Access<'b>]) -> impl Iterator<Item = &'a [Access<'b>]> {
+/// Cuts items, sorted by where their ranges start, wherever no range reaches across.
+fn clusters<T>(mut rest: &[T], range: impl Fn(&T) -> Range<u64>) -> impl Iterator<Item = &[T]> {
     std::iter::from_fn(move || {
-        let mut end = rest.first()?.layers().end;
-        let apart = rest.iter().map(Access::layers).position(|layers| {
-            let beyond = layers.start >= end;
-            end = end.max(layers.end);
+        let mut end = range(rest.first()?).end;
+        let apart = rest.iter().map(&range).position(|next| {
+            let beyond = next.start >= end;
+            end = end.max(next.end);
             beyond
         });
         rest.split_off(..apart.unwrap_or(rest.len()))
@@ -118,35 +131,12 @@ fn check_slots(accesses: &[Access<'_>]) -> Result<()> {
             Touch { range, access: index as u32, position: position as u32 }
         }));
     }
-    sweep(touches, |index| &accesses[index as usize], Access::shares_rows_with)
-}
-
-fn check_bytes(accesses: &[&Access<'_>]) -> Result<()> {
-    let mut planned = try_vec(accesses.len(), "copies")?;
-    for access in accesses {
-        planned.push(nests([access.selection; 2], Nesting::Following(SRC), [0; 2])?);
-    }
-    let count = planned.iter().flatten().map(|nest| nest.runs() as usize).fold(0, usize::saturating_add);
-    let mut touches = try_vec(count, "runs to check in caches that share memory")?;
-    for (index, (Access { selection, placement, .. }, nests)) in accesses.iter().copied().zip(planned).enumerate() {
-        for nest in nests {
-            nest.walk([selection; 2], [placement.bases(); 2], |runs| {
-                let bytes = runs.elements * selection.layout.dtype().size();
-                let (access, position) = (index as u32, (runs.tokens[SRC] / selection.tokens_per_id()) as u32);
-                touches.extend(runs.pairs().map(|[start, _]| Touch { range: start..start + bytes, access, position }));
-                Ok(())
-            })?;
-        }
-    }
-    sweep(touches, |index| accesses[index as usize], |_, _| true)
+    sweep(touches, accesses)
 }
 
 /// Compares each touch with the earlier ones that are still open. Reads are never compared with reads.
-fn sweep<'a, 'b: 'a>(
-    mut touches: Vec<Touch>,
-    access: impl Fn(u32) -> &'a Access<'b>,
-    meet: impl Fn(&Access<'b>, &Access<'b>) -> bool,
-) -> Result<()> {
+fn sweep(mut touches: Vec<Touch>, accesses: &[Access<'_>]) -> Result<()> {
+    let access = |index: u32| &accesses[index as usize];
     touches.sort_unstable_by_key(|touch| (touch.range.start, touch.access, touch.position));
     let (mut reads, mut writes) = (Vec::<&Touch>::new(), Vec::<&Touch>::new());
     for touch in &touches {
@@ -156,7 +146,7 @@ fn sweep<'a, 'b: 'a>(
             reads.retain(|open| open.range.end > touch.range.start);
         }
         let mut rivals = writes.iter().chain(if this.writes { &reads[..] } else { &[] });
-        if let Some(rival) = rivals.find(|open| meet(access(open.access), this)) {
+        if let Some(rival) = rivals.find(|open| access(open.access).shares_rows_with(this)) {
             return Err(race(access(rival.access).describe(rival.position), this.describe(touch.position)));
         }
         match reads.last_mut() {
@@ -173,5 +163,30 @@ fn race(first: String, second: String) -> Error {
         InvalidArgument,
         "{first} and {second} race: they overlap in memory and at least one is written; use distinct ids or \
          buffers, or separate transfers"
+    )
+}
+
+/// Names what makes two elements overlap, which their ids alone do not show.
+fn shared_memory(mut elements: [Element<'_>; 2]) -> Error {
+    elements.sort_by_key(|element| (element.access.copy, element.access.writes, element.position, element.coordinates));
+    let [first, second] = elements.each_ref().map(|element| element.access.describe(element.position));
+    let [a, b] = &elements;
+    if a.access.placement.id() != b.access.placement.id() {
+        return error!(
+            InvalidArgument,
+            "{first} and {second} race: their two caches share that memory, and at least one is written; use distinct \
+             ids or buffers, or separate transfers"
+        );
+    }
+    let differing = || Axis::ALL.into_iter().filter(|axis| a.coordinates[axis.index()] != b.coordinates[axis.index()]);
+    let [here, there] = elements.each_ref().map(|element| {
+        let named = differing().map(|axis| format!("{axis} {}", element.coordinates[axis.index()]));
+        named.collect::<Vec<_>>().join(", ")
+    });
+    let who = if first == second { format!("{first} races with itself") } else { format!("{first} and {second} race") };
+    error!(
+        InvalidArgument,
+        "{who}: in the cache, ({here}) and ({there}) share memory, and at least one is written; leave one of them out, \
+         or give each its own memory"
     )
 }

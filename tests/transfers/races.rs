@@ -162,3 +162,39 @@ fn a_repeated_destination_is_found_in_a_pool_of_any_size() {
         copy(&[last, 3, 67, 0]).unwrap();
     }
 }
+
+#[test]
+fn a_race_inside_one_cache_names_the_axis_that_overlaps() {
+    let context = host_context();
+    let extents = [4, 3, 2, 4, 2, 8];
+    let (src, memory) =
+        (Pool::dense(&context, Tier::System, UNIVERSAL, extents), allocate(&context, Tier::System, ARENA));
+    let bind = |shape: &Shape, starts: &[u64]| {
+        let buffers: Vec<_> = starts.iter().map(|&start| (memory.clone(), start)).collect();
+        Cache::bind(&layout_of(shape), &buffers).unwrap()
+    };
+    let restore = |dst: &Cache| run(&context, src.blocks(&[0, 1]), Side::blocks(dst, &[2, 3]));
+
+    let layered = Shape::dense("layer / block kv token head dim", src.shape.element, extents);
+    let shared = bind(&layered, &[0, layered.span(), 0]);
+    invalid(restore(&shared), &["dst_blocks[0] (id 2) races with itself", "(layer 0) and (layer 2) share memory"]);
+    let by_layer = [0, 1, 2].map(|layer| {
+        let layers = layer..layer + 1;
+        CacheCopy::new(src.blocks(&[0]).layers(layers.clone()), Side::blocks(&shared, &[2]).layers(layers))
+    });
+    let words = ["copies[0].dst_blocks[0] (id 2) and copies[2].dst_blocks[0] (id 2) race", "(layer 0) and (layer 2)"];
+    invalid(submit(&context, &by_layer, Order::Unordered), &words);
+
+    let paged = Shape::dense("block / layer kv token head dim", src.shape.element, extents);
+    let words = ["dst_blocks[0] (id 2) and dst_blocks[1] (id 3) race", "(block 2) and (block 3)"];
+    invalid(restore(&bind(&paged, &[0, 0, paged.span(), paged.span()])), &words);
+
+    // The values start at the keys' last token.
+    let halves = Shape::dense("kv / block layer token head dim", src.shape.element, extents);
+    let three_tokens = 3 * halves.parts[3].stride;
+    invalid(restore(&bind(&halves, &[0, three_tokens])), &["(kv 0, token 3) and (kv 1, token 0)"]);
+
+    let [one, other] = [0, 1].map(|_| bind(&src.shape, &[0]));
+    let result = run(&context, Side::blocks(&one, &[2]), Side::blocks(&other, &[2]));
+    invalid(result, &["src_blocks[0] (id 2) and dst_blocks[0] (id 2) race", "two caches share"]);
+}
