@@ -4,7 +4,7 @@
 //! the destination. Those two loops span a matrix whose units are runs. Moving it run by run wastes most of every
 //! access on one side or the other, while a tile of it is a few long lines on both.
 
-use super::nest::{DST, Loop, Nest, Nesting, SRC};
+use super::nest::{DST, Loop, Nest, Nesting, SECTOR_BYTES, SRC};
 use super::selection::Selection;
 use crate::layout::{Axis, Step};
 
@@ -111,10 +111,16 @@ fn tile_lengths(extents: [u64; 2], unit_bytes: u64, nesting: Nesting) -> [u64; 2
         Nesting::Interleaved | Nesting::Any => (DST, square),
     };
     let (other, word) = (1 - favoured, WORD_BYTES / unit_bytes);
-    let mut lengths = [0; 2];
-    lengths[other] = line_length(extents[other], units / wanted.min(extents[favoured]), word);
-    lengths[favoured] = line_length(extents[favoured], units / lengths[other], word);
-    lengths
+    let aiming_at = |wanted: u64| {
+        let mut lengths = [0; 2];
+        lengths[other] = line_length(extents[other], units / wanted.min(extents[favoured]), word);
+        lengths[favoured] = line_length(extents[favoured], units / lengths[other], word);
+        lengths
+    };
+    // Two tiles that each write part of a sector cost more than short lines on the other side (`transposes`).
+    let lengths = aiming_at(wanted);
+    let splits_sectors = !(lengths[favoured] * unit_bytes).is_multiple_of(SECTOR_BYTES);
+    if splits_sectors && extents[favoured] * word <= units { aiming_at(extents[favoured]) } else { lengths }
 }
 
 /// A length of at most `most` to cut `extent` into. It is whole words of `word` units, so that each line is as aligned
@@ -155,6 +161,7 @@ mod tests {
         assert_eq!(local([ROWS, COLUMNS], Dtype::BF16, [16, 128]), [[64, 16]]);
         assert_eq!(local([COLUMNS, ROWS], Dtype::BF16, [16, 128]), [[16, 64]]);
         assert_eq!(local([ROWS, COLUMNS], Dtype::BF16, [16, 80]), [[40, 16]]);
+        assert_eq!(local([COLUMNS, ROWS], Dtype::BF16, [16, 80]), [[8, 80]]);
         assert_eq!(local([ROWS, COLUMNS], Dtype::U8, [256, 128]), [[32, 64]]);
         assert_eq!(local([ROWS, COLUMNS], Dtype::BF16, [33, 65]), [[32, 32], [32, 1], [1, 32], [1, 1]]);
     }
