@@ -16,6 +16,8 @@ pub(crate) const SRC: usize = 0;
 pub(crate) const DST: usize = 1;
 /// Two loops for each axis inside a block.
 const MAX_LOOPS: usize = 10;
+/// The least that a GPU reads from its memory or writes to it.
+pub(super) const SECTOR_BYTES: u64 = 32;
 /// Keeps the count of a run's segments within the kernels' 31-bit divisors.
 const MAX_RUN: u64 = 1 << 36;
 
@@ -52,7 +54,9 @@ impl Nest {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Nesting {
     /// Short steps of either side inside, so that both stay within a few DRAM pages at a time. The destination wins a
-    /// tie, since writing part of a sector costs more than reading one (`permute_worst`).
+    /// tie, since writing part of a sector costs more than reading one. But where runs are whole sectors, the loop
+    /// through the ids loses it: that one is long, and would keep the other side's neighbours far apart
+    /// (`permute_worst`).
     Interleaved,
     /// This side's address order, one id after another.
     Following(usize),
@@ -96,7 +100,8 @@ pub(crate) fn nests(sides: [&Selection; 2], nesting: Nesting, scale_steps: [u64;
     for nest in &mut nests {
         grow_run(nest, sides);
         if nesting != Nesting::Any {
-            nest.loops.sort_unstable_by_key(|each| depth(each, sides, nesting));
+            let whole_sectors = (nest.run * sides[DST].layout.dtype().size()).is_multiple_of(SECTOR_BYTES);
+            nest.loops.sort_unstable_by_key(|each| depth(each, sides, nesting, whole_sectors));
             fuse_loops(nest);
         }
     }
@@ -182,7 +187,7 @@ fn grow_run(nest: &mut Nest, sides: [&Selection; 2]) {
 }
 
 /// A sort key that is smaller for loops that belong further inside.
-fn depth(each: &Loop, sides: [&Selection; 2], nesting: Nesting) -> (u64, u64) {
+fn depth(each: &Loop, sides: [&Selection; 2], nesting: Nesting, whole_sectors: bool) -> (u64, u64) {
     let distances = [SRC, DST].map(|side| {
         let step = match each.tokens {
             0 => each.steps[side],
@@ -192,6 +197,7 @@ fn depth(each: &Loop, sides: [&Selection; 2], nesting: Nesting) -> (u64, u64) {
         if step.buffers > 0 { u64::MAX / 2 + step.buffers } else { step.bytes }
     });
     match nesting {
+        Nesting::Interleaved if whole_sectors && each.tokens > 0 => (distances[SRC].min(distances[DST]), u64::MAX),
         Nesting::Interleaved | Nesting::Any => (distances[SRC].min(distances[DST]), distances[DST]),
         Nesting::Following(side) => (distances[side], distances[1 - side]),
     }
