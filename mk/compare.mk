@@ -1,9 +1,10 @@
-# The comparison with kvbm-kernels and PyTorch.
+# The comparison with SGLang's HiCache kernels, the driver's batch call, kvbm-kernels and PyTorch.
 
 TEST_TARGETS += test-compare
 BUNDLE_TARGETS += bundle-compare
 
 PEERS := $(CURDIR)/build/peers
+PEER_LIBRARIES := $(PEERS)/libkvbm_kernels.so $(PEERS)/libsglang_hicache.so
 PYTHON ?= python3
 
 # $(call build_libcompare,prefix of kvferry,folder)
@@ -13,8 +14,11 @@ build_libcompare = mkdir -p $(2) && $(CC) -O2 -Wall -Werror -shared -fPIC benche
 $(PEERS)/libkvbm_kernels.so: benches/compare/build_kvbm
 	scripts/with cuda-recent -- $< $@
 
+$(PEERS)/libsglang_hicache.so: benches/compare/build_sglang benches/compare/sglang.cu
+	scripts/with python cuda-recent -- $< $@
+
 .PHONY: compare
-compare: $(PEERS)/libkvbm_kernels.so ## Compare with the peers, on PYTHON's PyTorch, and draw a chart
+compare: $(PEER_LIBRARIES) ## Compare with the peers, on PYTHON's PyTorch, and draw a chart
 	$(MAKE) stage PROFILE=release
 	$(call build_libcompare,$(STAGE),$(PEERS))
 	$(PYTHON) benches/compare/compare.py --libraries $(PEERS) --chart build/comparison.svg \
@@ -25,6 +29,9 @@ test-compare: stage ## Check that the comparison runs and finds no wrong byte, o
 	scripts/with torch -- python benches/compare/compare.py --libraries $(PEERS) \
 		--chart $(PEERS)/check.svg --max-blocks 4 one_token >/dev/null
 
-bundle-compare: bundle-core $(PEERS)/libkvbm_kernels.so
+# Each peer holds a copy of the CUDA runtime, so they travel compressed.
+bundle-compare: bundle-core $(PEER_LIBRARIES)
 	$(call build_libcompare,$(BUNDLE),$(BUNDLE)/lib)
-	if [[ -f $(PEERS)/libkvbm_kernels.so ]]; then cp $(PEERS)/libkvbm_kernels.so $(BUNDLE)/lib; fi
+	for peer in $(PEER_LIBRARIES); do \
+		if [[ -f $$peer ]]; then gzip -9nc $$peer >$(BUNDLE)/lib/$${peer##*/}.gz; fi; \
+	done

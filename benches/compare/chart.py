@@ -8,11 +8,15 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure
 
-LIBRARIES = {
-    "gbps": ("kvferry", "#0b62a4", "-o"),
-    "kvbm_gbps": ("kvbm-kernels", "#d9730d", "-s"),
-    "pytorch_gbps": ("PyTorch", "#8a3ffc", "-^"),
-    "limit_gbps": ("plain copy", "#777777", "--"),
+# kvferry is drawn thick and on top, so that it stands out where the curves meet at the link's speed.
+PEER = {"linewidth": 1, "markersize": 3}
+LIBRARIES: dict[str, dict[str, Any]] = {
+    "gbps": {"label": "kvferry", "color": "#0b62a4", "marker": "o", "linewidth": 2.2, "markersize": 4, "zorder": 3},
+    "sglang_gbps": {"label": "SGLang HiCache", "color": "#009e73", "marker": "D", **PEER},
+    "batch_gbps": {"label": "driver batch call", "color": "#c2185b", "marker": "v", **PEER},
+    "kvbm_gbps": {"label": "kvbm-kernels", "color": "#d9730d", "marker": "s", **PEER},
+    "pytorch_gbps": {"label": "PyTorch", "color": "#8a3ffc", "marker": "^", **PEER},
+    "limit_gbps": {"label": "plain copy", "color": "#777777", "linestyle": "--", "linewidth": 1},
 }
 
 
@@ -29,10 +33,9 @@ def draw(lines: list[dict[str, Any]], path: Path) -> None:
         for title, panel in zip(titles, row, strict=True):
             points = [line for line in swept if (line["route"], line["shape"]) == (route, title)]
             blocks = [point["blocks"] for point in points]
-            for key, (label, color, style) in LIBRARIES.items():
+            for key, style in LIBRARIES.items():
                 if points and key in points[0]:
-                    speeds = [point[key] for point in points]
-                    panel.plot(blocks, speeds, style, color=color, label=label, markersize=4)
+                    panel.plot(blocks, [point[key] for point in points], **style)
             panel.set_xscale("log")
             panel.set_xticks(blocks, map(str, blocks))
             panel.minorticks_off()
@@ -43,9 +46,10 @@ def draw(lines: list[dict[str, Any]], path: Path) -> None:
     for title, top, bottom in zip(titles, panels[0], panels[-1], strict=True):
         top.set_title(title, fontsize=10)
         bottom.set_xlabel("blocks in the transfer")
-    figure.suptitle(f"Layer-separate NHD and universal blocks, on {swept[0]['device']}")
-    legend = panels[0][0].get_legend_handles_labels()
-    figure.legend(*legend, loc="outside lower center", ncols=4, frameon=False)
+    figure.suptitle(f"Moving KV blocks on {swept[0]['device']}")
+    # The last route crosses the link, if any does, and so has every peer.
+    legend = panels[-1][0].get_legend_handles_labels()
+    figure.legend(*legend, loc="outside lower center", ncols=3 if len(titles) < 3 else 6, frameon=False)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "kvferry"}):
         figure.savefig(path, dpi=110, metadata={"Date": None})
 

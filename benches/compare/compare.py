@@ -1,4 +1,7 @@
-"""Runs kvferry, kvbm-kernels and PyTorch on the same buffers, and prints a JSON line for each case.
+"""Runs kvferry and its peers on the same buffers, and prints a JSON line for each case.
+
+The peers are kvbm-kernels and PyTorch, and across the link also SGLang's HiCache kernels and the
+driver's batch call as vLLM makes it. Those two keep their engines' default layouts.
 
 A time is the median of whole calls, from submit to completion, in the worse direction. Every way
 of moving the blocks is first checked against a poisoned destination. Without a GPU, only the
@@ -16,16 +19,20 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from hicache import HiCache
 from ours import Kvferry
-from peers import Kvbm, Ways, in_order, pytorch_ways
-from pools import REFERENCE, SWEPT, Pools, Shape, pool_blocks
+from peers import DriverBatch, Kvbm, Ways, in_order, pytorch_ways
+from pools import DEFAULT_LAYOUTS, REFERENCE, SWEPT, Layouts, Pools, Shape, pool_blocks
 
 # For each route, whether it is run towards the universal pool, from it, or both.
 DIRECTIONS = {"permute": (True, False), "offload": (True,), "onboard": (False,)}
 SWEPT_BLOCKS = (1, 4, 16, 64, 256, 1024, 4096)
 REFERENCE_BLOCKS = 128
+BY_LAYER_BLOCKS = {"by_layer_peers": REFERENCE_BLOCKS, "by_layer_small_peers": 16}
 SECONDS_A_WAY = 0.02
-PEERS = ("kvbm", "pytorch")
+PEERS = ("kvbm", "pytorch", "sglang", "batch")
+# A ratio from here up is a tie or better.
+TIE = 0.98
 
 
 @dataclass(frozen=True)
@@ -34,6 +41,7 @@ class Case:
     route: str
     shape: Shape
     blocks: int
+    by_layer: bool = False
 
 
 def median_seconds(run: Callable[[], object]) -> float:
@@ -60,17 +68,29 @@ class Comparison:
         self.device = device
         on_gpu = device.type == "cuda"
         if on_gpu:
-            # The peer's batch copy refuses the legacy stream.
+            # The driver's batch call refuses the legacy stream.
             torch.cuda.set_stream(torch.cuda.Stream())
         self.device_name = torch.cuda.get_device_name() if on_gpu else "the CPU"
         self.ours = Kvferry(str(libraries / "libcompare.so"), device, pinned_bytes)
         self.kvbm = Kvbm(str(libraries / "libkvbm_kernels.so")) if on_gpu else None
+        self.sglang = HiCache(str(libraries / "libsglang_hicache.so")) if on_gpu and HiCache.available() else None
+        self.batch = DriverBatch() if on_gpu and DriverBatch.available() else None
+        if on_gpu and not self.batch:
+            print("skipped: the driver's batch call needs CUDA 12.8", file=sys.stderr)
 
-    def contestants(self, pools: Pools, to_universal: bool) -> Iterator[tuple[str, Ways]]:
-        yield "kvferry", {"submit and wait": self.ours.way(pools, to_universal)}
-        if self.kvbm:
-            yield "kvbm", self.kvbm.ways(pools, to_universal)
-        yield "pytorch", pytorch_ways(pools, to_universal)
+    def contestants(self, case: Case, pools: Pools, to_universal: bool) -> Iterator[tuple[str, Layouts, Ways]]:
+        ours = self.ours.way(pools, to_universal, case.by_layer)
+        if case.by_layer:
+            yield "kvferry", DEFAULT_LAYOUTS, {"a stage for each layer": in_order(pools, to_universal, ours)}
+        else:
+            yield "kvferry", DEFAULT_LAYOUTS, {"submit and wait": ours}
+            if self.kvbm:
+                yield "kvbm", DEFAULT_LAYOUTS, self.kvbm.ways(pools, to_universal)
+            yield "pytorch", DEFAULT_LAYOUTS, pytorch_ways(pools, to_universal)
+            if self.batch and pools.crosses_link:
+                yield "batch", self.batch.layouts, self.batch.ways(pools, to_universal)
+        if self.sglang and pools.crosses_link:
+            yield "sglang", self.sglang.layouts, self.sglang.ways(pools, to_universal, case.by_layer)
 
     def measure(self, case: Case) -> dict[str, Any]:
         host = None if case.route == "permute" else self.ours.pinned
@@ -80,7 +100,8 @@ class Comparison:
         for to_universal in DIRECTIONS[case.route]:
             pools.prepare(to_universal)
             timings = {}
-            for library, ways in self.contestants(pools, to_universal):
+            for library, layouts, ways in self.contestants(case, pools, to_universal):
+                pools.expect(layouts)
                 for run in ways.values():
                     pools.poison()
                     run()
@@ -94,8 +115,9 @@ class Comparison:
         gigabytes = case.blocks * case.shape.bytes / 1e9
         seconds = {name: timing[0] for name, timing in timings.items()}
         peers = [peer for peer in PEERS if peer in seconds]
-        # The target of one_block is stated against kvbm-kernels; the others, against either peer.
-        rival = seconds["kvbm"] if case.name == "one_block" else min(seconds[p] for p in peers)
+        best_peer = min(peers, key=lambda peer: seconds[peer])
+        # The target of one_block is stated against kvbm-kernels; the others, against the best peer.
+        rival = seconds["kvbm" if case.name == "one_block" else best_peer]
         line = {
             "case": case.name,
             "route": case.route,
@@ -106,6 +128,7 @@ class Comparison:
             "ratio": round(rival / seconds["kvferry"], 3),
             "wrong_bytes": wrong["kvferry"],
             "us": round(seconds["kvferry"] * 1e6, 1),
+            "best_peer": best_peer,
         }
         for peer in peers:
             line[f"{peer}_gbps"] = round(gigabytes / seconds[peer], 2)
@@ -113,6 +136,20 @@ class Comparison:
             line[f"{peer}_way"] = timings[peer][1]
             line[f"{peer}_wrong_bytes"] = wrong[peer]
         return line | {"device": self.device_name}
+
+
+def sweep_worst(swept: list[dict[str, Any]]) -> dict[str, Any]:
+    """The sweep's line with the lowest ratio, with totals over the whole sweep."""
+    worst = min(swept, key=lambda line: line["ratio"])
+    kept = ("route", "shape", "blocks", "gbps", "limit_gbps", "ratio", "best_peer")
+    return {
+        "case": "sweep_worst",
+        **{key: worst[key] for key in kept},
+        "wrong_bytes": sum(line["wrong_bytes"] for line in swept),
+        "cases": len(swept),
+        f"cases_under_{TIE}": sum(line["ratio"] < TIE for line in swept),
+        "device": worst["device"],
+    }
 
 
 def chosen_cases(parts: list[str], max_blocks: int, on_gpu: bool) -> list[Case]:
@@ -123,6 +160,9 @@ def chosen_cases(parts: list[str], max_blocks: int, on_gpu: bool) -> list[Case]:
     if "reference" in parts:
         blocks = min(REFERENCE_BLOCKS, max_blocks)
         cases += [Case(f"{route}_peers", route, REFERENCE, blocks) for route in routes]
+    if "by_layer" in parts and on_gpu and HiCache.available():
+        for name, blocks in BY_LAYER_BLOCKS.items():
+            cases.append(Case(name, "onboard", REFERENCE, min(blocks, max_blocks), by_layer=True))
     counts = [blocks for blocks in SWEPT_BLOCKS if blocks <= max_blocks]
     for name, shape in SWEPT.items():
         if "sweep" in parts or name in parts:
@@ -131,7 +171,7 @@ def chosen_cases(parts: list[str], max_blocks: int, on_gpu: bool) -> list[Case]:
 
 
 def main() -> int:
-    everything = ["one_block", "reference", "sweep"]
+    everything = ["one_block", "reference", "by_layer", "sweep"]
     known = [*everything, *SWEPT]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(known)}; all by default")
@@ -144,7 +184,9 @@ def main() -> int:
 
     on_gpu = torch.cuda.is_available()
     if not on_gpu:
-        print("skipped: one_block, offload, onboard and kvbm-kernels need a GPU", file=sys.stderr)
+        print("skipped: one_block, by_layer, offload, onboard and all peers but PyTorch need a GPU", file=sys.stderr)
+    elif not HiCache.available():
+        print("skipped: by_layer and SGLang's kernels need compute capability 9.0", file=sys.stderr)
     max_blocks = options.max_blocks or (SWEPT_BLOCKS[-1] if on_gpu else 64)
     cases = chosen_cases(options.parts or everything, max_blocks, on_gpu)
     pinned = [pool_blocks(c.blocks) * c.shape.bytes for c in cases if c.route != "permute"]
@@ -155,11 +197,14 @@ def main() -> int:
     for case in cases:
         lines.append(comparison.measure(case))
         print(json.dumps(lines[-1]), flush=True)
+    swept = [line for line in lines if line["case"] == "sweep"]
+    if swept:
+        print(json.dumps(sweep_worst(swept)), flush=True)
     for line in lines:
-        if line["ratio"] < 1:
-            summary = "slower than a peer: {route}, {shape}, {blocks} blocks: {ratio}"
+        if line["ratio"] < TIE:
+            summary = "slower than {best_peer}: {case}, {route}, {shape}, {blocks} blocks: {ratio}"
             print(summary.format(**line), file=sys.stderr)
-    if options.chart and any(case.name == "sweep" for case in cases):
+    if options.chart and swept:
         from chart import draw  # Importing matplotlib takes a while.
 
         draw(lines, options.chart)

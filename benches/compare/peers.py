@@ -1,4 +1,4 @@
-"""Each way that kvbm-kernels and PyTorch have of moving the blocks. The fastest one counts.
+"""Each way that PyTorch, kvbm-kernels and the driver's batch call have of moving the blocks. The fastest one counts.
 
 Their pointer tables, index tensors and staging buffers are made beforehand and are not timed.
 """
@@ -6,14 +6,16 @@ Their pointer tables, index tensors and staging buffers are made beforehand and 
 import ctypes
 import functools
 from collections.abc import Callable
-from ctypes import c_int, c_size_t, c_void_p
+from ctypes import c_int, c_size_t, c_uint, c_void_p
 
 import torch
-from pools import Pools, finish
+from pools import Layouts, Pools, finish
 
 Ways = dict[str, Callable[[], object]]
 
 BF16, NHD, BATCH_WITH_FALLBACK = 1, 0, 0
+# The driver's CUmemcpySrcAccessOrder.
+READ_IN_STREAM_ORDER, READ_IN_ANY_ORDER = 1, 3
 
 
 def stream_wait() -> Callable[[], int]:
@@ -120,3 +122,47 @@ class Kvbm:
             ways["permute and copy kernels"] = in_order(pools, to_universal, permute(staged), kernel)
         finish(pools.device)
         return ways
+
+
+class CopyAttributes(ctypes.Structure):
+    """The driver's CUmemcpyAttributes."""
+
+    _fields_ = (("source_order", c_uint), ("location_hints", c_uint * 4), ("flags", c_uint))
+
+
+class DriverBatch:
+    """One cuMemcpyBatchAsync for a transfer, as the CPU offloading of vLLM 0.35 makes it.
+
+    The layouts are vLLM's defaults, so a piece is one layer of one block, and nothing is permuted.
+    vLLM loads pieces under 28 KiB with a Triton kernel instead, which is not compared.
+    """
+
+    layouts = Layouts("layer block token head kv dim", "block layer token head kv dim")
+
+    @staticmethod
+    def available() -> bool:
+        return hasattr(ctypes.CDLL("libcuda.so.1"), "cuMemcpyBatchAsync")
+
+    def __init__(self) -> None:
+        self.copy = ctypes.CDLL("libcuda.so.1").cuMemcpyBatchAsync
+        self.copy.argtypes = [c_void_p] * 3 + [c_size_t, c_void_p, c_void_p, c_size_t, c_void_p, c_void_p]
+
+    def ways(self, pools: Pools, to_universal: bool) -> Ways:
+        s = pools.shape
+        piece, layers = s.bytes // s.layers, torch.arange(s.layers)[:, None]
+        on_gpu = pools.paged.data_ptr() + (layers * pools.blocks + pools.paged_ids) * piece
+        on_host = pools.universal.data_ptr() + (pools.universal_ids * s.layers + layers) * piece
+        dst, src = (on_host, on_gpu) if to_universal else (on_gpu, on_host)
+        tables = dst, src, torch.full_like(src, piece)
+        attributes = CopyAttributes(READ_IN_STREAM_ORDER if to_universal else READ_IN_ANY_ORDER)
+        first_piece, failed_piece = c_size_t(0), c_size_t(0)
+        pieces = (*(table.data_ptr() for table in tables), src.numel())
+        options = ctypes.byref(attributes), ctypes.byref(first_piece), 1, ctypes.byref(failed_piece)
+        arguments = (*pieces, *options, torch.cuda.current_stream().cuda_stream)
+
+        def call() -> object:
+            if status := self.copy(*arguments):
+                raise RuntimeError(f"cuMemcpyBatchAsync returned error {status} for piece {failed_piece.value}")
+            return tables  # Named here to keep them alive.
+
+        return {"a piece for each layer of a block": in_order(pools, to_universal, call)}

@@ -28,6 +28,17 @@ class Shape:
         return 2 * self.elements
 
 
+@dataclass(frozen=True)
+class Layouts:
+    """The axes of the two pools' memory, outermost first."""
+
+    paged: str
+    universal: str
+
+
+AXES = ("block", "layer", "kv", "token", "head", "dim")
+DEFAULT_LAYOUTS = Layouts("layer kv block token head dim", "block head layer kv token dim")
+
 REFERENCE = Shape("Llama 70B", 80, 2, 16, 8, 128)
 SWEPT = {
     "llama8b": Shape("Llama 8B", 32, 2, 16, 8, 128),
@@ -54,15 +65,17 @@ class Pools:
     """A layer-separate NHD pool on `device`, a universal pool, and shuffled ids into each.
 
     The values are held as int16, so that random bits compare equal to themselves. The layers are
-    views of one tensor, which lets PyTorch move them all in one operation.
+    views of one tensor, which lets PyTorch move them all in one operation. A library with
+    layouts of its own takes the same memory in those, and `expect` is told which they are.
     """
 
     def __init__(self, shape: Shape, moved: int, device: torch.device, host: torch.Tensor | None) -> None:
-        s, blocks = shape, pool_blocks(moved)
-        self.shape, self.moved, self.device = shape, moved, device
-        self.paged = self.empty(blocks).view(s.layers, s.kv, blocks, s.tokens, s.heads, s.dim)
-        flat = self.empty(blocks) if host is None else host[: blocks * s.elements]
-        self.universal = flat.view(blocks, s.heads, s.layers, s.kv, s.tokens, s.dim)
+        blocks = pool_blocks(moved)
+        self.shape, self.blocks, self.moved, self.device = shape, blocks, moved, device
+        self.paged = self.arranged(self.empty(blocks), DEFAULT_LAYOUTS.paged)
+        flat = self.empty(blocks) if host is None else host[: blocks * shape.elements]
+        self.universal = self.arranged(flat, DEFAULT_LAYOUTS.universal)
+        self.expected = self.empty(blocks)
         self.crosses_link = host is not None
         shuffle = torch.Generator().manual_seed(moved)
         self.paged_ids = torch.randperm(blocks, generator=shuffle)[:moved]
@@ -71,24 +84,38 @@ class Pools:
     def empty(self, blocks: int) -> torch.Tensor:
         return torch.empty(blocks * self.shape.elements, dtype=torch.int16, device=self.device)
 
+    def arranged(self, pool: torch.Tensor, axes: str) -> torch.Tensor:
+        """A pool's memory, taken to have these axes."""
+        s = self.shape
+        extents = dict(zip(AXES, (self.blocks, s.layers, s.kv, s.tokens, s.heads, s.dim), strict=True))
+        return pool.view([extents[axis] for axis in axes.split()])
+
+    def by_block(self, pool: torch.Tensor, axes: str) -> torch.Tensor:
+        """The same, but indexed in the order of AXES."""
+        return self.arranged(pool, axes).permute([axes.split().index(axis) for axis in AXES])
+
     def prepare(self, to_universal: bool) -> None:
-        """Fills the source with random bits, and works out what the destination must become."""
-        paged = self.paged
-        universal = torch.empty_like(self.universal, device=self.device)
-        source = paged if to_universal else universal
-        source.random_(-(2**15), 2**15)
-        self.expected = (universal if to_universal else torch.empty_like(paged)).fill_(POISON)
-        paged_ids, universal_ids = self.paged_ids.to(self.device), self.universal_ids.to(self.device)
+        """Fills the source with random bits. `source` holds them on the device, where the check is quick."""
+        pool, self.destination = (self.paged, self.universal) if to_universal else (self.universal, self.paged)
+        self.to_universal = to_universal
+        self.source = pool if pool.device == self.device else self.empty(self.blocks)
+        self.source.random_(-(2**15), 2**15)
+        if self.source is not pool:
+            pool.view(-1).copy_(self.source)
+        self.expected_layouts: Layouts | None = None
+
+    def expect(self, layouts: Layouts) -> None:
+        """Works out what the destination must become."""
+        if layouts == self.expected_layouts:
+            return
+        self.expected_layouts = layouts
+        sides = [(layouts.paged, self.paged_ids), (layouts.universal, self.universal_ids)]
+        (src_axes, src_ids), (dst_axes, dst_ids) = sides if self.to_universal else sides[::-1]
+        src, dst = self.by_block(self.source, src_axes), self.by_block(self.expected, dst_axes)
+        src_ids, dst_ids = src_ids.to(self.device), dst_ids.to(self.device)
+        self.expected.fill_(POISON)
         for layer in range(self.shape.layers):
-            for kv in range(self.shape.kv):
-                by_head = universal[:, :, layer, kv]
-                if to_universal:
-                    by_head[universal_ids] = paged[layer, kv][paged_ids].transpose(1, 2)
-                else:
-                    self.expected[layer, kv][paged_ids] = by_head[universal_ids].transpose(1, 2)
-        if not to_universal:
-            self.universal.copy_(universal)
-        self.destination = self.universal if to_universal else self.paged
+            dst[dst_ids, layer] = src[src_ids, layer]
 
     def pieces(self, pool: torch.Tensor) -> tuple[torch.Tensor, ...]:
         return pool.view(-1).split(1 << 28)
