@@ -22,7 +22,7 @@ LIBRARIES: dict[str, dict[str, Any]] = {
 
 def draw(lines: list[dict[str, Any]], path: Path) -> None:
     """One panel for each route and shape of the sweep."""
-    swept = [line for line in lines if line.get("case") == "sweep"]
+    swept = [line for line in lines if line.get("case", "").startswith("sweep_") and "route" in line]
     if not swept:
         raise SystemExit("there is no line of the sweep to draw")
     routes = list(dict.fromkeys(line["route"] for line in swept))
@@ -47,9 +47,11 @@ def draw(lines: list[dict[str, Any]], path: Path) -> None:
         top.set_title(title, fontsize=10)
         bottom.set_xlabel("blocks in the transfer")
     figure.suptitle(f"Moving KV blocks on {swept[0]['device']}")
-    # The last route crosses the link, if any does, and so has every peer.
-    legend = panels[-1][0].get_legend_handles_labels()
-    figure.legend(*legend, loc="outside lower center", ncols=3 if len(titles) < 3 else 6, frameon=False)
+    # Only the routes that cross the link have every peer.
+    curves = {curve.get_label(): curve for panel in panels.flat for curve in panel.lines}
+    figure.legend(
+        handles=list(curves.values()), loc="outside lower center", ncols=3 if len(titles) < 3 else 6, frameon=False
+    )
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "kvferry"}):
         figure.savefig(path, dpi=110, metadata={"Date": None})
 

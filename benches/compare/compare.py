@@ -6,15 +6,19 @@ driver's batch call as vLLM makes it. Those two keep their engines' default layo
 A time is the median of whole calls, from submit to completion, in the worse direction. Every way
 of moving the blocks is first checked against a poisoned destination. Without a GPU, only the
 permute in host memory is compared, with PyTorch.
+
+The sweep's cases are named sweep_ROUTE_SHAPE_BLOCKS, and sweep_worst sums up those that ran.
 """
 
 import argparse
+import itertools
 import json
 import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -141,54 +145,59 @@ class Comparison:
 def sweep_worst(swept: list[dict[str, Any]]) -> dict[str, Any]:
     """The sweep's line with the lowest ratio, with totals over the whole sweep."""
     worst = min(swept, key=lambda line: line["ratio"])
-    kept = ("route", "shape", "blocks", "gbps", "limit_gbps", "ratio", "best_peer")
     return {
         "case": "sweep_worst",
-        **{key: worst[key] for key in kept},
+        **{key: worst[key] for key in ("gbps", "limit_gbps", "ratio")},
         "wrong_bytes": sum(line["wrong_bytes"] for line in swept),
+        "worst_case": worst["case"],
+        "best_peer": worst["best_peer"],
         "cases": len(swept),
         f"cases_under_{TIE}": sum(line["ratio"] < TIE for line in swept),
         "device": worst["device"],
     }
 
 
-def chosen_cases(parts: list[str], max_blocks: int, on_gpu: bool) -> list[Case]:
+def all_cases(max_blocks: int, on_gpu: bool) -> list[Case]:
     routes = list(DIRECTIONS) if on_gpu else ["permute"]
-    cases = []
-    if "one_block" in parts and on_gpu:
-        cases.append(Case("one_block", "permute", REFERENCE, 1))
-    if "reference" in parts:
-        blocks = min(REFERENCE_BLOCKS, max_blocks)
-        cases += [Case(f"{route}_peers", route, REFERENCE, blocks) for route in routes]
-    if "by_layer" in parts and on_gpu and HiCache.available():
+    cases = [Case("one_block", "permute", REFERENCE, 1)] if on_gpu else []
+    cases += [Case(f"{route}_peers", route, REFERENCE, min(REFERENCE_BLOCKS, max_blocks)) for route in routes]
+    if on_gpu and HiCache.available():
         for name, blocks in BY_LAYER_BLOCKS.items():
             cases.append(Case(name, "onboard", REFERENCE, min(blocks, max_blocks), by_layer=True))
-    counts = [blocks for blocks in SWEPT_BLOCKS if blocks <= max_blocks]
-    for name, shape in SWEPT.items():
-        if "sweep" in parts or name in parts:
-            cases += [Case("sweep", route, shape, blocks) for route in routes for blocks in counts]
+    for (name, shape), route, blocks in itertools.product(SWEPT.items(), routes, SWEPT_BLOCKS):
+        if blocks <= max_blocks:
+            cases.append(Case(f"sweep_{route}_{name}_{blocks}", route, shape, blocks))
     return cases
 
 
+def matches(case: Case, pattern: str) -> bool:
+    """Whether the pattern matches whole words of the name, so that `16` and `offload_mla` choose what they seem to."""
+    return fnmatchcase(f"_{case.name}_", f"*_{pattern}_*")
+
+
 def main() -> int:
-    everything = ["one_block", "reference", "by_layer", "sweep"]
-    known = [*everything, *SWEPT]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(known)}; all by default")
+    parser.add_argument(
+        "patterns",
+        nargs="*",
+        help="the cases, by words of their names: one_block, peers, by_layer, sweep, offload_mla, 'onboard_*_16'",
+    )
     parser.add_argument("--libraries", type=Path, required=True, help="the folder of libcompare.so")
     parser.add_argument("--max-blocks", type=int, help="4096 on a GPU, 64 without")
     parser.add_argument("--chart", type=Path, help="where to draw the sweep (.svg or .png)")
     options = parser.parse_args()
-    if unknown := set(options.parts) - set(known):
-        parser.error(f"there is no part {unknown.pop()!r}; choose from {', '.join(known)}")
 
     on_gpu = torch.cuda.is_available()
     if not on_gpu:
         print("skipped: one_block, by_layer, offload, onboard and all peers but PyTorch need a GPU", file=sys.stderr)
     elif not HiCache.available():
         print("skipped: by_layer and SGLang's kernels need compute capability 9.0", file=sys.stderr)
-    max_blocks = options.max_blocks or (SWEPT_BLOCKS[-1] if on_gpu else 64)
-    cases = chosen_cases(options.parts or everything, max_blocks, on_gpu)
+    cases = all_cases(options.max_blocks or (SWEPT_BLOCKS[-1] if on_gpu else 64), on_gpu)
+    for pattern in options.patterns:
+        if not any(matches(case, pattern) for case in cases):
+            parser.error(f"no case matches {pattern!r}; the cases are {', '.join(case.name for case in cases)}")
+    if options.patterns:
+        cases = [case for case in cases if any(matches(case, pattern) for pattern in options.patterns)]
     pinned = [pool_blocks(c.blocks) * c.shape.bytes for c in cases if c.route != "permute"]
     device = torch.device("cuda:0" if on_gpu else "cpu")
     comparison = Comparison(options.libraries.resolve(), device, max(pinned, default=0))
@@ -197,13 +206,14 @@ def main() -> int:
     for case in cases:
         lines.append(comparison.measure(case))
         print(json.dumps(lines[-1]), flush=True)
-    swept = [line for line in lines if line["case"] == "sweep"]
+    swept = [line for line in lines if line["case"].startswith("sweep_")]
     if swept:
         print(json.dumps(sweep_worst(swept)), flush=True)
     for line in lines:
         if line["ratio"] < TIE:
-            summary = "slower than {best_peer}: {case}, {route}, {shape}, {blocks} blocks: {ratio}"
-            print(summary.format(**line), file=sys.stderr)
+            peer = line["best_peer"]
+            times = f"{line['us']} us against {line[f'{peer}_us']} of {peer} ({line[f'{peer}_way']})"
+            print(f"behind in {line['case']}: {line['ratio']}, {times}", file=sys.stderr)
     if options.chart and swept:
         from chart import draw  # Importing matplotlib takes a while.
 
