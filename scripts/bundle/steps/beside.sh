@@ -1,0 +1,2 @@
+# How much transfers slow a model's matrix products. Arguments: by_layer_beside, short_runs_beside, beside_decode.
+exec python3 benches/beside_model.py "$@"
