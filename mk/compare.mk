@@ -18,10 +18,10 @@ $(PEERS)/libsglang_hicache.so: benches/compare/build_sglang benches/compare/sgla
 	scripts/with python cuda-recent -- $< $@
 
 .PHONY: compare
-compare: $(PEER_LIBRARIES) ## Compare with the peers, on PYTHON's PyTorch, and draw a chart
+compare: $(PEER_LIBRARIES) ## Compare with the peers, on PYTHON's PyTorch, and draw a chart (CASES chooses some)
 	$(MAKE) stage PROFILE=release
 	$(call build_libcompare,$(STAGE),$(PEERS))
-	$(PYTHON) benches/compare/compare.py --libraries $(PEERS) --chart build/comparison.svg \
+	set -f; $(PYTHON) benches/compare/compare.py --libraries $(PEERS) --chart build/comparison.svg $(CASES) \
 		| tee build/comparison.jsonl
 
 test-compare: stage ## Check that the comparison runs and finds no wrong byte, on the CPU
