@@ -37,12 +37,12 @@ struct AxisMap {
     Step high, low;
 };
 
-enum IdForm : uint32_t { IDS_COUNTING, IDS_INLINE, IDS_I32, IDS_I64 };
+enum IdForm : uint32_t { IDS_COUNTING, IDS_INLINE, IDS_I32, IDS_I64, IDS_INLINE_SHORT };
 
 struct Side {
     uint64_t base;   // added to every address
     uint64_t table;  // the address of each buffer, or 0 where there is one buffer
-    uint64_t ids;    // an address, or for inline ids what to add to a position to index the words
+    uint64_t ids;    // an address; or what to add to a position to get its id, or to index the inline ids
     uint32_t id_form, id_limit;
     uint32_t first_token, first_buffer;
     uint32_t element, dtype;
@@ -143,8 +143,10 @@ KVF_FN Found look_up(const Side &side, const uint32_t *words, uint32_t tokens, u
                      uint32_t &position) {
     position = side.first_token + tokens;
     uint32_t token = divide(position, side.tokens_per_id);
-    int64_t id = position;
-    if (side.id_form == IDS_INLINE) id = words[uint32_t(side.ids) + position];
+    uint32_t place = uint32_t(side.ids) + position;
+    int64_t id = place;
+    if (side.id_form == IDS_INLINE) id = words[place];
+    if (side.id_form == IDS_INLINE_SHORT) id = words[place / 2] >> place % 2 * 16 & 0xffff;
     if (side.id_form == IDS_I32) id = reinterpret_cast<const int32_t *>(side.ids)[position];
     if (side.id_form == IDS_I64) id = reinterpret_cast<const int64_t *>(side.ids)[position];
     if (uint64_t(id) >= side.id_limit) return id == -1 ? PADDING : OUT_OF_RANGE;

@@ -51,7 +51,11 @@ enum Detail {
     Os(i32),
     /// A cache does not hold a block that was asked for, which is no fault.
     Miss,
+    /// The transfer that this one was to follow did not arrive.
+    Unmet,
 }
+
+const UNMET: &str = "an earlier transfer did not arrive: ";
 
 /// The result of every fallible call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -84,6 +88,17 @@ impl Error {
             message: format!("{what}: {cause}"),
             detail: cause.raw_os_error().map_or(Detail::None, Detail::Os),
         }
+    }
+
+    /// The error of a transfer that was to follow one which ended with this. Along a chain, it names only the first.
+    pub(crate) fn into_cause_of_cancel(self) -> Self {
+        let first = match self.detail {
+            Detail::Unmet => self.message.split_once(UNMET).map_or("", |(_, rest)| rest),
+            _ => &self.message,
+        };
+        // Each transfer adds where it failed, in brackets.
+        let first = first.rsplit_once(" (copy ").map_or(first, |(cause, _)| cause);
+        Self { kind: ErrorKind::Cancelled, message: format!("{UNMET}{first}"), detail: Detail::Unmet }
     }
 
     /// Puts `what` in front of the message.
@@ -176,4 +191,9 @@ pub(crate) fn catch<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
         let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
         Err(error!(Internal, "a bug in kvferry: {}", text.unwrap_or("a panic with no message")))
     })
+}
+
+/// Makes room for `more` items in a list that is mostly short, but whose length the caller controls.
+pub(crate) fn try_grow<A: smallvec::Array>(items: &mut smallvec::SmallVec<A>, more: usize, what: &str) -> Result<()> {
+    items.try_reserve(more).map_err(|_| error!(OutOfMemory, "out of memory for {} {what}", items.len() + more))
 }

@@ -20,30 +20,38 @@
 //! # Ok::<(), kvferry::Error>(())
 //! ```
 
+mod api;
 pub mod blockfile;
 pub mod checkpoint;
 mod cuda;
 mod error;
-mod exec;
 mod ffi;
 mod layout;
 pub mod limits;
 mod memory;
+mod metrics;
 mod numeric;
 mod parsing;
+mod pipeline;
 mod plan;
 pub mod raw;
 pub mod remote;
+mod routes;
+mod schedule;
+mod steps;
 mod sync;
+mod transfer;
 
+pub use api::cache::Cache;
+pub use api::context::{Context, ContextOptions};
+pub use api::request::{CacheCopy, DeviceIds, Ids, Order, Side, TransferOptions};
+pub use api::transfer::Transfer;
 pub use cuda::{DeviceInfo, DriverInfo, Stream};
 pub use error::{Error, ErrorKind, Result};
-pub use exec::{
-    Cache, CacheCopy, Context, ContextOptions, Counter, DeviceIds, Ids, LogLevel, Logger, Order, Side, Transfer,
-    TransferOptions,
-};
 pub use layout::{Axis, Dtype, Geometry, Layout, Region, Stride};
 pub use memory::{AllocateOptions, BorrowOptions, Buffer, Release, Tier};
+pub use metrics::counters::Counter;
+pub use metrics::log::{LogLevel, Logger};
 pub use numeric::pattern::Pattern;
 pub use plan::{Route, RouteChoice};
 

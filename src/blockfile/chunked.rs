@@ -10,10 +10,10 @@ use super::record::Version;
 use super::task::{Area, Failures, Step, file_side, meet, source_tokens, staged};
 use super::volume::Volume;
 use crate::error::{Result, error};
-use crate::exec::{Job, Op, Operand};
 use crate::layout::{Axis, Layout, Stride};
 use crate::memory::Buffer;
 use crate::plan::Selection;
+use crate::steps::job::{Job, Op, Operand};
 use crate::sync::Mutex;
 
 /// The axes of a [`Region`].
@@ -197,7 +197,7 @@ impl Peer for Trade<'_, '_> {
     }
 
     fn may_lack_blocks(&self) -> bool {
-        self.job.src.store().is_some()
+        self.job.src.has_backend()
     }
 
     /// A tag says what a block holds, so it follows a whole block that arrives unchanged.

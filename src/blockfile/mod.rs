@@ -52,8 +52,8 @@ use std::time::Duration;
 pub use header::MAX_IDENTITY_BYTES;
 pub use volume::BlockState;
 
+use crate::api::cache::Cache;
 use crate::error::{Error, Result, error, require};
-use crate::exec::Cache;
 use crate::layout::{Axis, Geometry, Layout};
 use crate::plan::IdList;
 use geometry::{CHUNK_BYTES, Dimensions};
@@ -151,7 +151,7 @@ impl BlockFile {
 
     fn new(name: String, identity: Option<u64>, backing: Backing, layout: &Layout) -> Result<Self> {
         let store = Arc::new(FileStore::new(name, identity, backing));
-        Ok(Self { cache: Cache::stored(layout, store.clone())?, store })
+        Ok(Self { cache: Cache::of_backend(layout, store.clone())?, store })
     }
 
     /// The identity that it was created under. It is empty if none was given.
@@ -236,7 +236,7 @@ impl TryFrom<&Cache> for BlockFile {
     type Error = Error;
 
     fn try_from(cache: &Cache) -> Result<Self> {
-        let store = cache.store_as();
+        let store = cache.bound.backend_as();
         let store = store.ok_or_else(|| error!(InvalidArgument, "the cache is {} memory, not a file", cache.tier()))?;
         Ok(Self { cache: cache.clone(), store })
     }

@@ -16,10 +16,10 @@ use super::duplicate::Duplicate;
 use super::queue::{Direction, Operation, Queue};
 use super::task::{Area, Failures, Step, file_side, meet, source_tokens, staged};
 use crate::error::{Error, Result, require};
-use crate::exec::Job;
 use crate::layout::{Axis, Layout};
 use crate::memory::check_size_limit;
 use crate::plan::{Nesting, SRC, Selection, Tiling, nests};
+use crate::steps::job::Job;
 
 /// Bounds the list of operations where runs are only a few bytes long.
 const MOST_WAITING: usize = 1024;

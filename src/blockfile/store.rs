@@ -13,9 +13,13 @@ use super::queue::{Direction, Queue};
 use super::task::FileTask;
 use super::volume::Volume;
 use crate::error::{Result, error, require};
-use crate::exec::{self, Counter, Engine, Job, LogLevel, Store, Task};
 use crate::memory::Tier;
+use crate::metrics::counters::Counter;
+use crate::metrics::log::LogLevel;
 use crate::plan::Route;
+use crate::schedule::task::{Backend, Task, WorkQueue};
+use crate::steps::engine::Engine;
+use crate::steps::job::Job;
 use crate::sync::{Condvar, Mutex};
 
 /// The most workers that read one file, and the most that write it, in each context. One sums and copies about
@@ -66,7 +70,7 @@ struct State {
     leases: usize,
     idle_queues: Vec<Queue>,
     /// Reads never wait behind writes, nor one file behind another.
-    lines: HashMap<(Direction, usize), exec::Queue>,
+    lines: HashMap<(Direction, usize), WorkQueue>,
 }
 
 /// Keeps a file from being closed.
@@ -161,9 +165,9 @@ impl FileStore {
     }
 
     /// The workers that move its blocks one way.
-    pub fn line(&self, engine: &Engine, direction: Direction) -> (exec::Queue, usize) {
+    pub fn line(&self, engine: &Engine, direction: Direction) -> (WorkQueue, usize) {
         let threads = engine.threads.min(WORKERS);
-        (*self.state.lock().lines.entry((direction, threads)).or_insert_with(|| exec::Queue::new(threads)), threads)
+        (*self.state.lock().lines.entry((direction, threads)).or_insert_with(|| WorkQueue::new(threads)), threads)
     }
 }
 
@@ -210,7 +214,7 @@ impl Lease {
     }
 }
 
-impl Store for FileStore {
+impl Backend for FileStore {
     fn tier(&self) -> Tier {
         Tier::File
     }
@@ -227,10 +231,11 @@ impl Store for FileStore {
         !self.writable
     }
 
-    fn task(self: Arc<Self>, engine: &Arc<Engine>, job: Job) -> Result<Arc<dyn Task>> {
+    fn task(self: Arc<Self>, engine: &Arc<Engine>, mut jobs: Vec<Job>) -> Result<Arc<dyn Task>> {
+        let job = jobs.remove(0);
         for (side, operand) in [("src", &job.src), ("dst", &job.dst)] {
-            let file = operand.cache().and_then(|cache| cache.store_as::<Self>());
-            if file.is_none() && operand.store().is_some() {
+            let file = operand.cache().and_then(|cache| cache.backend_as::<Self>());
+            if file.is_none() && operand.has_backend() {
                 return Err(error!(
                     Unsupported,
                     "a file and a remote cache cannot exchange blocks; copy through memory"

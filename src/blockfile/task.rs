@@ -7,10 +7,13 @@ use super::geometry::PAGE;
 use super::queue::Direction;
 use super::store::{Backing, FileStore, Lease};
 use crate::error::{Error, Result, error, require, try_vec};
-use crate::exec::{Engine, Job, Operand, Pending, Queue, Task, Worker};
 use crate::layout::Axis;
 use crate::memory::Buffer;
 use crate::plan::Selection;
+use crate::routes::mover::Mover;
+use crate::schedule::task::{Task, WorkQueue, Worker};
+use crate::steps::engine::Engine;
+use crate::steps::job::{Job, Operand};
 
 /// Long enough for a disk's full speed, and short enough to stay in the CPU's cache from its sum to its copy
 /// (`file_read`).
@@ -133,12 +136,12 @@ pub(super) struct FileTask {
     inner: Option<End>,
     /// Where each piece starts among the job's tokens, and then where the last ends.
     cuts: Vec<u64>,
-    queue: Queue,
+    queue: WorkQueue,
 }
 
 impl FileTask {
     pub fn new(engine: &Engine, job: Job) -> Result<Self> {
-        let [src, dst] = job.operands().map(|side| side.cache().and_then(|cache| cache.store_as::<FileStore>()));
+        let [src, dst] = job.operands().map(|side| side.cache().and_then(|cache| cache.backend_as::<FileStore>()));
         let both = src.is_some() && dst.is_some();
         let room = engine.staging.budget() / if both { 2 } else { 1 };
         let revisits = both || job.src.selection.slots;
@@ -183,7 +186,7 @@ fn cut(job: &Job, end: &End, threads: u64) -> Result<Vec<u64>> {
 }
 
 impl Task for FileTask {
-    fn queue(&self) -> Queue {
+    fn queue(&self) -> WorkQueue {
         self.queue
     }
 
@@ -191,16 +194,18 @@ impl Task for FileTask {
         self.cuts.len() - 1
     }
 
-    fn positions(&self, pieces: Range<usize>) -> Range<usize> {
+    fn positions(&self, _: usize, pieces: Range<usize>) -> Range<usize> {
         self.positions_of(self.cuts[pieces.start]..self.cuts[pieces.end])
     }
 
     fn run(&self, piece: usize, worker: &Worker<'_>) -> Result<()> {
-        let (engine, split) = (worker.engine(), self.outer.staging_bytes());
+        let (engine, split) = (worker.engine, self.outer.staging_bytes());
         let total = split + self.inner.as_ref().map_or(0, End::staging_bytes);
         // One slot for both files, because waiting for a second could deadlock.
-        let mut slot = worker.slot(total as u64)?;
-        let buffer = &slot.buffer().clone();
+        let mut window = worker.window(total as u64, 1)?;
+        let slot = &mut window[0];
+        let buffer = &slot.place().0.clone();
+        let mover = Mover::new(engine, self.job.direction() != crate::plan::Direction::Host, self.job.bytes())?;
         let (outer_bytes, inner_bytes) = slot.as_mut_slice()[..total].split_at_mut(split);
         let mut may_stop = true;
         let mut in_memory = |jobs: Vec<Job>| {
@@ -209,8 +214,7 @@ impl Task for FileTask {
             }
             // A write voids its blocks as it begins, so stopping would leave them neither old nor new.
             may_stop = self.outer.direction == Direction::Read;
-            let pending = jobs.into_iter().map(|job| engine.start(job)).collect::<Result<Vec<_>>>()?;
-            pending.into_iter().try_for_each(Pending::wait).map(|()| Failures::new())
+            mover.start(jobs)?.wait(mover.gpu()).map(|()| Failures::new())
         };
         let mut step = |jobs: Vec<Job>| {
             let Some(inner) = &self.inner else { return in_memory(jobs) };
@@ -225,7 +229,7 @@ impl Task for FileTask {
         let area = Area { buffer, offset: 0, bytes: outer_bytes, window_bytes: self.outer.window_bytes };
         let first = self.job.src.selection.window.start(Axis::Token);
         for (tokens, cause) in self.outer.run(engine, &job, area, self.inner.as_ref(), &mut step)? {
-            worker.fail(self.positions_of(tokens.start - first..tokens.end - first), cause);
+            worker.fail(0, self.positions_of(tokens.start - first..tokens.end - first), cause);
         }
         Ok(())
     }

@@ -4,10 +4,10 @@ use super::pieces::Piece;
 use super::select::{Dim, Selection};
 use super::tensors::Place;
 use crate::error::Result;
-use crate::exec::{Job, Memory, Op, Operand};
 use crate::layout::{Axis, Dtype, Layout, Stride};
 use crate::memory::{Buffer, Tier};
 use crate::plan;
+use crate::steps::job::{Job, Memory, Op, Operand};
 
 /// The axes that stand for a tensor's loops, which have no meaning of their own. Further loops become further jobs.
 const AXES: [Axis; 4] = [Axis::Layer, Axis::Kv, Axis::Head, Axis::Dim];

@@ -13,8 +13,13 @@ use super::select::Selection;
 use super::tensors::Place;
 use crate::Route;
 use crate::error::{Error, Result, error, try_collect};
-use crate::exec::{Counter, Engine, LogLevel, Pending, Queue, Task, Worker};
-use crate::memory::Slot;
+use crate::metrics::counters::Counter;
+use crate::metrics::log::LogLevel;
+use crate::pipeline::fence::Fence;
+use crate::pipeline::slots::Window;
+use crate::routes::mover::Mover;
+use crate::schedule::task::{Task, WorkQueue, Worker};
+use crate::steps::engine::Engine;
 use crate::sync::{Inherited, Mutex};
 
 /// With halves of 1 MiB the threads queue for the driver's lock, and larger ones fall out of the cache (`load_tmpfs`).
@@ -40,7 +45,7 @@ pub(super) struct LoadTask {
     slot_bytes: u64,
     pieces_per_pass: u64,
     release_cache: bool,
-    queue: Queue,
+    queue: WorkQueue,
     tally: Arc<Tally>,
 }
 
@@ -54,15 +59,21 @@ struct Opened {
 #[derive(Default)]
 struct Halves {
     /// The queued moves, with their entries, of the half whose turn it is and of the other.
-    pending: [Vec<(Pending, usize)>; 2],
+    pending: [Vec<(Fence, usize)>; 2],
     turn: usize,
-    slot: Option<Slot>,
+    slot: Option<Window>,
+}
+
+impl Drop for Halves {
+    fn drop(&mut self) {
+        self.pending.iter_mut().flatten().for_each(|(fence, _)| _ = fence.wait(None));
+    }
 }
 
 /// Uploads share their threads, but not with copies, which a stalled disk would hold up.
-fn queue(threads: usize) -> Queue {
-    static QUEUES: Inherited<[Option<Queue>; MOST_THREADS]> = Inherited::new([None; MOST_THREADS]);
-    QUEUES.with(|queues| *queues[threads - 1].get_or_insert_with(|| Queue::new(threads)))
+fn queue(threads: usize) -> WorkQueue {
+    static QUEUES: Inherited<[Option<WorkQueue>; MOST_THREADS]> = Inherited::new([None; MOST_THREADS]);
+    QUEUES.with(|queues| *queues[threads - 1].get_or_insert_with(|| WorkQueue::new(threads)))
 }
 
 impl LoadTask {
@@ -138,15 +149,15 @@ impl LoadTask {
         if self.release_cache {
             reader.release(first.reads.span().start..last.reads.span().end);
         }
-        self.retire(pieces, worker.engine()).map_err(|cause| self.blame(last.moves[0].entry, cause))
+        self.retire(pieces, worker.engine).map_err(|cause| self.blame(last.moves[0].entry, cause))
     }
 
-    fn wait(&self, pending: &mut Vec<(Pending, usize)>) -> Result<()> {
-        pending.drain(..).try_for_each(|(step, entry)| step.wait().map_err(|cause| self.blame(entry, cause)))
+    fn wait(&self, pending: &mut Vec<(Fence, usize)>) -> Result<()> {
+        pending.drain(..).try_for_each(|(mut step, entry)| step.wait(None).map_err(|cause| self.blame(entry, cause)))
     }
 
     fn load(&self, piece: &Piece, reader: &Reader, halves: &mut Halves, worker: &Worker<'_>) -> Result<()> {
-        let (engine, reads) = (worker.engine(), &piece.reads);
+        let (engine, reads) = (worker.engine, &piece.reads);
         let shard = &self.checkpoint.shards()[reads.shard];
         let deliveries = Delivery::of(piece, &self.selections, |entry| &self.targets[entry].1);
         let mut direct = reader.is_cold(reads);
@@ -158,16 +169,20 @@ impl LoadTask {
                 reader.read_buffered(shard, reads, memory)?;
             }
             _ => {
-                let slot = halves.slot.take().map_or_else(|| worker.slot(self.slot_bytes), Ok)?;
+                let slot = halves.slot.take().map_or_else(|| worker.window(self.slot_bytes, 1), Ok)?;
                 let (slot, half) = (halves.slot.insert(slot), self.slot_bytes as usize / 2);
                 let start = halves.turn * half;
                 // SAFETY: this half lies in the slot, and the GPU is done with it. The other half is not borrowed.
-                let memory = unsafe { std::slice::from_raw_parts_mut(slot.buffer().as_ptr().add(start), half) };
+                let memory = unsafe { std::slice::from_raw_parts_mut(slot[0].place().0.as_ptr().add(start), half) };
                 let staged = reader.stage(shard, reads, direct, memory)?;
                 direct = staged.direct;
                 for delivery in &deliveries {
-                    delivery.jobs(slot.buffer(), (start + staged.start) as u64, &mut |job| {
-                        halves.pending[0].push((engine.start(job)?, delivery.entry));
+                    delivery.jobs(slot[0].place().0, (start + staged.start) as u64, &mut |job| {
+                        halves.pending[0].push((
+                            Mover::new(engine, job.direction() != crate::plan::Direction::Host, u64::MAX)?
+                                .start([job])?,
+                            delivery.entry,
+                        ));
                         Ok(())
                     })?;
                 }
@@ -202,7 +217,7 @@ impl LoadTask {
 }
 
 impl Task for LoadTask {
-    fn queue(&self) -> Queue {
+    fn queue(&self) -> WorkQueue {
         self.queue
     }
 
@@ -210,7 +225,7 @@ impl Task for LoadTask {
         self.schedule.pieces.div_ceil(self.pieces_per_pass) as usize
     }
 
-    fn positions(&self, passes: Range<usize>) -> Range<usize> {
+    fn positions(&self, _: usize, passes: Range<usize>) -> Range<usize> {
         self.schedule.positions(self.pieces_of(passes))
     }
 

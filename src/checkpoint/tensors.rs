@@ -5,8 +5,8 @@ use std::collections::HashMap;
 use super::TensorDtype;
 use super::select::Selection;
 use super::text::Text;
+use crate::api::context::Context;
 use crate::error::{Result, error, try_vec};
-use crate::exec::Context;
 use crate::memory::{AllocateOptions, Buffer, Tier, check_room};
 
 /// What `cudaMalloc` gives, and so what kernels assume.

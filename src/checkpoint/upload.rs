@@ -13,9 +13,12 @@ use super::task::{LoadTask, Tally};
 use super::tensors::{self, Place, Tensor, Tensors};
 use super::text::Text;
 use super::{Checkpoint, MAX_TENSORS};
+use crate::api::context::Context;
+use crate::api::request::{Order, TransferOptions};
+use crate::api::transfer::Transfer;
 use crate::error::{Error, ErrorKind, Result, error, require, try_vec};
-use crate::exec::{Batch, Context, Order, Transfer, TransferOptions};
 use crate::memory::{Buffer, Tier};
+use crate::metrics::flows::Flow;
 use crate::sync::Mutex;
 use crate::{Route, Stream};
 
@@ -159,8 +162,8 @@ impl Upload {
             let task = LoadTask::new(engine, &self.checkpoint, selections, targets, options.release_page_cache)?;
             let (tally, count, transfer_options) = (task.tally(), task.entries(), TransferOptions::default());
             let mut batch =
-                Batch::new(engine, options.after.map_or(Order::Unordered, Order::After), &transfer_options)?;
-            batch.add_task(Arc::new(task), Route::File, count, total)?;
+                self.context.batch(options.after.map_or(Order::Unordered, Order::After), &transfer_options)?;
+            batch.add_task(Arc::new(task), Route::File, Flow::Read, count, total)?;
             watch(&batch.submit()?, &tally, &mut go_on)?;
             go_on(total);
         }

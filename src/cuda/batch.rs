@@ -75,7 +75,7 @@ impl Entered<'_> {
     /// # Safety
     /// Each copy is as for [`Self::copy`], and none writes what another touches.
     pub unsafe fn copy_batch(&self, [src, dst, sizes]: [&[u64]; 3], stream: Stream) -> Result<()> {
-        let (driver, count) = (self.driver(), sizes.len());
+        let (driver, count) = (self.driver_to_queue(), sizes.len());
         assert!(src.len() == count && dst.len() == count);
         let Some(batch) = self.device.batch_call else {
             return Err(error!(

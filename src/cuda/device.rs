@@ -1,5 +1,6 @@
 //! One GPU's primary context, borrowed for the length of a call.
 
+use std::cell::OnceCell;
 use std::ffi::{CStr, c_int, c_uint};
 use std::marker::PhantomData;
 use std::ptr::null_mut;
@@ -136,13 +137,26 @@ impl Device {
 
     /// Makes the context current on this thread until the guard is dropped.
     pub fn enter(self: &Arc<Self>) -> Result<Entered<'_>> {
-        Ok(Entered { device: self, _current: self.push()? })
+        Ok(Entered { device: self, current: self.push()?.relaxed() })
+    }
+
+    /// The same in the fewest driver calls, for a thread that may only queue work. A caller who names a stream mostly
+    /// has its context current already, so then `may_be_current` is worth the call that asks.
+    pub fn enter_to_queue(self: &Arc<Self>, may_be_current: bool) -> Result<Entered<'_>> {
+        let mut found = null_mut();
+        if may_be_current {
+            self.check_process()?;
+            // SAFETY: the pointer is to a local.
+            unsafe { call!(self.driver, "reading the thread's context", ctx_get_current(&mut found)) }?;
+        }
+        let current = if found == self.context { Current::new(self.driver, false) } else { self.push()? };
+        Ok(Entered { device: self, current })
     }
 
     /// The same for a wait, which fails only after a fork. A ruined or stopped driver may refuse the context, and the
     /// waiter must still reach the event, whose error ends its transfer. Events need no current context.
     pub fn enter_to_wait(self: &Arc<Self>) -> Result<Entered<'_>> {
-        Ok(Entered { device: self, _current: self.push_if_possible()? })
+        Ok(Entered { device: self, current: self.push_if_possible()? })
     }
 
     /// Runs a destructor's driver calls. After a fork there is nothing to free.
@@ -164,6 +178,7 @@ impl Device {
         self.push()
             .or_else(|_| self.push())
             .or_else(|_| self.check_process().map(|()| Current::new(self.driver, false)))
+            .map(Current::relaxed)
     }
 
     fn check_process(&self) -> Result<()> {
@@ -191,17 +206,29 @@ impl Drop for Device {
 struct Current {
     driver: &'static Driver,
     pushed: bool,
-    mode: Option<c_uint>,
+    /// The capture mode to restore, once it has been relaxed.
+    mode: OnceCell<Option<c_uint>>,
     _thread: PhantomData<*const ()>,
 }
 
 impl Current {
     fn new(driver: &'static Driver, pushed: bool) -> Self {
-        // In any stricter mode, an event query or an allocation here would spoil a capture on an unrelated stream.
-        let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED as c_uint;
-        // SAFETY: the pointer is to a local.
-        let exchanged = unsafe { (driver.thread_exchange_stream_capture_mode)(&mut mode) } == 0;
-        Self { driver, pushed, mode: exchanged.then_some(mode), _thread: PhantomData }
+        Self { driver, pushed, mode: OnceCell::new(), _thread: PhantomData }
+    }
+
+    /// In any stricter mode, an event query or an allocation here would spoil a capture on an unrelated stream.
+    fn relax(&self) {
+        self.mode.get_or_init(|| {
+            let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED as c_uint;
+            // SAFETY: the pointer is to a local.
+            let exchanged = unsafe { (self.driver.thread_exchange_stream_capture_mode)(&mut mode) } == 0;
+            exchanged.then_some(mode)
+        });
+    }
+
+    fn relaxed(self) -> Self {
+        self.relax();
+        self
     }
 }
 
@@ -209,7 +236,7 @@ impl Drop for Current {
     fn drop(&mut self) {
         // SAFETY: both undo what `push` did on this thread.
         unsafe {
-            if let Some(mode) = &mut self.mode {
+            if let Some(Some(mode)) = self.mode.get_mut() {
                 (self.driver.thread_exchange_stream_capture_mode)(mode);
             }
             if self.pushed {
@@ -222,11 +249,17 @@ impl Drop for Current {
 /// Proof that a device's context is current. The driver's operations are its methods.
 pub(crate) struct Entered<'a> {
     pub device: &'a Arc<Device>,
-    _current: Current,
+    current: Current,
 }
 
 impl Entered<'_> {
     pub(super) fn driver(&self) -> &'static Driver {
+        self.current.relax();
+        self.device.driver
+    }
+
+    /// For calls that only queue work on a stream, which every capture mode allows.
+    pub(super) fn driver_to_queue(&self) -> &'static Driver {
         self.device.driver
     }
 }

@@ -4,7 +4,7 @@
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 
-use cudarc::driver::sys::{CUcontext, CUevent, CUfunction, CUgraph, CUmodule, CUstream, CUuserObject};
+use cudarc::driver::sys::{CUDA_MEMCPY2D, CUcontext, CUevent, CUfunction, CUgraph, CUmodule, CUstream, CUuserObject};
 use libloading::Library;
 
 use crate::error::{Error, ErrorKind, Result, error};
@@ -47,6 +47,7 @@ table! {
     device_total_mem = "cuDeviceTotalMem_v2"(*mut usize, c_int);
     primary_ctx_retain = "cuDevicePrimaryCtxRetain"(*mut CUcontext, c_int);
     primary_ctx_release = "cuDevicePrimaryCtxRelease_v2"(c_int);
+    ctx_get_current = "cuCtxGetCurrent"(*mut CUcontext);
     ctx_push_current = "cuCtxPushCurrent_v2"(CUcontext);
     ctx_pop_current = "cuCtxPopCurrent_v2"(*mut CUcontext);
     ctx_get_stream_priority_range = "cuCtxGetStreamPriorityRange"(*mut c_int, *mut c_int);
@@ -57,6 +58,7 @@ table! {
     mem_host_unregister = "cuMemHostUnregister"(*mut c_void);
     pointer_get_attributes = "cuPointerGetAttributes"(c_uint, *mut c_uint, *mut *mut c_void, u64);
     memcpy_async = "cuMemcpyAsync"(u64, u64, usize, CUstream);
+    memcpy_2d_async = "cuMemcpy2DAsync_v2"(*const CUDA_MEMCPY2D, CUstream);
     memset_d8_async = "cuMemsetD8Async"(u64, u8, usize, CUstream);
     stream_create_with_priority = "cuStreamCreateWithPriority"(*mut CUstream, c_uint, c_int);
     stream_destroy = "cuStreamDestroy_v2"(CUstream);

@@ -27,7 +27,7 @@ impl Entered<'_> {
         // SAFETY: the pointers are to locals, and the driver takes NULL for the outputs that are not wanted.
         unsafe {
             call!(
-                self.driver(),
+                self.driver_to_queue(),
                 "examining the stream",
                 stream_get_capture_info(stream.raw(), &mut status, null_mut(), &mut graph, null_mut(), null_mut())
             )

@@ -87,7 +87,7 @@ impl Entered<'_> {
         // SAFETY: the driver copies the parameter before it returns; the caller vouches for the rest.
         unsafe {
             call!(
-                self.driver(),
+                self.driver_to_queue(),
                 what,
                 launch_kernel(
                     function,

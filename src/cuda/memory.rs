@@ -5,8 +5,8 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use cudarc::driver::sys::{
-    CU_MEMHOSTREGISTER_DEVICEMAP, CU_MEMHOSTREGISTER_PORTABLE, CU_MEMHOSTREGISTER_READ_ONLY,
-    CUpointer_attribute as Attribute,
+    CU_MEMHOSTREGISTER_DEVICEMAP, CU_MEMHOSTREGISTER_PORTABLE, CU_MEMHOSTREGISTER_READ_ONLY, CUDA_MEMCPY2D,
+    CUmemorytype, CUpointer_attribute as Attribute,
 };
 
 use super::driver::call;
@@ -121,7 +121,43 @@ impl Entered<'_> {
     pub unsafe fn copy(&self, dst: u64, src: u64, bytes: u64, stream: Stream) -> Result<()> {
         let what = format_args!("copying {bytes} bytes from {src:#x} to {dst:#x}");
         // SAFETY: the caller vouches for the ranges.
-        unsafe { call!(self.driver(), what, memcpy_async(dst, src, bytes as usize, stream.raw())) }
+        unsafe { call!(self.driver_to_queue(), what, memcpy_async(dst, src, bytes as usize, stream.raw())) }
+    }
+
+    /// Queues a copy of `rows` evenly spaced rows of `bytes` between the host and the GPU. Each pair is the source's
+    /// and then the destination's.
+    ///
+    /// # Safety
+    /// As for [`Self::copy`], with each range reaching from the first row to the end of the last.
+    pub unsafe fn copy_rows(
+        &self,
+        at: [u64; 2],
+        pitches: [u64; 2],
+        bytes: u64,
+        rows: u64,
+        stream: Stream,
+    ) -> Result<()> {
+        let copy = CUDA_MEMCPY2D {
+            srcXInBytes: 0,
+            srcY: 0,
+            srcMemoryType: CUmemorytype::CU_MEMORYTYPE_UNIFIED,
+            srcHost: std::ptr::null(),
+            srcDevice: at[0],
+            srcArray: std::ptr::null_mut(),
+            srcPitch: pitches[0] as usize,
+            dstXInBytes: 0,
+            dstY: 0,
+            dstMemoryType: CUmemorytype::CU_MEMORYTYPE_UNIFIED,
+            dstHost: std::ptr::null_mut(),
+            dstDevice: at[1],
+            dstArray: std::ptr::null_mut(),
+            dstPitch: pitches[1] as usize,
+            WidthInBytes: bytes as usize,
+            Height: rows as usize,
+        };
+        let what = format_args!("copying {rows} rows of {bytes} bytes from {:#x} to {:#x}", at[0], at[1]);
+        // SAFETY: the caller vouches for the ranges.
+        unsafe { call!(self.driver_to_queue(), what, memcpy_2d_async(&copy, stream.raw())) }
     }
 
     /// Queues a memset of device memory.

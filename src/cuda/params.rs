@@ -58,6 +58,7 @@ pub(crate) enum IdForm {
     Inline,
     I32,
     I64,
+    InlineShort,
 }
 
 #[repr(C)]
@@ -202,6 +203,8 @@ impl WalkKernel {
         self.entries().iter().filter(|_| missing).try_for_each(|(_, kernel)| gpu.load(kernel))
     }
 
+    /// `write` fills in `words` ids and scales, where the launch takes them from.
+    ///
     /// # Safety
     /// Every address that the walk can produce must be valid for this kernel until the stream has passed it.
     pub unsafe fn launch(
@@ -209,22 +212,23 @@ impl WalkKernel {
         gpu: &Entered<'_>,
         grid: Grid,
         walk: &Walk,
-        words: &[u32],
+        words: usize,
+        write: &dyn Fn(&mut [u32]),
         stream: Stream,
     ) -> Result<()> {
-        let entry = self.entries().iter().find(|(room, _)| *room >= words.len());
+        let entry = self.entries().iter().find(|(room, _)| *room >= words);
         if let (Self::Transpose(tile), Some((TRANSPOSE_WORDS, kernel))) = (self, entry) {
             // SAFETY: it is the transposing kernel; the caller vouches for the addresses.
-            return unsafe { launch_transpose(gpu, kernel, grid, walk, words, tile, stream) };
+            return unsafe { launch_transpose(gpu, kernel, grid, walk, write, tile, stream) };
         }
         // SAFETY: each entry point gets the parameter that it declares; the caller vouches for the addresses.
         unsafe {
             match entry {
-                Some((64, kernel)) => launch::<64>(gpu, kernel, grid, walk, words, stream),
-                Some((512, kernel)) => launch::<512>(gpu, kernel, grid, walk, words, stream),
-                Some((2560, kernel)) => launch::<2560>(gpu, kernel, grid, walk, words, stream),
-                Some((7900, kernel)) => launch::<7900>(gpu, kernel, grid, walk, words, stream),
-                _ => Err(error!(Internal, "no {self:?} kernel takes {} words", words.len())),
+                Some((64, kernel)) => launch::<64>(gpu, kernel, grid, walk, write, stream),
+                Some((512, kernel)) => launch::<512>(gpu, kernel, grid, walk, write, stream),
+                Some((2560, kernel)) => launch::<2560>(gpu, kernel, grid, walk, write, stream),
+                Some((7900, kernel)) => launch::<7900>(gpu, kernel, grid, walk, write, stream),
+                _ => Err(error!(Internal, "no {self:?} kernel takes {words} words")),
             }
         }
     }
@@ -237,11 +241,11 @@ unsafe fn launch<const WORDS: usize>(
     kernel: &Kernel,
     grid: Grid,
     walk: &Walk,
-    words: &[u32],
+    write: &dyn Fn(&mut [u32]),
     stream: Stream,
 ) -> Result<()> {
     let mut params = Params { walk: *walk, words: [0; WORDS] };
-    params.words[..words.len()].copy_from_slice(words);
+    write(&mut params.words);
     // SAFETY: the caller vouches for the kernel's count of words and for the addresses.
     unsafe { gpu.launch(kernel, grid, &params, stream) }
 }
@@ -253,13 +257,13 @@ unsafe fn launch_transpose(
     kernel: &Kernel,
     grid: Grid,
     walk: &Walk,
-    words: &[u32],
+    write: &dyn Fn(&mut [u32]),
     tile: Tile,
     stream: Stream,
 ) -> Result<()> {
     debug_assert_eq!(walk.segment * walk.sides[0].element, tile.bytes, "a row must be one whole tile");
     let mut params = TransposeParams { nest: Params { walk: *walk, words: [0; TRANSPOSE_WORDS] }, tile };
-    params.nest.words[..words.len()].copy_from_slice(words);
+    write(&mut params.nest.words);
     // SAFETY: the caller vouches for the kernel and for the addresses.
     unsafe { gpu.launch(kernel, grid, &params, stream) }
 }

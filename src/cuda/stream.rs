@@ -1,8 +1,11 @@
 //! Streams and events.
 
 use std::ffi::{c_uint, c_void};
+use std::mem::ManuallyDrop;
 use std::ptr::null_mut;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use cudarc::driver::sys::{CUevent, CUevent_flags, CUstream, CUstream_flags};
 
@@ -69,52 +72,114 @@ impl Drop for OwnedStream {
     }
 }
 
-/// Idle events, by whether a thread sleeps on them, so that a warm submit creates none.
+/// A driver's event, which the clones of an [`Event`] share.
+struct Handle {
+    event: usize,
+    sleeps: bool,
+    /// Spares the driver a question whose answer is known.
+    seen_done: AtomicBool,
+}
+
+/// Idle events, by whether a thread sleeps on them, so that a warm submit creates and allocates none.
 #[derive(Default)]
-pub(super) struct EventPool([Mutex<Vec<usize>>; 2]);
+pub(super) struct EventPool([Mutex<Vec<Arc<Handle>>>; 2]);
 
 impl EventPool {
     pub fn destroy(&self, driver: &Driver) {
-        for event in self.0.iter().flat_map(|idle| std::mem::take(&mut *idle.lock())) {
+        for handle in self.0.iter().flat_map(|idle| std::mem::take(&mut *idle.lock())) {
             // SAFETY: the pool owned it.
-            unsafe { (driver.event_destroy)(event as CUevent) };
+            unsafe { (driver.event_destroy)(handle.event as CUevent) };
         }
     }
 }
 
+/// Where and when an event was recorded. The events of one stream pass in the order of their origins.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Origin {
+    /// The stream's handle, and the thread where that handle names a stream for each thread.
+    pub stream: (usize, u64),
+    pub serial: u64,
+}
+
+impl Origin {
+    fn now(stream: Stream) -> Self {
+        static NEXT_SERIAL: AtomicU64 = AtomicU64::new(1);
+        thread_local! {
+            // Unlike a thread's id, it is never used again.
+            static THREAD: u64 = NEXT_SERIAL.fetch_add(1, Relaxed);
+        }
+        let thread = if stream == Stream::PER_THREAD { THREAD.with(|thread| *thread) } else { 0 };
+        Self { stream: (stream.0, thread), serial: NEXT_SERIAL.fetch_add(1, Relaxed) }
+    }
+}
+
 /// A point in a stream.
+#[derive(Clone)]
 pub(crate) struct Event {
     device: Arc<Device>,
-    event: usize,
-    sleeps: bool,
+    handle: ManuallyDrop<Arc<Handle>>,
+    pub origin: Origin,
 }
 
 impl Event {
+    fn raw(&self) -> CUevent {
+        self.handle.event as CUevent
+    }
+
     /// Whether the stream has passed it.
     pub fn is_done(&self, gpu: &Entered<'_>) -> Result<bool> {
+        if self.was_seen_done() {
+            return Ok(true);
+        }
         // SAFETY: the event lives as long as `self`.
-        match unsafe { (gpu.driver().event_query)(self.event as CUevent) } {
+        match unsafe { (gpu.driver().event_query)(self.raw()) } {
             NOT_READY => Ok(false),
             code => self.conclude(gpu.driver(), code).map(|()| true),
         }
     }
 
+    pub fn was_seen_done(&self) -> bool {
+        self.handle.seen_done.load(Acquire)
+    }
+
+    /// Whether the passing of this event proves that of `other`.
+    pub fn implies(&self, other: &Self) -> bool {
+        self.origin.stream == other.origin.stream && self.origin.serial >= other.origin.serial
+    }
+
+    pub fn is_on(&self, stream: Stream) -> bool {
+        self.origin.stream == (stream.0, 0)
+    }
+
     /// A call that failed does not prove that the work has stopped, so wait for it. A ruined context returns at once.
     fn conclude(&self, driver: &Driver, code: c_uint) -> Result<()> {
         // SAFETY: the event lives as long as `self`.
-        let outlast = || unsafe { (driver.event_synchronize)(self.event as CUevent) };
-        driver.check(code, "waiting for the GPU").inspect_err(|_| _ = outlast())
+        let outlast = || unsafe { (driver.event_synchronize)(self.raw()) };
+        driver.check(code, "waiting for the GPU").inspect_err(|_| _ = outlast())?;
+        self.handle.seen_done.store(true, Release);
+        Ok(())
     }
 
-    pub fn wait(&self, gpu: &Entered<'_>) -> Result<()> {
-        // SAFETY: the event lives as long as `self`.
-        self.conclude(gpu.driver(), unsafe { (gpu.driver().event_synchronize)(self.event as CUevent) })
+    /// Waits until the stream has passed it. Without `gpu`, it enters the context by itself.
+    pub fn wait(&self, gpu: Option<&Entered<'_>>) -> Result<()> {
+        match gpu {
+            _ if self.was_seen_done() => Ok(()),
+            // SAFETY: the event lives as long as `self`.
+            Some(gpu) => self.conclude(gpu.driver(), unsafe { (gpu.driver().event_synchronize)(self.raw()) }),
+            None => self.wait(Some(&self.device.enter_to_wait()?)),
+        }
     }
 }
 
 impl Drop for Event {
     fn drop(&mut self) {
-        self.device.events.0[usize::from(self.sleeps)].lock().push(self.event);
+        // The lock makes sure that exactly one clone finds itself the last.
+        let mut idle = self.device.events.0[usize::from(self.handle.sleeps)].lock();
+        // SAFETY: the field is not used again.
+        let handle = unsafe { ManuallyDrop::take(&mut self.handle) };
+        if Arc::strong_count(&handle) == 1 {
+            idle.push(handle);
+        }
     }
 }
 
@@ -150,23 +215,30 @@ impl Entered<'_> {
 
     fn record_event(&self, stream: Stream, sleeps: bool) -> Result<Event> {
         let idle = self.device.events.0[usize::from(sleeps)].lock().pop();
-        let mut event = idle.unwrap_or(0) as CUevent;
-        if idle.is_none() {
-            let blocking = if sleeps { CUevent_flags::CU_EVENT_BLOCKING_SYNC as c_uint } else { 0 };
-            let flags = CUevent_flags::CU_EVENT_DISABLE_TIMING as c_uint | blocking;
-            // SAFETY: the pointer is to a local.
-            unsafe { call!(self.driver(), "creating an event", event_create(&mut event, flags)) }?;
-        }
-        let owned = Event { device: self.device.clone(), event: event as usize, sleeps };
+        let handle = ManuallyDrop::new(idle.map_or_else(|| self.create_event(sleeps), Ok)?);
+        handle.seen_done.store(false, Relaxed);
+        let event = Event { device: self.device.clone(), handle, origin: Origin::now(stream) };
+        let what = "recording an event on the stream";
         // SAFETY: both handles are live.
-        unsafe { call!(self.driver(), "recording an event on the stream", event_record(event, stream.raw())) }?;
-        Ok(owned)
+        unsafe { call!(self.driver_to_queue(), what, event_record(event.raw(), stream.raw())) }?;
+        Ok(event)
+    }
+
+    fn create_event(&self, sleeps: bool) -> Result<Arc<Handle>> {
+        let blocking = if sleeps { CUevent_flags::CU_EVENT_BLOCKING_SYNC as c_uint } else { 0 };
+        let (flags, mut event) = (CUevent_flags::CU_EVENT_DISABLE_TIMING as c_uint | blocking, null_mut());
+        // SAFETY: the pointer is to a local.
+        unsafe { call!(self.driver(), "creating an event", event_create(&mut event, flags)) }?;
+        Ok(Arc::new(Handle { event: event as usize, sleeps, seen_done: AtomicBool::new(false) }))
     }
 
     /// Holds later work on `stream` until `event`. The event may be dropped at once.
     pub fn hold(&self, stream: Stream, event: &Event) -> Result<()> {
+        if event.was_seen_done() {
+            return Ok(());
+        }
         // SAFETY: both handles are live.
-        unsafe { call!(self.driver(), "ordering a stream", stream_wait_event(stream.raw(), event.event as CUevent, 0)) }
+        unsafe { call!(self.driver_to_queue(), "ordering a stream", stream_wait_event(stream.raw(), event.raw(), 0)) }
     }
 
     /// Holds later work on `stream` until the work now queued on `first` is done.

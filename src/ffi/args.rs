@@ -137,12 +137,16 @@ pub(super) unsafe fn read<T: Growable>(pointer: *const T, name: &str) -> Result<
     }
 }
 
-/// Reads an array of such structs, which are as far apart as the first one's size.
+/// Visits an array of such structs, which are as far apart as the first one's size.
 ///
 /// # Safety
 /// Unless it is NULL, `data` must point to `count` of them.
-pub(super) unsafe fn read_each<T: Growable>(data: *const T, count: usize, name: &str) -> Result<Vec<T>> {
-    let mut items = crate::error::try_vec(count, name)?;
+pub(super) unsafe fn read_each<T: Growable>(
+    data: *const T,
+    count: usize,
+    name: &str,
+    mut visit: impl FnMut(usize, T) -> Result<()>,
+) -> Result<()> {
     if count > 0 {
         // SAFETY: the caller vouches for the array.
         unsafe {
@@ -154,11 +158,11 @@ pub(super) unsafe fn read_each<T: Growable>(data: *const T, count: usize, name: 
                     item.cast::<usize>().read() == stride,
                     "{name}[{index}].size differs from {name}[0].size, {stride}"
                 );
-                items.push(read(item, name)?);
+                visit(index, read(item, name)?)?;
             }
         }
     }
-    Ok(items)
+    Ok(())
 }
 
 /// Fills in as much of the caller's struct as both headers know, leaving its `size` alone.

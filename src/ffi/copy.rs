@@ -61,6 +61,9 @@ unsafe impl Growable for kvf_side {
 
 /// Convert between the two dtypes.
 pub const KVF_COPY_CAST: u32 = 1;
+/// Give each layer a stage of its own: the copy's layer n is stage `stage` + n. Layers travel in groups, so a held
+/// stage may wait for the next few to be let go, unless somebody waits for it.
+pub const KVF_COPY_BY_LAYER: u32 = 2;
 
 /// Copies the tokens of `src` to those of `dst`, in order.
 #[repr(C)]
@@ -150,12 +153,13 @@ unsafe fn convert_side<'a>(given_side: &kvf_side) -> Result<Side<'a>> {
 pub(super) unsafe fn convert<'a>(copy: &kvf_copy) -> Result<CacheCopy<'a>> {
     let &kvf_copy { src, dst, scales, scale_count, flags, stage, route, reserved, .. } = copy;
     check_reserved(reserved, "reserved")?;
-    check_flags(flags, KVF_COPY_CAST, "flags")?;
+    check_flags(flags, KVF_COPY_CAST | KVF_COPY_BY_LAYER, "flags")?;
     require!(flags & KVF_COPY_CAST != 0 || scale_count == 0, "scales are given, but KVF_COPY_CAST is not set");
     // SAFETY: the caller vouches for each pointer.
     let (src, dst, scales) = unsafe { (side(src, "src")?, side(dst, "dst")?, array(scales, scale_count, "scales")?) };
     let copy = CacheCopy::new(src, dst).stage(stage);
     let copy = if flags & KVF_COPY_CAST != 0 { copy.cast(scales) } else { copy };
+    let copy = if flags & KVF_COPY_BY_LAYER != 0 { copy.by_layer() } else { copy };
     Ok(if let Some(route) = optional(route)? { copy.route(route) } else { copy })
 }
 

@@ -4,6 +4,8 @@ use std::ffi::{c_char, c_int, c_void};
 use std::mem::MaybeUninit;
 use std::os::fd::IntoRawFd;
 
+use smallvec::SmallVec;
+
 use super::args::{
     self, Growable, Out, check_flags, free, given, out_array, read, read_each, store, store_new, text, timeout,
 };
@@ -11,7 +13,7 @@ use super::constants::{KVF_MAX_COPIES, KVF_OK, kvf_status};
 use super::context::kvf_context;
 use super::copy::{convert, kvf_copy};
 use super::error::{guard, kvf_error};
-use crate::error::{Result, require, try_vec};
+use crate::error::{Result, require, try_grow};
 use crate::{Context, Order, Stream, Transfer, TransferOptions};
 
 /// Copies that were submitted together. One that was captured into a graph can only be freed.
@@ -57,7 +59,7 @@ pub(super) unsafe fn start(
     // SAFETY: the caller vouches for the label and the stream.
     let (label, order) = unsafe { (text(label, "options.label")?, args::order(order, stream)) };
     let (context, order) = (&given(context, "context")?.0, order.map_err(|error| error.labelled(label))?);
-    let options = TransferOptions { priority, held, nonblocking, label };
+    let options = TransferOptions { priority, held, nonblocking, label, after: None };
     if transfer.is_some() {
         return store_new(transfer, "transfer", || submit(context, order, &options).map(kvf_transfer));
     }
@@ -107,10 +109,12 @@ pub unsafe extern "C" fn kvf_transfer_submit(
     // SAFETY: the header's rules cover each pointer.
     guard(error, || unsafe {
         require!(count as u64 <= KVF_MAX_COPIES, "there are {count} copies, but the limit is {KVF_MAX_COPIES}");
-        let mut converted = try_vec(count, "copies")?;
-        for (index, copy) in read_each(copies, count, "copies")?.iter().enumerate() {
-            converted.push(convert(copy).map_err(|error| error.within(format_args!("copies[{index}]")))?);
-        }
+        let mut converted = SmallVec::<[_; 1]>::new();
+        try_grow(&mut converted, count, "copies")?;
+        read_each(copies, count, "copies", |index, copy| {
+            converted.push(convert(&copy).map_err(|error| error.within(format_args!("copies[{index}]")))?);
+            Ok(())
+        })?;
         start(context, (order, stream), options, transfer, |context, order, options| {
             context.submit(&converted, order, options)
         })

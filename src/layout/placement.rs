@@ -49,6 +49,10 @@ impl Placement {
         &self.bases
     }
 
+    pub fn starts_buffer(&self, address: u64) -> bool {
+        self.sorted.binary_search(&address).is_ok()
+    }
+
     /// Whether two different elements may share bytes, so that coordinates alone cannot rule out a race.
     pub fn aliased(&self) -> bool {
         self.aliased && !self.bases.is_empty()

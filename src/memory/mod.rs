@@ -1,5 +1,6 @@
-//! Allocators, borrowed memory and staging.
+//! Allocators, borrowed memory, and layouts bound to them.
 
+mod bound;
 mod buffer;
 mod cgroup;
 mod deferred;
@@ -10,8 +11,8 @@ mod numa;
 mod room;
 mod scratch;
 mod seams;
-mod staging;
 
+pub(crate) use bound::{Bound, tail};
 pub(crate) use buffer::Releaser;
 pub use buffer::{AllocateOptions, BorrowOptions, Buffer, Release, Tier};
 pub(crate) use deferred::Deferred;
@@ -20,4 +21,3 @@ pub(crate) use file_limit::check_size_limit;
 pub(crate) use room::check_room;
 pub(crate) use scratch::{Scratch, ScratchPool};
 pub(crate) use seams::pin_piece_bytes;
-pub(crate) use staging::{Slot, Staging};

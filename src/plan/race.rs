@@ -85,6 +85,15 @@ pub(crate) fn check_races(mut accesses: Vec<Access<'_>>) -> Result<()> {
     bytes::check_bytes(&try_gather(suspects, "copies")?)
 }
 
+/// The same for a transfer of one copy. Between two separate caches it allocates nothing for consecutive ids.
+pub(crate) fn check_race_of_one([read, write]: [Access<'_>; 2]) -> Result<()> {
+    let (from, to) = (read.placement, write.placement);
+    if from.id() != to.id() && !to.aliased() && !to.touches(from) && ids_differ(write.selection)? {
+        return Ok(());
+    }
+    check_races(vec![read, write])
+}
+
 /// Cuts items, sorted by where their ranges start, wherever no range reaches across.
 fn clusters<T>(mut rest: &[T], range: impl Fn(&T) -> Range<u64>) -> impl Iterator<Item = &[T]> {
     std::iter::from_fn(move || {

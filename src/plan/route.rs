@@ -2,7 +2,8 @@
 
 use std::fmt;
 
-use super::{DST, SRC};
+use super::nest::{DST, SRC};
+use super::spans::{LONG_SPAN, Spans};
 use crate::error::{Error, Result, error};
 
 /// How a copy's bytes travel. Each value is also the C ABI's constant for it.
@@ -67,7 +68,7 @@ pub struct RouteChoice {
 }
 
 /// Which sides of a copy are in GPU memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Direction {
     /// Neither.
     Host,
@@ -80,6 +81,12 @@ pub(crate) enum Direction {
 }
 
 impl Direction {
+    pub const ALL: [Self; 4] = [Self::Host, Self::Up, Self::Down, Self::Local];
+
+    pub fn crosses_the_link(self) -> bool {
+        matches!(self, Self::Up | Self::Down)
+    }
+
     /// The side in host memory, or the source where both sides are alike.
     pub fn host_side(self) -> usize {
         if self == Self::Down { DST } else { SRC }
@@ -98,10 +105,12 @@ pub(crate) struct Facts {
     pub device_tables: bool,
     /// The bytes on the host side, or of the source where both sides are alike.
     pub bytes: u64,
+    /// The same of the whole copy, where this is a part of one.
+    pub whole_bytes: u64,
     pub run_bytes: u64,
     pub runs: u64,
-    /// Bytes that are contiguous on the host side alone.
-    pub host_run_bytes: u64,
+    /// Of the host side alone, where the copy crosses the link.
+    pub spans: Spans,
     pub setting: Setting,
 }
 
@@ -114,27 +123,37 @@ pub(crate) enum Setting {
     CallersStream,
     /// A caller's stream that is being captured into a graph.
     Capture,
-    /// One step of a long transfer, where throughput counts and latency does not.
-    Pipeline,
 }
 
 impl Facts {
     /// Whether the copy ends so soon that latency matters more than its effect on a model.
     pub fn is_small(&self) -> bool {
-        self.bytes <= SMALL && self.setting != Setting::Pipeline
+        self.whole_bytes <= SMALL
+    }
+
+    /// Whether the ring's steps for the whole copy can be queued on a caller's stream without holding that caller.
+    fn ring_fits_a_stream(&self) -> bool {
+        let Spans { bytes, rows, batched } = self.spans;
+        let spans = self.whole_bytes / bytes.max(1);
+        let commands = match self.spans.are_pitched() {
+            true => spans / rows,
+            false if batched && spans <= MOST_BATCHED_SPANS => 0,
+            false => spans,
+        };
+        commands.max(self.whole_bytes / RING_STEP) <= QUEUE_DEPTH
     }
 }
 
-/// A run this long keeps a copy engine at the link's speed (`routes`).
-const LONG_RUN: u64 = 512 << 10;
 /// Up to this size one kernel ends sooner than the ring's two steps, and is too brief to slow a model (the sweep).
-const SMALL: u64 = 8 << 20;
+pub(crate) const SMALL: u64 = 8 << 20;
 /// Inside the GPU, one kernel beats a plain copy for each run unless runs are this long (`permute`).
 const LONG_LOCAL_RUN: u64 = 256 << 20;
 /// The driver makes a caller wait once about a thousand commands are pending on a stream.
 const QUEUE_DEPTH: u64 = 768;
-/// The ring queues about one command on each stream for this many bytes, or for each run if those are shorter.
+/// The ring queues about one command on each stream for this many bytes.
 const RING_STEP: u64 = 3 << 20;
+/// The driver takes about 3 ms to queue this many spans in batches, which is all that a caller is asked to spend.
+const MOST_BATCHED_SPANS: u64 = 8192;
 
 const NOT_CAPTURED: &str =
     "it cannot be captured in a graph; only plain copies and kernels over device and pinned memory can";
@@ -160,9 +179,9 @@ pub(crate) fn choose_stored(route: Route, setting: Setting, demand: Option<Route
 }
 
 fn best(facts: &Facts) -> (Route, &'static str) {
-    let fits = |commands: u64| facts.setting != Setting::CallersStream || commands <= QUEUE_DEPTH;
-    let plain =
-        |run_bytes: u64| facts.verbatim && (facts.runs == 1 || facts.run_bytes >= run_bytes) && fits(facts.runs);
+    let on_callers = facts.setting == Setting::CallersStream;
+    let fits = !on_callers || facts.runs.saturating_mul(facts.whole_bytes / facts.bytes.max(1)) <= QUEUE_DEPTH;
+    let plain = |run_bytes: u64| facts.verbatim && (facts.runs == 1 || facts.run_bytes >= run_bytes) && fits;
     match facts.direction {
         _ if facts.reachable && facts.device_tables => {
             (Route::Kernel, "only a kernel can read ids that are on the GPU")
@@ -177,15 +196,15 @@ fn best(facts: &Facts) -> (Route, &'static str) {
         _ if facts.setting == Setting::Urgent && facts.is_small() => {
             (Route::Kernel, "a copy engine finishes what it has queued before it turns to an urgent copy")
         }
-        _ if plain(LONG_RUN) && (facts.runs == 1 || !facts.is_small()) => {
+        _ if plain(LONG_SPAN) && (facts.runs == 1 || !facts.is_small()) => {
             (Route::Plain, "runs are long enough for a copy engine")
         }
         _ if facts.is_small() => (Route::Kernel, "the copy is small, so one kernel ends soonest"),
         _ if facts.setting == Setting::Capture => (Route::Kernel, "a captured copy cannot share the ring"),
-        _ if facts.host_run_bytes < LONG_RUN.min(facts.bytes) => {
+        _ if facts.spans.bytes < facts.bytes && !facts.spans.suit_a_copy_engine() => {
             (Route::Kernel, "runs in host memory are too short for a copy engine")
         }
-        _ if !fits(facts.bytes / facts.host_run_bytes.clamp(1, RING_STEP)) => {
+        _ if on_callers && !facts.ring_fits_a_stream() => {
             (Route::Kernel, "the ring's many steps would overfill the caller's stream")
         }
         _ => (Route::Ring, "runs are long in host memory, but the GPU side needs a kernel"),
@@ -193,7 +212,7 @@ fn best(facts: &Facts) -> (Route, &'static str) {
 }
 
 fn obstacle(facts: &Facts, route: Route) -> Option<&'static str> {
-    let crosses = matches!(facts.direction, Direction::Up | Direction::Down);
+    let crosses = facts.direction.crosses_the_link();
     Some(match route {
         Route::File | Route::Remote => "both sides are in this process's memory",
         Route::Cpu if facts.direction != Direction::Host => "a side is in GPU memory",

@@ -8,14 +8,14 @@ use crate::layout::{Axis, Layout};
 use crate::limits::{MAX_BYTES, MAX_EXTENT, MAX_IDS};
 
 /// The ids of one side.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum IdList {
     /// Checked to be in range.
     Host(Arc<Vec<u32>>),
     /// Read by the kernel, which checks them.
     Device { address: u64, count: u64, wide: bool },
-    /// 0, 1, 2 and so on, this many.
-    Counting(u64),
+    /// Ids that follow one another, which need no list.
+    Counting { first: u64, count: u64 },
 }
 
 impl IdList {
@@ -25,6 +25,10 @@ impl IdList {
         I: ExactSizeIterator<Item = i64> + Clone,
     {
         Self::check_count(ids.len() as u64, name)?;
+        let (first, count) = (ids.clone().next().unwrap_or(0) as u64, ids.len() as u64);
+        if first < limit && count <= limit - first && ids.clone().zip(first..).all(|(id, next)| id as u64 == next) {
+            return Ok(Self::Counting { first, count });
+        }
         // With no early exit the loop is vectorized. A negative id is a huge unsigned one.
         let mut any_outside = false;
         let narrowed = ids.clone().map(|id| {
@@ -51,7 +55,7 @@ impl IdList {
     pub fn len(&self) -> u64 {
         match self {
             Self::Host(ids) => ids.len() as u64,
-            Self::Device { count, .. } | Self::Counting(count) => *count,
+            Self::Device { count, .. } | Self::Counting { count, .. } => *count,
         }
     }
 
@@ -59,11 +63,18 @@ impl IdList {
         matches!(self, Self::Device { .. })
     }
 
+    /// The ids at these positions. They must be on the host.
+    pub fn in_order(&self, positions: &[u32]) -> Result<Self> {
+        let ids = positions.iter().map(|&position| self.get(position.into()) as u32);
+        Ok(Self::Host(Arc::new(try_collect(ids, "ids")?)))
+    }
+
     /// The id at `position`. Ids on the device are not known here, and stand as their positions.
     pub fn get(&self, position: u64) -> u64 {
         match self {
             Self::Host(ids) => ids[position as usize].into(),
-            Self::Device { .. } | Self::Counting(_) => position,
+            Self::Counting { first, .. } => first + position,
+            Self::Device { .. } => position,
         }
     }
 }
@@ -130,7 +141,7 @@ impl Selection {
 
     /// Every block of `layout`, in order.
     pub fn whole(layout: Layout) -> Self {
-        let ids = IdList::Counting(layout.extent(Axis::Block));
+        let ids = IdList::Counting { first: 0, count: layout.extent(Axis::Block) };
         Self::new(layout, ids, false)
     }
 

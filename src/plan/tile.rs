@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use super::{IdList, Selection, Window};
+use super::selection::{IdList, Selection, Window};
 use crate::error::Result;
-use crate::layout::{Axis, Layout};
+use crate::layout::{Axis, Layout, Step, Stride};
 
 /// A grid of windows over a copy, in which the guiding side's runs stay as long as the size allows.
 #[derive(Clone, Debug)]
@@ -98,11 +98,37 @@ impl Tiling {
         Layout::dense(guide.layout.dtype(), &axes)
     }
 
+    /// The same extents, packed in the order of the guide's strides. A split axis stays split and blocks keep their
+    /// place, so that whatever is contiguous in the guide, neighbouring ids too, is contiguous here.
+    pub fn mirrored_layout(&self, guide: &Selection) -> Result<Layout> {
+        let tile = self.staging_layout(guide)?;
+        let mut parts: Vec<(Axis, u64, Step)> = Vec::new();
+        for axis in Axis::ALL {
+            let like = if axis == Axis::Block && guide.slots { Axis::Token } else { axis };
+            let (map, extent) = (guide.layout.map(like), tile.extent(axis));
+            match map.period {
+                Some(period) if axis != Axis::Block && extent == guide.layout.extent(axis) => {
+                    parts.extend([(axis, extent / period, map.high), (axis, period, map.low)]);
+                }
+                _ => parts.push((axis, extent, map.low)),
+            }
+        }
+        let mut strides: Vec<_> = parts.iter().map(|&(axis, extent, _)| Stride { axis, extent, bytes: 0 }).collect();
+        let mut order: Vec<_> = (0..parts.len()).collect();
+        order.sort_by_key(|&at| (parts[at].2.buffers, parts[at].2.bytes));
+        let mut bytes = tile.dtype().size();
+        for at in order {
+            strides[at].bytes = bytes;
+            bytes *= strides[at].extent;
+        }
+        Layout::from_strides(&strides, tile.dtype(), 0)
+    }
+
     /// Where `tile` lies in the staging layout: at its start, but with blocks lined up with the guide's.
     pub fn staged(&self, layout: &Layout, tile: &Window) -> Selection {
         let blocks = layout.extent(Axis::Block);
         let skip = if blocks > 1 { (tile.start(Axis::Token) + self.lead) % self.per_block } else { 0 };
         let window = tile.at_origin().with(Axis::Token, skip..skip + tile.count(Axis::Token));
-        Selection { layout: layout.clone(), ids: IdList::Counting(blocks), slots: false, window }
+        Selection { layout: layout.clone(), ids: IdList::Counting { first: 0, count: blocks }, slots: false, window }
     }
 }

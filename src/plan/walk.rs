@@ -1,7 +1,7 @@
 //! Walks a loop nest on the host, giving the addresses of its runs.
 
-use super::nest::Loop;
-use super::{DST, Nest, SRC, Selection};
+use super::nest::{DST, Loop, Nest, SRC};
+use super::selection::Selection;
 use crate::error::Result;
 use crate::layout::{Axis, Step};
 

@@ -3,13 +3,19 @@
 use super::plan::{BatchMode, Span};
 use super::spans::Spans;
 use super::{CopyKind, reach_table};
+use crate::api::batch::Batch;
+use crate::api::context::Context;
+use crate::api::request::{Order, TransferOptions};
+use crate::api::transfer::Transfer;
 use crate::cuda::batch::PairTables;
 use crate::cuda::{Entered, Stream};
 use crate::error::{Result, error, require, try_collect};
-use crate::exec::{Batch, Context, Counter, Engine, LogLevel, Order, Transfer, TransferOptions};
 use crate::limits::{MAX_BYTES, MAX_IDS};
 use crate::memory::{Detector, Scratch, Tier};
+use crate::metrics::counters::Counter;
+use crate::metrics::log::LogLevel;
 use crate::plan::{DST, Direction, Route, SRC};
+use crate::steps::engine::Engine;
 
 /// Thread blocks that fill the link when reading host memory (`scatter_device`).
 const READING_BLOCKS: u64 = 8;
@@ -126,7 +132,7 @@ impl Context {
             if unsafe { pairs.is_empty() }? {
                 return self.nothing(options);
             }
-            let (engine, batch) = (self.engine(), Batch::new(self.engine(), Order::On(stream), options)?);
+            let (engine, batch) = (self.engine(), self.batch(Order::On(stream), options)?);
             let queue = Queue { engine, gpu: &engine.enter()?, stream, count: pairs.count as usize, options };
             if pairs.on_device {
                 return queue.tables(batch, pairs, mode);
@@ -187,7 +193,7 @@ impl Queue<'_> {
             BatchMode::BatchOnly => self.gpu.refuse_capture(self.stream, "the driver's batch call")?,
             _ => {}
         }
-        batch.queue_own(Route::Plain, self.count, all.bytes, (), || match mode {
+        batch.queue_own((Route::Plain, all.direction.into()), self.count, all.bytes, (), || match mode {
             BatchMode::BatchOnly => self.batch_call(&all.spans),
             BatchMode::BatchOrSingle if !captured => self.batch_call(&all.spans).or_else(|error| {
                 self.engine.counters.add(Counter::BatchFallbacks, Route::Plain, 1);
@@ -253,7 +259,7 @@ impl Queue<'_> {
         let useful =
             bytes.map_or(most, |bytes| bytes.div_ceil(BYTES_PER_BLOCK).max(tables.count.div_ceil(PAIRS_PER_BLOCK)));
         let blocks = useful.min(most).min(self.engine.max_thread_blocks.into()) as u32;
-        batch.queue_own(Route::Kernel, self.count, bytes.unwrap_or(0), (held, row_ends), || {
+        batch.queue_own((Route::Kernel, direction.into()), self.count, bytes.unwrap_or(0), (held, row_ends), || {
             // SAFETY: the transfer holds our tables until the stream has passed the kernel.
             unsafe { self.gpu.copy_pairs(&tables, blocks, self.stream) }
         })

@@ -11,9 +11,11 @@ pub use batch::Pairs;
 pub use permute::{BlockForm, BlockTables};
 pub use plan::BatchMode;
 
+use crate::api::context::Context;
+use crate::api::request::{Order, TransferOptions};
+use crate::api::transfer::Transfer;
 use crate::cuda::Entered;
 use crate::error::{Error, Result, error, require};
-use crate::exec::{Batch, Context, Order, Transfer, TransferOptions};
 use crate::memory::{BorrowOptions, Buffer, Detector, Tier};
 use crate::plan::Direction;
 
@@ -133,7 +135,7 @@ impl Context {
 
     /// A transfer that is already done.
     pub(crate) fn nothing(&self, options: &TransferOptions<'_>) -> Result<Transfer> {
-        Batch::new(self.engine(), Order::Unordered, &TransferOptions { held: false, ..*options })?.submit()
+        self.batch(Order::Unordered, &TransferOptions { held: false, ..*options })?.submit()
     }
 }
 

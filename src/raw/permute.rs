@@ -1,11 +1,14 @@
 //! Permutes between blocks that are known only by tables of pointers, as jobs for the same planner.
 
 use super::reach_table;
+use crate::api::context::Context;
+use crate::api::request::{Order, Request, TransferOptions};
+use crate::api::transfer::Transfer;
 use crate::cuda::Stream;
 use crate::error::{Error, Result, error, require};
-use crate::exec::{Batch, Context, Job, Memory, Op, Operand, Order, Transfer, TransferOptions};
 use crate::layout::{Axis, Dtype, Geometry, Layout};
 use crate::plan::Selection;
+use crate::steps::job::{Job, Memory, Op, Operand};
 
 /// What the pointers of a table point to. Each value is also the C ABI's constant for it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -94,8 +97,8 @@ impl Context {
             return self.nothing(options);
         }
         let submit = || {
-            let mut batch = Batch::new(self.engine(), Order::On(stream), options)?;
-            batch.add_job(self.plan_permute(tables)?, 0, None)?;
+            let mut batch = self.batch(Order::On(stream), options)?;
+            batch.add(Request::of(self.plan_permute(tables)?))?;
             batch.submit()
         };
         submit().map_err(|error| error.labelled(options.label))

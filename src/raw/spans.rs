@@ -7,10 +7,10 @@ use super::CopyKind;
 use super::plan::{Span, check_overlap};
 use crate::cuda::Entered;
 use crate::error::{Result, error, require, try_vec};
-use crate::exec::Engine;
 use crate::limits::MAX_BYTES;
 use crate::memory::{Detector, Tier};
 use crate::plan::{DST, Direction, SRC};
+use crate::steps::engine::Engine;
 
 /// A batch from host arrays that has passed every check.
 pub(super) struct Spans {

@@ -11,7 +11,7 @@ use super::descriptor::{Served, Span};
 use super::nixl::{Direction, Move, Peer, Place, Request};
 use super::session::{Notification, Session, stop_if};
 use crate::error::{Result, error, require};
-use crate::exec::Engine;
+use crate::steps::engine::Engine;
 use crate::sync::{Mutex, Thread};
 use crate::{Buffer, Cache, Tier};
 
@@ -120,8 +120,11 @@ impl Agent {
     pub(super) fn serve(&self, cache: &Cache, buffers: Vec<Span>) -> Result<Served> {
         let (session, gpu, hull) = (self.session()?, cache.device(), cache.placement().hull());
         // Buffers cut from one allocation take one key, not thousands.
-        let one =
-            cache.buffers().first().is_some_and(|first| cache.buffers().iter().all(|b| b.as_ptr() == first.as_ptr()));
+        let one = cache
+            .bound
+            .buffers
+            .first()
+            .is_some_and(|first| cache.bound.buffers.iter().all(|b| b.as_ptr() == first.as_ptr()));
         let hull = [Span { start: hull.start, len: hull.end - hull.start }];
         let device = gpu.map(crate::cuda::Device::open).transpose()?;
         let _current = device.as_ref().map(|device| device.enter()).transpose()?;

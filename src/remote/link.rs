@@ -9,7 +9,9 @@ use super::nixl::{Peer, Place};
 use super::session::MAX_MESSAGE_BYTES;
 use super::task::RemoteTask;
 use crate::error::{Result, error, require, try_collect};
-use crate::exec::{Engine, Job, Queue, Store, Task};
+use crate::schedule::task::{Backend, Task, WorkQueue};
+use crate::steps::engine::Engine;
+use crate::steps::job::Job;
 use crate::{Cache, Layout, Route, Tier, Transfer};
 
 /// Pieces in flight to one import, so that the link stays busy while some are being permuted (`remote`).
@@ -23,7 +25,7 @@ pub(super) struct Link {
     pub bases: Vec<u64>,
     pub regions: Vec<Span>,
     /// Threads of its own, so that a stalled peer holds up no other.
-    pub queue: Queue,
+    pub queue: WorkQueue,
     writable: bool,
 }
 
@@ -36,8 +38,8 @@ pub(super) fn import(agent: Option<&Agent>, layout: &Layout, memory: Served, wri
         return Err(error!(Remote, "the link to the peer dropped during the import; try again"));
     }
     let bases = try_collect(memory.buffers.iter().map(|buffer| buffer.start), "buffers")?;
-    let (agent, queue) = (agent.clone(), Queue::new(THREADS));
-    Cache::stored(
+    let (agent, queue) = (agent.clone(), WorkQueue::new(THREADS));
+    Cache::of_backend(
         layout,
         Arc::new(Link { agent, peer, place: memory.gpu, bases, regions: memory.regions, queue, writable }),
     )
@@ -66,7 +68,7 @@ fn check(layout: &Layout, memory: &Served) -> Result<()> {
     memory.buffers.iter().position(|buffer| !inside(buffer)).map_or(Ok(()), |index| Err(leaves_memory(layout, index)))
 }
 
-impl Store for Link {
+impl Backend for Link {
     fn tier(&self) -> Tier {
         Tier::Remote
     }
@@ -79,7 +81,8 @@ impl Store for Link {
         !self.writable
     }
 
-    fn task(self: Arc<Self>, _: &Arc<Engine>, job: Job) -> Result<Arc<dyn Task>> {
+    fn task(self: Arc<Self>, _: &Arc<Engine>, mut jobs: Vec<Job>) -> Result<Arc<dyn Task>> {
+        let job = jobs.remove(0);
         self.agent.session()?;
         Ok(Arc::new(RemoteTask::new(self, job)?))
     }
@@ -90,7 +93,7 @@ impl Store for Link {
 /// With a transfer, it is sent when that ends, however it does, and says whether everything arrived. The call does
 /// not wait, and nothing acknowledges the message.
 pub fn notify(cache: &Cache, after: Option<&Transfer>, message: &[u8]) -> Result<()> {
-    let link = cache.store_as::<Link>().ok_or_else(|| {
+    let link = cache.bound.backend_as::<Link>().ok_or_else(|| {
         error!(
             InvalidArgument,
             "the cache is {} memory, but only one imported through an agent has a peer",

@@ -91,7 +91,7 @@ impl fmt::Debug for Export {
 /// [`allocate_shared`]. With an agent it may be anywhere, any memory serves, and the agent keeps it until it ends.
 pub fn export(cache: &Cache, agent: Option<&Agent>, access: Access) -> Result<Export> {
     let (tier, writable) = (cache.tier(), access == Access::Writable);
-    if cache.store().is_some() {
+    if cache.backend.is_some() {
         return Err(error!(Unsupported, "a {tier} cache cannot be exported; pass on its path or its own descriptor"));
     }
     require!(

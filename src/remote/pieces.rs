@@ -8,7 +8,7 @@ use std::ops::Range;
 use super::descriptor::Span;
 use super::nixl::{Direction, Move};
 use crate::error::{Result, try_push, try_vec};
-use crate::layout::{Axis, Layout, Step, Stride};
+use crate::layout::{Axis, Layout};
 use crate::plan::{Nesting, SRC, Selection, Tiling, Window, nests};
 
 /// Reading through a gap this long costs less than one more move (`remote_short_runs`).
@@ -44,7 +44,7 @@ impl Pieces {
             }
         }
         let tiling = Tiling::new(&moved, slot_bytes);
-        let staging = mirror(&moved, &tiling.staging_layout(&moved)?)?;
+        let staging = tiling.mirrored_layout(&moved)?;
         Ok(Self { wanted, moved, tiling, staging })
     }
 
@@ -70,31 +70,6 @@ impl Pieces {
         let whole = self.tiling.staged(&self.staging, &tile);
         Some(Piece { part, staged: whole.narrow(&inside), sides: [self.moved.narrow(&tile), whole] })
     }
-}
-
-/// `tile`'s extents, packed in the order of `remote`'s strides. Unlike in `tile`, a split axis stays split and blocks
-/// keep their place, so that neighbouring ids join into one move.
-fn mirror(remote: &Selection, tile: &Layout) -> Result<Layout> {
-    let mut parts: Vec<(Axis, u64, Step)> = Vec::new();
-    for axis in Axis::ALL {
-        let like = if axis == Axis::Block && remote.slots { Axis::Token } else { axis };
-        let (map, extent) = (remote.layout.map(like), tile.extent(axis));
-        match map.period {
-            Some(period) if axis != Axis::Block && extent == remote.layout.extent(axis) => {
-                parts.extend([(axis, extent / period, map.high), (axis, period, map.low)]);
-            }
-            _ => parts.push((axis, extent, map.low)),
-        }
-    }
-    let mut strides: Vec<_> = parts.iter().map(|&(axis, extent, _)| Stride { axis, extent, bytes: 0 }).collect();
-    let mut order: Vec<_> = (0..parts.len()).collect();
-    order.sort_by_key(|&at| (parts[at].2.buffers, parts[at].2.bytes));
-    let mut bytes = tile.dtype().size();
-    for at in order {
-        strides[at].bytes = bytes;
-        bytes *= strides[at].extent;
-    }
-    Layout::from_strides(&strides, tile.dtype(), 0)
 }
 
 impl Piece {

@@ -11,7 +11,8 @@ use crate::{Buffer, Cache};
 /// It is for the benchmark, and no part of the stable interface.
 #[doc(hidden)]
 pub fn plain_read(src: &Cache, dst: &Buffer, bytes: u64) -> Result<()> {
-    let link = src.store_as::<Link>().ok_or_else(|| error!(InvalidArgument, "the source is not a remote cache"))?;
+    let link =
+        src.bound.backend_as::<Link>().ok_or_else(|| error!(InvalidArgument, "the source is not a remote cache"))?;
     let region = link.regions.first().filter(|region| bytes <= region.len.min(dst.bytes()));
     let remote = Span { len: bytes, ..*region.ok_or_else(|| error!(InvalidArgument, "{bytes} bytes do not fit"))? };
     require!(dst.device().is_none() && !dst.is_read_only(), "the destination is not writable host memory");

@@ -1,0 +1,12 @@
+//! The public types, and the checks and choices that turn a request into the parts of a transfer.
+
+pub(crate) mod batch;
+mod bytes;
+pub mod cache;
+pub mod context;
+mod direct;
+mod layers;
+mod probe;
+pub mod request;
+mod shared_reads;
+pub mod transfer;

@@ -1,0 +1,78 @@
+//! Jobs between pageable and device memory. Each thread passes tiles through pinned slots, filling or emptying one
+//! while the GPU works on another.
+
+use std::ops::Range;
+
+use super::mover::Mover;
+use crate::error::Result;
+use crate::layout::Layout;
+use crate::pipeline::chain::{self, Step};
+use crate::pipeline::slots::Slot;
+use crate::plan::{DST, SRC, Tiling, Window};
+use crate::schedule::task::{Task, WorkQueue, Worker};
+use crate::steps::engine::Engine;
+use crate::steps::job::{Job, Operand};
+
+/// Each tile costs several driver calls, which threads cannot make at once, so tiles are large (`pageable`).
+const SLOT_BYTES: u64 = 8 << 20;
+/// A small job is cut finer, down to this, so that every thread has a share.
+const LEAST_SLOT_BYTES: u64 = 2 << 20;
+const SLOTS: usize = 2;
+const MOST_PIECE_BYTES: u64 = 32 << 20;
+
+pub(crate) struct StagedTask {
+    job: Job,
+    tiling: Tiling,
+    layout: Layout,
+    tiles_per_piece: usize,
+    slots: usize,
+    queue: WorkQueue,
+}
+
+impl StagedTask {
+    pub fn new(engine: &Engine, job: Job) -> Result<Self> {
+        let way = job.direction();
+        let (guide, threads) = (job.selections()[way.host_side()], engine.threads as u64);
+        let share = (guide.bytes() / threads).clamp(LEAST_SLOT_BYTES, SLOT_BYTES);
+        let tiling = Tiling::new(guide, share.min(engine.staging.budget() / 4));
+        let layout = tiling.staging_layout(guide)?;
+        let most_tiles = (MOST_PIECE_BYTES / layout.buffer_bytes()).max(1);
+        let tiles_per_piece = (tiling.count() as u64 / (4 * threads)).clamp(1, most_tiles) as usize;
+        let slots = SLOTS.min(tiles_per_piece);
+        engine.staging.reserve(layout.buffer_bytes(), slots)?;
+        Mover::prepare(engine, &job)?;
+        Ok(Self { job, tiling, layout, tiles_per_piece, slots, queue: WorkQueue::of_host(way, engine.threads) })
+    }
+
+    fn tiles(&self, pieces: Range<usize>) -> Range<usize> {
+        pieces.start * self.tiles_per_piece..self.tiling.count().min(pieces.end * self.tiles_per_piece)
+    }
+}
+
+impl Task for StagedTask {
+    fn queue(&self) -> WorkQueue {
+        self.queue
+    }
+
+    fn pieces(&self) -> usize {
+        self.tiling.count().div_ceil(self.tiles_per_piece)
+    }
+
+    fn positions(&self, _: usize, pieces: Range<usize>) -> Range<usize> {
+        self.tiling.positions(self.tiles(pieces), &self.job.dst.selection)
+    }
+
+    fn run(&self, piece: usize, worker: &Worker<'_>) -> Result<()> {
+        let mut slots = worker.window(self.layout.buffer_bytes(), self.slots)?;
+        let mover = Mover::new(worker.engine, true, self.job.bytes())?;
+        let start_side = |side: usize, tile: &Window, slot: &Slot| {
+            let staged = Operand::in_slot(self.tiling.staged(&self.layout, tile), slot, 0);
+            let [fill, empty] = self.job.narrow(tile).through(staged, self.job.direction().host_side());
+            mover.start([if side == SRC { fill } else { empty }])
+        };
+        let mut fill = |tile: &mut Window, slot: &mut Slot| start_side(SRC, tile, slot);
+        let mut empty = |tile: &mut Window, slot: &mut Slot| start_side(DST, tile, slot);
+        let tiles = self.tiles(piece..piece + 1).map(|tile| Ok(self.tiling.tile(tile)));
+        chain::run(mover.gpu(), &mut slots, tiles, &mut [Step::Host(&mut fill), Step::Host(&mut empty)])
+    }
+}

@@ -1,0 +1,123 @@
+//! What host threads run, and what a feature implements to add a tier.
+
+use std::any::Any;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+
+use crate::error::{Error, Result};
+use crate::memory::Tier;
+use crate::pipeline::slots::Window;
+use crate::plan::{Direction, Route};
+use crate::steps::engine::Engine;
+use crate::steps::job::Job;
+use crate::steps::lanes::SHARED_LANES;
+
+/// Pieces that may have this many threads, whatever other queues have. So a stall in one holds up no other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct WorkQueue {
+    key: QueueKey,
+    pub(super) threads: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum QueueKey {
+    Errands,
+    Starts,
+    Host(Direction),
+    Gpu(Direction),
+    Own(u64),
+}
+
+impl WorkQueue {
+    /// Errands mostly wait, for the driver or for the caller's callback.
+    pub(super) const ERRANDS: Self = Self { key: QueueKey::Errands, threads: 8 };
+    /// For queueing work behind a caller's stream, where the driver may hold a thread for as long as that is stalled.
+    pub(super) const STARTS: Self = Self { key: QueueKey::Starts, threads: 64 };
+
+    /// A queue that differs from every other, for one file or peer.
+    pub fn new(threads: usize) -> Self {
+        static NEXT_KEY: AtomicU64 = AtomicU64::new(0);
+        Self { key: QueueKey::Own(NEXT_KEY.fetch_add(1, Relaxed)), threads: threads.max(1) }
+    }
+
+    pub fn of_host(direction: Direction, threads: usize) -> Self {
+        Self { key: QueueKey::Host(direction), threads }
+    }
+
+    pub(super) fn of_gpu(direction: Direction) -> Self {
+        Self { key: QueueKey::Gpu(direction), threads: SHARED_LANES }
+    }
+}
+
+/// Work in pieces. They start in order, on several threads at once; priority and cancel act between them.
+///
+/// A task is dropped before its transfer reports an end.
+pub(crate) trait Task: Send + Sync {
+    fn queue(&self) -> WorkQueue;
+
+    fn pieces(&self) -> usize;
+
+    /// The destination positions of its `job`th job that these pieces write any part of.
+    fn positions(&self, job: usize, pieces: Range<usize>) -> Range<usize>;
+
+    /// Runs one piece, and returns only when nothing more can touch the caller's memory.
+    ///
+    /// An error fails the piece and abandons the rest of the transfer. [`Worker::fail`] fails positions alone.
+    fn run(&self, piece: usize, worker: &Worker<'_>) -> Result<()>;
+
+    /// Whether the task is over so soon that the submitting thread should run it.
+    fn is_brief(&self) -> bool {
+        false
+    }
+}
+
+/// What keeps the bytes of a cache that is not in this process's memory.
+pub(crate) trait Backend: Any + Send + Sync {
+    fn tier(&self) -> Tier;
+
+    fn route(&self) -> Route;
+
+    fn is_read_only(&self) -> bool;
+
+    /// A value that is equal for all handles to the same blocks, so that races between them are found.
+    fn identity(&self) -> Option<u64> {
+        None
+    }
+
+    /// How many layers it reads or writes as one, from layer 0 on. Asking for fewer costs as much.
+    fn layer_grain(&self) -> u64 {
+        1
+    }
+
+    /// Checks jobs that have this backend on one side or both, reserves their staging, and makes their task. It must
+    /// write nothing. With two backends, the destination's is asked.
+    ///
+    /// No job is empty, and their ids are on the host. There are several only where the layer grain is above 1: then
+    /// all go into memory, and read the same ids, tokens and tags from the same grains of layers.
+    fn task(self: Arc<Self>, engine: &Arc<Engine>, jobs: Vec<Job>) -> Result<Arc<dyn Task>>;
+}
+
+/// What a piece may ask of the thread that runs it.
+pub(crate) struct Worker<'a> {
+    pub engine: &'a Arc<Engine>,
+    pub(super) is_abandoned: &'a AtomicBool,
+    pub(super) report: &'a dyn Fn(usize, Range<usize>, Error),
+}
+
+impl Worker<'_> {
+    /// Whether the transfer was cancelled or abandoned. A long piece may then stop with a `Cancelled` error.
+    pub fn is_cancelled(&self) -> bool {
+        self.is_abandoned.load(Relaxed)
+    }
+
+    /// Waits for staging. Hold no other window meanwhile.
+    pub fn window(&self, slot_bytes: u64, slots: usize) -> Result<Window> {
+        self.engine.staging.take(slot_bytes, slots, || self.is_cancelled())
+    }
+
+    /// Records that these destination positions of the `job`th job did not arrive. The rest of the transfer goes on.
+    pub fn fail(&self, job: usize, positions: Range<usize>, error: Error) {
+        (self.report)(job, positions, error);
+    }
+}

@@ -1,0 +1,240 @@
+//! Jobs that the GPU does alone: plain copies, one kernel, or a kernel and a copy engine joined by the ring.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::copy_engine;
+use super::engine::Engine;
+use super::job::{Job, Op, Operand};
+use super::kernel::{Launcher, Reach};
+use super::lanes::{Lane, RING_SLOT_BYTES, SHARED_LANES};
+use super::report::Report;
+use crate::cuda::{Entered, Event, Stream};
+use crate::error::{Error, Result, error};
+use crate::layout::Layout;
+use crate::memory::{Scratch, Tier};
+use crate::metrics::log::LogLevel;
+use crate::numeric::checksum::Sum;
+use crate::pipeline::chain::{self, Step};
+use crate::pipeline::slots::Slot;
+use crate::plan::{DST, Direction, Facts, Route, SRC, Selection, Setting, Tiling, Window};
+
+/// What a worker queues at a time, and so how long an urgent transfer or a cancel can be kept waiting.
+const PIECE_BYTES: u64 = 32 << 20;
+/// Four 64-bit limbs.
+const TOTAL_BYTES: u64 = 32;
+
+/// How the ring keeps the copy engine busy while its kernel runs.
+#[derive(Clone, Copy)]
+pub(crate) enum Overlap<'a> {
+    /// A second stream runs ahead, once these events have passed. The lane's own must be waiting for them already.
+    WithinLane(&'a [Event]),
+    /// Other threads use the other lane meanwhile. It takes half the driver calls.
+    AcrossLanes,
+}
+
+pub(crate) struct GpuJob {
+    job: Job,
+    route: Route,
+    facts: Facts,
+    tiling: Tiling,
+    tiles_per_piece: usize,
+    /// How a tile lies in a slot, on the ring route.
+    ring_layout: Option<Layout>,
+    report: Option<Arc<Report>>,
+    /// A scan's totals on the GPU, and their copy in pinned memory.
+    totals: Option<[Scratch; 2]>,
+}
+
+impl GpuJob {
+    /// Makes ready all that the job needs: kernels, tables and reports. It can do without the ring.
+    pub fn new(engine: &Engine, gpu: &Entered<'_>, job: Job, route: Route, facts: Facts) -> Result<Self> {
+        if route != Route::Plain {
+            Launcher::prepare(engine, gpu, &job)?;
+        }
+        let positions = job.dst.selection.ids.len();
+        let report = match facts.setting {
+            _ if !job.has_device_ids() => None,
+            Setting::Capture => Some(engine.replay_report(gpu)?),
+            _ => Some(Arc::new(Report::new(&engine.scratch, gpu, positions as usize)?)),
+        };
+        let scratch = |tier| engine.scratch.take(gpu, tier, positions * TOTAL_BYTES);
+        let totals = match job.op {
+            Op::Scan { .. } => Some([scratch(Tier::Device)?, scratch(Tier::Pinned)?]),
+            _ => None,
+        };
+        Ok(Self { report, totals, ..Self::tiled(job, route, facts)? })
+    }
+
+    fn tiled(job: Job, route: Route, facts: Facts) -> Result<Self> {
+        let guide = job.selections()[facts.direction.host_side()];
+        let (tile_bytes, tiles_per_piece) = match route {
+            Route::Ring => (RING_SLOT_BYTES, (PIECE_BYTES / RING_SLOT_BYTES) as usize),
+            _ if facts.direction == Direction::Local => (u64::MAX, 1),
+            _ => (PIECE_BYTES, 1),
+        };
+        let tiling = Tiling::new(guide, tile_bytes);
+        let ring_layout = (route == Route::Ring).then(|| tiling.mirrored_layout(guide)).transpose()?;
+        Ok(Self { job, route, facts, tiling, tiles_per_piece, ring_layout, report: None, totals: None })
+    }
+
+    /// Whether `job` has the same layouts and size, and so is best served by the same route.
+    pub fn is_like(&self, job: &Job) -> bool {
+        let has_same_layouts = self.job.src.layout() == job.src.layout() && self.job.dst.layout() == job.dst.layout();
+        self.job.window() == job.window() && self.direction() == job.direction() && has_same_layouts
+    }
+
+    /// Another part of the same copy that [`Self::is_like`] this one, and so needs nothing more made ready.
+    pub fn sibling(&self, job: Job) -> Result<Self> {
+        Ok(Self { report: self.report.clone(), ..Self::tiled(job, self.route, self.facts)? })
+    }
+
+    pub fn direction(&self) -> Direction {
+        self.facts.direction
+    }
+
+    pub fn uses_the_ring(&self) -> bool {
+        self.route == Route::Ring
+    }
+
+    pub fn link_bytes(&self) -> u64 {
+        if self.direction() == Direction::Local { 0 } else { self.job.bytes() }
+    }
+
+    /// The size of the copy that this is a part of.
+    pub fn whole_bytes(&self) -> u64 {
+        self.facts.whole_bytes
+    }
+
+    pub fn pieces(&self) -> usize {
+        self.tiling.count().div_ceil(self.tiles_per_piece)
+    }
+
+    /// The destination positions that these pieces write any part of.
+    pub fn positions(&self, pieces: Range<usize>) -> Range<usize> {
+        self.tiling.positions(self.tiles(pieces), &self.job.dst.selection)
+    }
+
+    fn tiles(&self, pieces: Range<usize>) -> Range<usize> {
+        pieces.start * self.tiles_per_piece..self.tiling.count().min(pieces.end * self.tiles_per_piece)
+    }
+
+    /// Queues pieces on a shared lane, for a thread that will sleep until they are done.
+    pub fn queue_shared(&self, engine: &Engine, gpu: &Entered<'_>, pieces: Range<usize>) -> Result<Event> {
+        // Kernels that cross the link stay on one lane, so that their cap on thread blocks holds.
+        let mut lane =
+            engine.lanes.shared(self.direction(), if self.route == Route::Kernel { 1 } else { SHARED_LANES });
+        let stream = lane.stream(gpu)?;
+        let queued = self.queue_on_lane(engine, gpu, pieces, &mut lane, Overlap::WithinLane(&[]));
+        queued.and_then(|()| gpu.record_for_sleep(stream)).inspect_err(|_| lane.drain(gpu))
+    }
+
+    /// The same for the whole of some small jobs.
+    pub fn queue_all_shared(engine: &Engine, gpu: &Entered<'_>, jobs: &[Self], way: Direction) -> Result<Event> {
+        let mut lane = engine.lanes.shared(way, SHARED_LANES);
+        let stream = lane.stream(gpu)?;
+        let queue = |job: &Self| job.queue_on_lane(engine, gpu, 0..job.pieces(), &mut lane, Overlap::AcrossLanes);
+        let queued = jobs.iter().try_for_each(queue);
+        queued.and_then(|()| gpu.record_for_sleep(stream)).inspect_err(|_| lane.drain(gpu))
+    }
+
+    /// Queues pieces so that they end on the lane's stream.
+    pub fn queue_on_lane(
+        &self,
+        engine: &Engine,
+        gpu: &Entered<'_>,
+        pieces: Range<usize>,
+        lane: &mut Lane,
+        overlap: Overlap<'_>,
+    ) -> Result<()> {
+        let stream = lane.stream(gpu)?;
+        let Some(layout) = &self.ring_layout else { return self.queue_on_stream(engine, gpu, pieces, stream) };
+        let ring = match lane.ring(gpu) {
+            Ok(ring) => ring,
+            Err(cause) => {
+                engine.log(LogLevel::Warning, format_args!("a kernel takes the place of the ring: {cause}"));
+                return self.queue_on_stream(engine, gpu, pieces, stream);
+            }
+        };
+        let feeder = match overlap {
+            Overlap::WithinLane(gates) => {
+                gates.iter().try_for_each(|gate| gpu.hold(ring.feeder.get(), gate))?;
+                ring.feeder.get()
+            }
+            Overlap::AcrossLanes => stream,
+        };
+        let (host, launcher) = (self.direction().host_side(), Launcher::local(engine, gpu));
+        let queue_side = |side: usize, tile: &Window, slot: &Slot, stream: Stream| {
+            let staged = Operand::in_slot(self.tiling.staged(layout, tile), slot, 0);
+            let job = &self.job.narrow(tile).through(staged, host)[side];
+            match side == host {
+                true => copy_engine::queue(engine, gpu, job, &self.facts, stream),
+                false => launcher.queue(job, stream),
+            }
+        };
+        let mut fill = |tile: &mut Window, slot: &mut Slot| queue_side(SRC, tile, slot, feeder);
+        let mut empty = |tile: &mut Window, slot: &mut Slot| queue_side(DST, tile, slot, stream);
+        let tiles = self.tiles(pieces).map(|tile| Ok(self.tiling.tile(tile)));
+        let steps = &mut [Step::Stream(feeder, &mut fill), Step::Stream(stream, &mut empty)];
+        chain::start(Some(gpu), &mut ring.slots, tiles, steps)
+    }
+
+    /// Queues pieces on one stream, without the ring.
+    pub fn queue_on_stream(
+        &self,
+        engine: &Engine,
+        gpu: &Entered<'_>,
+        pieces: Range<usize>,
+        stream: Stream,
+    ) -> Result<()> {
+        let launcher = Launcher {
+            reach: Reach::of(&self.facts),
+            report: self.report.as_deref().map(Report::place),
+            totals: self.totals.as_ref().map_or(0, |[on_gpu, _]| on_gpu.address()),
+            ..Launcher::local(engine, gpu)
+        };
+        let queue = |job: &Job| match self.route {
+            Route::Plain => copy_engine::queue(engine, gpu, job, &self.facts, stream),
+            _ => launcher.queue(job, stream),
+        };
+        if let Some([on_gpu, on_host]) = &self.totals {
+            let bytes = self.job.dst.selection.ids.len() * TOTAL_BYTES;
+            // SAFETY: both buffers were sized for these bytes, and the job outlives its work.
+            return unsafe {
+                gpu.memset(on_gpu.address(), 0, bytes, stream)?;
+                queue(&self.job)?;
+                gpu.copy(on_host.address(), on_gpu.address(), bytes, stream)
+            };
+        }
+        if pieces.len() == self.pieces() {
+            return queue(&self.job);
+        }
+        self.tiles(pieces).try_for_each(|tile| queue(&self.job.narrow(&self.tiling.tile(tile))))
+    }
+
+    /// Once these pieces are done: hands a scan's totals over, and gives the positions whose ids were out of range.
+    pub fn collect(&self, pieces: Range<usize>) -> impl Iterator<Item = (usize, Error)> {
+        if let (Op::Scan { totals, .. }, Some([_, on_host])) = (&self.job.op, &self.totals) {
+            let mut totals = totals.lock();
+            // SAFETY: the buffer has a total for each position, and the GPU is done with it.
+            let found = unsafe { std::slice::from_raw_parts_mut(on_host.address() as *mut [u64; 4], totals.len()) };
+            for (total, limbs) in totals.iter_mut().zip(found) {
+                let limbs = std::mem::take(limbs).into_iter().rev();
+                *total += Sum::from_raw(limbs.fold(0u128, |sum, limb| (sum << 32).wrapping_add(limb.into())));
+            }
+        }
+        let flagged = self
+            .report
+            .iter()
+            .flat_map(move |report| self.positions(pieces.clone()).filter(|&position| report.is_set(position)));
+        flagged.map(|position| (position, self.id_error()))
+    }
+
+    fn id_error(&self) -> Error {
+        let [src, dst] = self.job.selections().map(|side| Selection::id_limit(&side.layout, side.slots) - 1);
+        error!(
+            InvalidArgument,
+            "an id on the GPU is out of range; the source takes 0 to {src}, the destination 0 to {dst}, and -1 is padding"
+        )
+    }
+}

@@ -1,0 +1,220 @@
+//! A checked copy, fill or scan: what every step takes.
+
+use std::sync::Arc;
+
+use crate::cuda::Device;
+use crate::error::Result;
+use crate::layout::{Axis, Layout};
+use crate::memory::{Bound, Buffer, Tier};
+use crate::numeric::checksum::Sum;
+use crate::numeric::pattern::Pattern;
+use crate::pipeline::slots::Slot;
+use crate::plan::{self, Direction, Facts, Nest, Nesting, SRC, Selection, Setting, Spans, Window};
+use crate::sync::Mutex;
+
+/// What an operand's layout is laid over.
+#[derive(Clone)]
+pub(crate) enum Memory {
+    Cache(Arc<Bound>),
+    /// One piece of memory inside one allocation or registration. Whoever makes the job keeps it alive.
+    Flat {
+        address: u64,
+        device_address: Option<u64>,
+        tier: Tier,
+    },
+    /// Buffers whose addresses are in a table that only the GPU reads. They count as device memory.
+    Table(u64),
+    /// None: an "address" is a place in a fill's pattern or in a checksum's stream.
+    Virtual,
+}
+
+/// One side of a job.
+#[derive(Clone)]
+pub(crate) struct Operand {
+    pub selection: Selection,
+    pub memory: Memory,
+    /// One for each id, for a backend that keeps them.
+    pub tags: Option<Arc<Vec<u64>>>,
+}
+
+impl Operand {
+    pub fn new(selection: Selection, memory: Memory) -> Self {
+        Self { selection, memory, tags: None }
+    }
+
+    /// `selection` laid over a buffer of ours, from `offset` on.
+    pub fn within(selection: Selection, buffer: &Buffer, offset: u64) -> Self {
+        let extent = buffer.extent();
+        assert!(offset + selection.layout.buffer_bytes() <= extent.bytes && extent.seams.is_empty());
+        let device_address = extent.device_address.map(|address| address + offset);
+        Self::new(selection, Memory::Flat { address: extent.address + offset, device_address, tier: extent.tier })
+    }
+
+    /// The same for a slot.
+    pub fn in_slot(selection: Selection, slot: &Slot, offset: u64) -> Self {
+        assert!(offset + selection.layout.buffer_bytes() <= slot.capacity());
+        let (buffer, start) = slot.place();
+        Self::within(selection, buffer, start + offset)
+    }
+
+    pub fn layout(&self) -> &Layout {
+        &self.selection.layout
+    }
+
+    pub fn cache(&self) -> Option<&Bound> {
+        if let Memory::Cache(cache) = &self.memory { Some(cache) } else { None }
+    }
+
+    /// Whether its bytes are in a file or another process.
+    pub fn has_backend(&self) -> bool {
+        self.cache().is_some_and(|cache| cache.backend.is_some())
+    }
+
+    pub fn tier(&self) -> Option<Tier> {
+        match &self.memory {
+            Memory::Cache(cache) => Some(cache.tier),
+            Memory::Flat { tier, .. } => Some(*tier),
+            Memory::Table(_) => Some(Tier::Device),
+            Memory::Virtual => None,
+        }
+    }
+
+    /// The address of each buffer, for the CPU and for plain copies.
+    pub(super) fn bases(&self) -> &[u64] {
+        match &self.memory {
+            Memory::Cache(cache) => cache.placement.bases(),
+            Memory::Flat { address, .. } => std::slice::from_ref(address),
+            Memory::Table(_) => &[],
+            Memory::Virtual => &[0],
+        }
+    }
+
+    /// The same for kernels, where they can reach the memory.
+    pub(super) fn device_bases(&self) -> Option<&[u64]> {
+        match &self.memory {
+            Memory::Cache(cache) => cache.device_bases.as_deref(),
+            Memory::Flat { device_address, .. } => device_address.as_ref().map(std::slice::from_ref),
+            Memory::Table(_) | Memory::Virtual => Some(self.bases()),
+        }
+    }
+
+    fn narrow(&self, part: &Window) -> Self {
+        Self { selection: self.selection.narrow(part), memory: self.memory.clone(), tags: self.tags.clone() }
+    }
+}
+
+/// What a job does with each run.
+#[derive(Clone, Debug)]
+pub(crate) enum Op {
+    Copy,
+    /// The scale of the window's first (layer, kv) is `scales[first]`; a layer and a kv move on by `steps`.
+    Cast {
+        scales: Arc<[f32]>,
+        first: u64,
+        steps: [u64; 2],
+    },
+    /// The source is virtual, or for a constant anything of the right shape.
+    Fill(Pattern),
+    /// Adds to a total for each position of the destination, which is virtual. With a pattern, a total is 0 unless
+    /// a byte differs from it. Without, it is the checksum's sum.
+    Scan {
+        pattern: Option<Pattern>,
+        totals: Arc<Mutex<Vec<Sum>>>,
+    },
+}
+
+impl Op {
+    /// A copy from `src` to `dst` elements, which converts with a scale of 1 if they differ.
+    pub fn converting(src: &Layout, dst: &Layout) -> Self {
+        if src.dtype() == dst.dtype() {
+            Self::Copy
+        } else {
+            Self::Cast { scales: Arc::new([1.0]), first: 0, steps: [0; 2] }
+        }
+    }
+}
+
+/// Two operands of one shape, and what to do between them.
+#[derive(Clone)]
+pub(crate) struct Job {
+    pub op: Op,
+    pub src: Operand,
+    pub dst: Operand,
+}
+
+impl Job {
+    /// All of the job, in its own coordinates, which start at 0 on every axis.
+    pub fn window(&self) -> Window {
+        self.src.selection.window.at_origin()
+    }
+
+    /// The part that `part`, in the job's own coordinates, covers.
+    pub fn narrow(&self, part: &Window) -> Self {
+        let mut op = self.op.clone();
+        if let Op::Cast { first, steps, .. } = &mut op {
+            *first += part.start(Axis::Layer) * steps[0] + part.start(Axis::Kv) * steps[1];
+        }
+        Self { op, src: self.src.narrow(part), dst: self.dst.narrow(part) }
+    }
+
+    /// The two steps of the job through `staging`, which has the dtype of side `like`. That side's step is a copy.
+    pub fn through(self, staging: Operand, like: usize) -> [Self; 2] {
+        let (first, second) = if like == SRC { (Op::Copy, self.op) } else { (self.op, Op::Copy) };
+        [Self { op: first, src: self.src, dst: staging.clone() }, Self { op: second, src: staging, dst: self.dst }]
+    }
+
+    pub fn operands(&self) -> [&Operand; 2] {
+        [&self.src, &self.dst]
+    }
+
+    pub fn selections(&self) -> [&Selection; 2] {
+        [&self.src.selection, &self.dst.selection]
+    }
+
+    /// The payload, as the destination holds it.
+    pub fn bytes(&self) -> u64 {
+        self.dst.selection.bytes()
+    }
+
+    pub fn nests(&self, nesting: Nesting) -> Result<Vec<Nest>> {
+        plan::nests(self.selections(), nesting, if let Op::Cast { steps, .. } = self.op { steps } else { [0; 2] })
+    }
+
+    pub fn direction(&self) -> Direction {
+        let (src, dst) = (self.src.tier().or(self.dst.tier()), self.dst.tier().or(self.src.tier()));
+        match (src == Some(Tier::Device), dst == Some(Tier::Device)) {
+            (false, false) => Direction::Host,
+            (false, true) => Direction::Up,
+            (true, false) => Direction::Down,
+            (true, true) => Direction::Local,
+        }
+    }
+
+    pub fn has_device_ids(&self) -> bool {
+        self.selections().iter().any(|side| side.ids.on_device())
+    }
+
+    /// What the choice of a route between two memories depends on.
+    pub fn facts(&self, device: Option<&Device>, setting: Setting) -> Result<Facts> {
+        let direction = self.direction();
+        let host = self.selections()[direction.host_side()];
+        let nests = self.nests(Nesting::Any)?;
+        let spans = match device {
+            Some(device) if direction.crosses_the_link() => Spans::of(host, device.has_batch_copy)?,
+            _ => Spans::default(),
+        };
+        Ok(Facts {
+            direction,
+            reachable: device.is_some() && self.operands().iter().all(|side| side.device_bases().is_some()),
+            verbatim: matches!(self.op, Op::Copy | Op::Fill(Pattern::Constant(_))),
+            device_tables: self.has_device_ids()
+                || self.operands().iter().any(|side| matches!(side.memory, Memory::Table(_))),
+            bytes: host.bytes(),
+            whole_bytes: host.bytes(),
+            run_bytes: nests.iter().map(|nest| nest.run).max().unwrap_or(0) * host.layout.dtype().size(),
+            runs: nests.iter().map(Nest::runs).sum(),
+            spans,
+            setting,
+        })
+    }
+}
