@@ -356,7 +356,9 @@ impl<W: Work> Machine<W> {
             self.parts[part].closed_gates -= 1;
             if self.parts[part].closed_gates == 0 && std::mem::take(&mut self.parts[part].awaits_gates) {
                 self.awaiting_gates -= 1;
-                self.actions.push(Action::Offer(part));
+                if self.has_unclaimed(part) {
+                    self.actions.push(Action::Offer(part));
+                }
             }
         }
     }
