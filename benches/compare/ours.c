@@ -38,26 +38,6 @@ const char *bind_pools(const kvf_geometry *shape, void *const *layers, void *blo
     return failure ? failure : borrow("universal", shape, &blocks, 1, bytes, &universal);
 }
 
-/* Submits `whole` with a stage for each layer. */
-static kvf_status submit_by_layer(kvf_copy whole, void *stream, kvf_transfer **transfer) {
-#ifdef KVF_COPY_BY_LAYER
-    whole.flags = KVF_COPY_BY_LAYER;
-    return kvf_transfer_submit(context, &whole, 1, KVF_ORDER_AFTER_STREAM, stream, NULL, transfer, &error);
-#else
-    kvf_range layers[layer_count];
-    kvf_side sources[layer_count], destinations[layer_count];
-    kvf_copy copies[layer_count];
-    for (uint32_t n = 0; n < layer_count; n++) {
-        layers[n] = (kvf_range){.start = n, .count = 1};
-        sources[n] = *whole.src;
-        destinations[n] = *whole.dst;
-        sources[n].layers = destinations[n].layers = &layers[n];
-        copies[n] = (kvf_copy){.size = sizeof(kvf_copy), .src = &sources[n], .dst = &destinations[n], .stage = n};
-    }
-    return kvf_transfer_submit(context, copies, layer_count, KVF_ORDER_AFTER_STREAM, stream, NULL, transfer, &error);
-#endif
-}
-
 /* The whole public call, from host ids to completion. By layer, `stream` waits for each in turn, as a model's would. */
 const char *move(const int64_t *paged_ids, const int64_t *universal_ids, size_t count,
                  int to_universal, int by_layer, void *stream) {
@@ -69,7 +49,8 @@ const char *move(const int64_t *paged_ids, const int64_t *universal_ids, size_t 
     sides[0].id_count = sides[1].id_count = count;
     sides[0].id_dtype = sides[1].id_dtype = KVF_DTYPE_I64;
     if (by_layer) {
-        TRY(submit_by_layer(copy, stream, &transfer));
+        copy.flags = KVF_COPY_BY_LAYER;
+        TRY(kvf_transfer_submit(context, &copy, 1, KVF_ORDER_AFTER_STREAM, stream, NULL, &transfer, &error));
         for (uint32_t layer = 0; layer < layer_count; layer++) {
             TRY(kvf_stage_wait_stream(transfer, layer, stream, KVF_FOREVER, &error));
         }

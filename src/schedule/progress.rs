@@ -158,6 +158,9 @@ impl Progress {
     pub fn start(self: &Arc<Self>, gpu: Option<&Entered<'_>>) {
         let room = if self.terms.on_stream.is_some() { Room::Unlimited } else { self.scheduler.room() };
         let mut state = self.state.lock();
+        if let Some(gpu) = gpu.filter(|_| room != Room::Unlimited) {
+            self.take_in_events(&mut state, gpu);
+        }
         state.machine.apply(Event::Started(room));
         self.go_on(&mut state, gpu, Patience::Any);
     }

@@ -316,8 +316,8 @@ impl<W: Work> Machine<W> {
                     self.actions.push(Action::HurryAll);
                 }
             } else {
-                // The GPU then works while the workers wake.
-                if std::mem::take(&mut may_lead) {
+                // The GPU then works while the workers wake. Behind a gate, the piece could not be cancelled.
+                if part.closed_gates == 0 && std::mem::take(&mut may_lead) {
                     self.to_queue.push(queue(true));
                 }
                 self.offer_when_open(index);

@@ -212,6 +212,10 @@ pub mod sim {
         raw!(simgpu_calls(name(function) => *const c_char) -> u64)
     }
 
+    pub fn calls_of_this_thread() -> u64 {
+        raw!(simgpu_calls_of_this_thread() -> u64)
+    }
+
     pub fn live(kind: &CStr) -> i64 {
         raw!(simgpu_live(kind.as_ptr() => *const c_char) -> i64)
     }

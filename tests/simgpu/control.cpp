@@ -35,6 +35,7 @@ struct Fault {
 
 auto& fault = forever<Fault>();
 auto& calls = forever<std::map<std::string_view, uint64_t>>();
+thread_local uint64_t calls_of_this_thread = 0;
 auto& counts = *new std::map<std::string, int64_t>{
     {"device_allocations", 0}, {"device_bytes", 0}, {"host_allocations", 0}, {"registrations", 0},
     {"imports", 0},            {"mappings", 0},     {"events", 0},           {"streams", 0},
@@ -57,6 +58,7 @@ Result injected_error(std::string_view name) {
 
 Result attempt(std::string_view name, unsigned rules, const std::function<void()>& body) {
     calls[name] += name != spinning_on;
+    calls_of_this_thread++;
     Result error = name == spinning_on ? SUCCESS : injected_error(name);
     bool stopped = fault.happened && fault.aftermath == SIMGPU_STOPPED;
     if (!error && (stopped || (rules & TOUCHES_GPU))) error = sticky_error;
@@ -154,6 +156,8 @@ DRIVER uint64_t simgpu_calls(const char* function) {
         if (!function || name == without_version(function)) total += count;
     return total;
 }
+
+DRIVER uint64_t simgpu_calls_of_this_thread() { return calls_of_this_thread; }
 
 DRIVER const char* simgpu_function(uint64_t index) {
     static auto& names = forever<std::set<std::string>>();

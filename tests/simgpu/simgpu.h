@@ -23,6 +23,9 @@ int simgpu_recover(void);
 /* How often `function` (NULL: any) has been called. Here and above, a spin on a query is one call. */
 uint64_t simgpu_calls(const char *function);
 
+/* How many calls this thread has made. */
+uint64_t simgpu_calls_of_this_thread(void);
+
 /* The name of one of the functions that have been called, or NULL past the last. */
 const char *simgpu_function(uint64_t index);
 

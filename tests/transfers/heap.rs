@@ -1,6 +1,7 @@
 //! An allocator that counts. Read it only inside `in_child`, where one test has the process to itself.
 
 use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
 use std::sync::atomic::{AtomicIsize, AtomicUsize, Ordering::Relaxed};
 
 static LIVE: AtomicIsize = AtomicIsize::new(0);
@@ -9,6 +10,7 @@ static TOTAL: AtomicUsize = AtomicUsize::new(0);
 thread_local! {
     /// The main thread is the harness's. It allocates after it has started a test, which on a busy machine is any time.
     static IS_COUNTED: bool = rustix::thread::gettid() != rustix::process::getpid();
+    static ALLOCATIONS: Cell<usize> = const { Cell::new(0) };
 }
 
 struct Counting;
@@ -22,6 +24,7 @@ unsafe impl GlobalAlloc for Counting {
         if IS_COUNTED.with(|counted| *counted) {
             LIVE.fetch_add(layout.size() as isize, Relaxed);
             TOTAL.fetch_add(layout.size(), Relaxed);
+            ALLOCATIONS.set(ALLOCATIONS.get() + 1);
         }
         // SAFETY: the caller's promises are passed on.
         unsafe { System.alloc(layout) }
@@ -38,6 +41,13 @@ unsafe impl GlobalAlloc for Counting {
 
 pub fn live_bytes() -> isize {
     LIVE.load(Relaxed)
+}
+
+/// How often this thread allocates during `work`.
+pub fn allocations_by(work: impl FnOnce()) -> usize {
+    let before = ALLOCATIONS.get();
+    work();
+    ALLOCATIONS.get() - before
 }
 
 /// The bytes that the process allocates during `work`.

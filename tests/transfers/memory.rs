@@ -285,18 +285,25 @@ fn without_address_space_allocations_and_threads_fail_cleanly() {
 }
 
 #[test]
-fn a_failed_staging_or_ring_allocation_is_named_and_passes() {
+fn a_transfer_whose_staging_cannot_be_had_is_refused() {
     let Some(rig) = Rig::alone().simulated() else { return };
-    for (host, route, function, name) in [
-        (Tier::System, kvferry::Route::Staged, c"cuMemHostRegister", "staging"),
-        (Tier::Pinned, kvferry::Route::Ring, c"cuMemAlloc", "ring"),
-    ] {
-        let mut pair = Pair::of(&rig, [host, Tier::Device], [crate::support::UNIVERSAL; 2], TINY);
-        let go = || submit(&rig, &[pair.copy().route(route)], Order::Unordered)?.wait(PATIENCE);
-        sim::fail(Some(function), 1, 2, false);
-        refused(go(), ErrorKind::OutOfMemory, &[name]);
+    let mut pair = Pair::new(&rig, [Tier::System, Tier::Device], TINY);
+    sim::fail(Some(c"cuMemHostRegister"), 1, 2, false);
+    refused(submit(&rig, &[pair.copy()], Order::Unordered), ErrorKind::OutOfMemory, &["staging"]);
+    assert!(sim::recover());
+    pair.dst.check("a refused transfer");
+    submit(&rig, &[pair.copy()], Order::Unordered).unwrap().wait(PATIENCE).unwrap();
+    pair.check_arrived("once there is memory again");
+}
+
+#[test]
+fn a_kernel_takes_the_place_of_a_ring_that_cannot_be_had() {
+    let Some(rig) = Rig::alone().simulated() else { return };
+    for tiers in [[Tier::Pinned, Tier::Device], [Tier::Device, Tier::Pinned]] {
+        let mut pair = Pair::of(&rig, tiers, [crate::support::UNIVERSAL; 2], TINY);
+        sim::fail(Some(c"cuMemAlloc"), 1, 2, false);
+        submit(&rig, &[pair.copy().route(kvferry::Route::Ring)], Order::Unordered).unwrap().wait(PATIENCE).unwrap();
         assert!(sim::recover());
-        go().unwrap();
-        pair.check_arrived(route);
+        pair.check_arrived(tiers);
     }
 }

@@ -7,12 +7,12 @@ use arrayvec::ArrayVec;
 use kvferry::{Cache, CacheCopy, Context, ErrorKind, Order, Route, Side, Tier};
 
 use crate::common::cases::one_of;
-use crate::common::driver::{Lane, cu, has_gpu, raw, sim};
+use crate::common::driver::{Lane, cu, entered, has_gpu, raw, sim};
 use crate::common::oracle::{Pick, Shape};
 use crate::common::pool::{Listed, allocate, layout_of, run, submit};
 use crate::common::rig::{PATIENCE, Rig, context, eventually, in_child, process_status, scaled, tiers};
 use crate::heap;
-use crate::support::{Pair, borrow, every_route, needs_host_threads, options};
+use crate::support::{ENGINE, Pair, TINY, UNIVERSAL, borrow, every_route, needs_host_threads, options};
 
 /// Waits until the monitor has let go of the transfers that have ended.
 ///
@@ -36,12 +36,14 @@ impl<'a> MonitorFence<'a> {
 }
 
 /// The driver's functions that neither allocate, free nor wait.
-const QUICK: [&str; 11] = [
+const QUICK: [&str; 13] = [
+    "cuCtxGetCurrent",
     "cuCtxPopCurrent",
     "cuCtxPushCurrent",
     "cuEventQuery",
     "cuEventRecord",
     "cuLaunchKernel",
+    "cuMemcpy2DAsync",
     "cuMemcpyAsync",
     "cuMemcpyBatchAsync",
     "cuPointerGetAttributes",
@@ -90,6 +92,39 @@ fn a_warm_submit_neither_allocates_from_the_driver_nor_waits_for_it() {
                 }
             });
             assert!(slow.is_empty(), "a warm submit of {tiers:?} by route {route} called {slow:?}");
+        }
+    });
+}
+
+#[test]
+fn a_warm_submit_of_one_block_takes_one_allocation_and_four_driver_calls() {
+    in_child(&[], || {
+        let Some(rig) = Rig::shared().simulated() else { return };
+        let (lane, fence) = (Lane::new(), MonitorFence::new(&rig));
+        let ways = [[Tier::Device; 2], [Tier::Device, Tier::Pinned], [Tier::Pinned, Tier::Device]];
+        for (tiers, axes) in ways.into_iter().flat_map(|tiers| [(tiers, ENGINE), (tiers, UNIVERSAL)]) {
+            let mut pair = Pair::of(&rig, tiers, [axes, UNIVERSAL], TINY);
+            for order in [Order::Unordered, Order::On(lane.stream())] {
+                let costs = [0, 1, 2, 3, 4, 5, 6, 7].map(|block| {
+                    let ids = [[block], [7 - block]];
+                    let copy = [CacheCopy::new(pair.src.blocks(&ids[0]), pair.dst.blocks(&ids[1]))];
+                    let (mut transfer, mut calls) = (None, 0);
+                    // A program that has a stream has its context current.
+                    let allocations = entered(|| {
+                        let before = sim::calls_of_this_thread();
+                        let allocations = heap::allocations_by(|| transfer = submit(&rig, &copy, order).ok());
+                        calls = sim::calls_of_this_thread() - before;
+                        allocations
+                    });
+                    transfer.unwrap().wait(PATIENCE).unwrap();
+                    fence.wait();
+                    (allocations, calls)
+                });
+                // The C ABI adds one allocation, for its handle.
+                assert_eq!(costs[1..], [(1, 4); 7], "{tiers:?} from {axes}, {order:?}");
+                pair.check_arrived(order);
+                pair.dst.scramble();
+            }
         }
     });
 }

@@ -3,6 +3,7 @@
 mod baseline;
 mod file;
 mod guest;
+mod layers;
 mod layouts;
 mod pool;
 mod primitives;
@@ -158,7 +159,8 @@ impl Bench {
 }
 
 pub fn run(args: &Args, json: bool) -> Result {
-    let groups = [routes::CASES, layouts::CASES, guest::CASES, primitives::CASES, file::CASES, remote::CASES];
+    let groups =
+        [routes::CASES, layers::CASES, layouts::CASES, guest::CASES, primitives::CASES, file::CASES, remote::CASES];
     let all: Vec<_> = groups.into_iter().flatten().collect();
     let names: Vec<_> = all.iter().map(|case| case.name).collect();
     if args.list {

@@ -78,7 +78,7 @@ pub fn transfer(bench: &Bench, copy: CacheCopy<'_>, order: Order) -> Result {
 
 /// Seconds of a plain copy of the payload between the same tiers, with pinned memory in place of pageable, and seconds
 /// of `work`. Afterwards `dst` holds what `work` makes of poison.
-fn beside_limit(bench: &Bench, src: &Pool, dst: &Pool, work: impl Fn() -> Result) -> Result<[f64; 2]> {
+pub fn beside_limit(bench: &Bench, src: &Pool, dst: &Pool, work: impl Fn() -> Result) -> Result<[f64; 2]> {
     let bytes = src.payload();
     let seconds = if [src, dst].iter().any(|pool| pool.buffer.tier() == Tier::Device) {
         let (baseline, from, to) = (bench.baseline()?, pinned(bench, src)?, pinned(bench, dst)?);
