@@ -205,7 +205,7 @@ impl<'a> Batch<'a> {
             let job = request.job.narrow(&request.job.window().with(Axis::Layer, part.layers.clone()));
             let work = match (&request.backend, whole, models.iter().find(|model| model.is_like(&job))) {
                 (Some(backend), ..) => PartWork::Host(backend.clone().task(self.engine, vec![job])?),
-                (None, _, Some(model)) => PartWork::Gpu(Arc::new(model.sibling(job)?)),
+                (None, _, Some(model)) => PartWork::Gpu(Arc::new(model.sibling(job))),
                 (None, Some(whole), None) if route.is_gpu_only() => {
                     let facts = job.facts(self.engine.device.as_deref(), whole.setting)?;
                     let facts = Facts { whole_bytes: whole.bytes, ..facts };

@@ -64,7 +64,7 @@ impl<'a> Mover<'a> {
     fn plan(&self, job: Job) -> Result<GpuJob> {
         let gpu = self.gpu.as_ref().ok_or_else(|| error!(Internal, "a tile needs the GPU, but its piece has none"))?;
         if let Some(latest) = self.latest.borrow().as_ref().filter(|latest| latest.is_like(&job)) {
-            return latest.sibling(job);
+            return Ok(latest.sibling(job));
         }
         let facts = job.facts(Some(gpu.device), Setting::ContextStreams)?;
         let facts = Facts { whole_bytes: self.whole_bytes.max(facts.bytes), ..facts };

@@ -11,7 +11,7 @@ use super::lanes::{Lane, RING_SLOT_BYTES, SHARED_LANES};
 use super::report::Report;
 use crate::cuda::{Entered, Event, Stream};
 use crate::error::{Error, Result, error};
-use crate::layout::Layout;
+use crate::layout::{Axis, Layout};
 use crate::memory::{Scratch, Tier};
 use crate::metrics::log::LogLevel;
 use crate::numeric::checksum::Sum;
@@ -63,10 +63,6 @@ impl GpuJob {
             Op::Scan { .. } => Some([scratch(Tier::Device)?, scratch(Tier::Pinned)?]),
             _ => None,
         };
-        Ok(Self { report, totals, ..Self::tiled(job, route, facts)? })
-    }
-
-    fn tiled(job: Job, route: Route, facts: Facts) -> Result<Self> {
         let guide = job.selections()[facts.direction.host_side()];
         let (tile_bytes, tiles_per_piece) = match route {
             Route::Ring => (RING_SLOT_BYTES, (PIECE_BYTES / RING_SLOT_BYTES) as usize),
@@ -75,18 +71,21 @@ impl GpuJob {
         };
         let tiling = Tiling::new(guide, tile_bytes);
         let ring_layout = (route == Route::Ring).then(|| tiling.mirrored_layout(guide)).transpose()?;
-        Ok(Self { job, route, facts, tiling, tiles_per_piece, ring_layout, report: None, totals: None })
+        Ok(Self { job, route, facts, tiling, tiles_per_piece, ring_layout, report, totals })
     }
 
     /// Whether `job` has the same layouts and size, and so is best served by the same route.
     pub fn is_like(&self, job: &Job) -> bool {
         let has_same_layouts = self.job.src.layout() == job.src.layout() && self.job.dst.layout() == job.dst.layout();
-        self.job.window() == job.window() && self.direction() == job.direction() && has_same_layouts
+        let lead = |job: &Job| job.selections().map(|side| side.window.start(Axis::Token) % side.tokens_per_id());
+        let has_same_tiles = self.job.window() == job.window() && lead(&self.job) == lead(job);
+        has_same_tiles && self.direction() == job.direction() && has_same_layouts
     }
 
     /// Another part of the same copy that [`Self::is_like`] this one, and so needs nothing more made ready.
-    pub fn sibling(&self, job: Job) -> Result<Self> {
-        Ok(Self { report: self.report.clone(), ..Self::tiled(job, self.route, self.facts)? })
+    pub fn sibling(&self, job: Job) -> Self {
+        let (tiling, ring_layout, report) = (self.tiling.clone(), self.ring_layout.clone(), self.report.clone());
+        Self { job, tiling, ring_layout, report, totals: None, ..*self }
     }
 
     pub fn direction(&self) -> Direction {

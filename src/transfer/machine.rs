@@ -312,7 +312,6 @@ impl<W: Work> Machine<W> {
                 self.to_queue.push(queue(false));
             } else if part.role == Role::InOrder {
                 if !std::mem::replace(&mut self.has_asked_to_hurry, true) {
-                    self.to_queue.push(queue(true));
                     self.actions.push(Action::HurryAll);
                 }
             } else {

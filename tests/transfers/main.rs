@@ -6,6 +6,7 @@
 #[path = "../common/mod.rs"]
 mod common;
 
+mod by_layer;
 mod driver_faults;
 mod driver_rules;
 mod engines;
@@ -21,6 +22,7 @@ mod properties;
 mod races;
 mod refusals;
 mod scheduling;
+mod short_runs;
 mod stages;
 mod steady;
 mod support;

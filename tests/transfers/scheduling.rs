@@ -118,6 +118,31 @@ fn a_cancel_does_not_wait_for_a_stalled_stream() {
 }
 
 #[test]
+fn transfers_behind_stalled_streams_hold_up_no_other() {
+    // A real GPU has few hardware queues, so its streams may wait for each other whatever the library does.
+    let Some(rig) = Rig::alone().simulated() else { return };
+    for route in [Route::Plain, Route::Kernel, Route::Ring] {
+        let pair = || Pair::new(&rig, [Tier::Device, Tier::Pinned], TINY);
+        let (mut stalled, mut free): (Vec<_>, _) = ((0..9).map(|_| (Lane::new(), pair())).collect(), pair());
+        let gates: Vec<_> = stalled.iter().map(|(lane, _)| lane.gate()).collect();
+        let start = |pair: &Pair, order| submit(&rig, &[pair.copy().route(route)], order).unwrap();
+        let waiting: Vec<_> = stalled.iter().map(|(lane, pair)| start(pair, Order::After(lane.stream()))).collect();
+        let idle = Lane::new();
+        for order in [Order::Unordered, Order::After(idle.stream()), Order::On(idle.stream())] {
+            start(&free, order).wait(PATIENCE).unwrap();
+            free.check_arrived(order);
+            free.dst.scramble();
+        }
+        for ((gate, transfer), (_, pair)) in gates.into_iter().zip(waiting).zip(&mut stalled).rev() {
+            assert_eq!(transfer.poll(), Ok(false));
+            gate.open();
+            transfer.wait(PATIENCE).unwrap();
+            pair.check_arrived(route);
+        }
+    }
+}
+
+#[test]
 fn after_a_cancel_in_flight_the_statuses_tell_what_arrived() {
     let _rig = Rig::shared();
     let context = context(|options| options.threads = 1);

@@ -12,7 +12,7 @@ use crate::common::oracle::{Pick, Shape};
 use crate::common::pool::{Listed, allocate, layout_of, run, submit};
 use crate::common::rig::{PATIENCE, Rig, context, eventually, in_child, process_status, scaled, tiers};
 use crate::heap;
-use crate::support::{ENGINE, Pair, TINY, UNIVERSAL, borrow, every_route, needs_host_threads, options};
+use crate::support::{ENGINE, Pair, TINY, UNIVERSAL, borrow, every_route, held, needs_host_threads, options};
 
 /// Waits until the monitor has let go of the transfers that have ended.
 ///
@@ -83,6 +83,8 @@ fn a_warm_submit_neither_allocates_from_the_driver_nor_waits_for_it() {
             if route == Route::Kernel {
                 copies.push(CacheCopy::new(listed.side(&pair.src.cache), pair.sides().1));
             }
+            // How many events a submit holds at once depends on timing, so the pool is filled with more than that.
+            drop([(); 4].map(|()| rig.submit(&copies[..1], Order::After(lane.stream()), &held()).unwrap()));
             let slow = slow_calls_once_warm(|| {
                 for order in [Order::Unordered, Order::On(lane.stream()), Order::After(lane.stream())] {
                     for copy in copies.chunks(1) {
