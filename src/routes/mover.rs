@@ -19,6 +19,7 @@ pub(crate) struct Mover<'a> {
     gpu: Option<Entered<'a>>,
     /// The size of the whole copy.
     whole_bytes: u64,
+    spins: bool,
     /// The latest tile on the GPU. Most are like the one before, and need no plan of their own.
     latest: RefCell<Option<GpuJob>>,
 }
@@ -35,7 +36,12 @@ impl<'a> Mover<'a> {
     /// For a copy of `whole_bytes`. Only one that `uses_gpu` calls the driver.
     pub fn new(engine: &'a Engine, uses_gpu: bool, whole_bytes: u64) -> Result<Self> {
         let gpu = uses_gpu.then(|| engine.enter()).transpose()?;
-        Ok(Self { engine, gpu, whole_bytes, latest: RefCell::new(None) })
+        Ok(Self { engine, gpu, whole_bytes, spins: false, latest: RefCell::new(None) })
+    }
+
+    /// Has a wait for its fences spin, for a thread whose waits are shorter than a sleep (`pageable`).
+    pub fn spinning(self) -> Self {
+        Self { spins: true, ..self }
     }
 
     /// What the chain needs to poll this mover's fences.
@@ -56,7 +62,7 @@ impl<'a> Mover<'a> {
             }
         }
         let (Some(gpu), Some(last)) = (&self.gpu, on_gpu.last()) else { return Ok(Fence::Passed) };
-        let event = GpuJob::queue_all_shared(self.engine, gpu, &on_gpu, last.direction())?;
+        let event = GpuJob::queue_all_shared(self.engine, gpu, &on_gpu, last.direction(), self.spins)?;
         self.latest.replace(on_gpu.pop());
         Ok(Fence::Gpu(event))
     }

@@ -13,10 +13,9 @@ use crate::schedule::task::{Task, WorkQueue, Worker};
 use crate::steps::engine::Engine;
 use crate::steps::job::{Job, Operand};
 
-/// Each tile costs several driver calls, which threads cannot make at once, so tiles are large (`pageable`).
-const SLOT_BYTES: u64 = 8 << 20;
-/// A small job is cut finer, down to this, so that every thread has a share.
-const LEAST_SLOT_BYTES: u64 = 2 << 20;
+/// Larger slots fall out of the CPU's cache, and with smaller ones the threads queue for the driver (`pageable`).
+const SLOT_BYTES: u64 = 2 << 20;
+const PIECES_PER_THREAD: u64 = 4;
 const SLOTS: usize = 2;
 const MOST_PIECE_BYTES: u64 = 32 << 20;
 
@@ -33,11 +32,10 @@ impl StagedTask {
     pub fn new(engine: &Engine, job: Job) -> Result<Self> {
         let way = job.direction();
         let (guide, threads) = (job.selections()[way.host_side()], engine.threads as u64);
-        let share = (guide.bytes() / threads).clamp(LEAST_SLOT_BYTES, SLOT_BYTES);
-        let tiling = Tiling::new(guide, share.min(engine.staging.budget() / 4));
+        let tiling = Tiling::new(guide, SLOT_BYTES.min(engine.staging.budget() / 4));
         let layout = tiling.staging_layout(guide)?;
         let most_tiles = (MOST_PIECE_BYTES / layout.buffer_bytes()).max(1);
-        let tiles_per_piece = (tiling.count() as u64 / (4 * threads)).clamp(1, most_tiles) as usize;
+        let tiles_per_piece = (tiling.count() as u64 / (PIECES_PER_THREAD * threads)).clamp(1, most_tiles) as usize;
         let slots = SLOTS.min(tiles_per_piece);
         engine.staging.reserve(layout.buffer_bytes(), slots)?;
         Mover::prepare(engine, &job)?;
@@ -64,7 +62,7 @@ impl Task for StagedTask {
 
     fn run(&self, piece: usize, worker: &Worker<'_>) -> Result<()> {
         let mut slots = worker.window(self.layout.buffer_bytes(), self.slots)?;
-        let mover = Mover::new(worker.engine, true, self.job.bytes())?;
+        let mover = Mover::new(worker.engine, true, self.job.bytes())?.spinning();
         let start_side = |side: usize, tile: &Window, slot: &Slot| {
             let staged = Operand::in_slot(self.tiling.staged(&self.layout, tile), slot, 0);
             let [fill, empty] = self.job.narrow(tile).through(staged, self.job.direction().host_side());

@@ -128,13 +128,20 @@ impl GpuJob {
         queued.and_then(|()| gpu.record_for_sleep(stream)).inspect_err(|_| lane.drain(gpu))
     }
 
-    /// The same for the whole of some small jobs.
-    pub fn queue_all_shared(engine: &Engine, gpu: &Entered<'_>, jobs: &[Self], way: Direction) -> Result<Event> {
+    /// The same for the whole of some small jobs, and for a thread that sleeps or `spins`.
+    pub fn queue_all_shared(
+        engine: &Engine,
+        gpu: &Entered<'_>,
+        jobs: &[Self],
+        way: Direction,
+        spins: bool,
+    ) -> Result<Event> {
         let mut lane = engine.lanes.shared(way, SHARED_LANES);
         let stream = lane.stream(gpu)?;
         let queue = |job: &Self| job.queue_on_lane(engine, gpu, 0..job.pieces(), &mut lane, Overlap::AcrossLanes);
         let queued = jobs.iter().try_for_each(queue);
-        queued.and_then(|()| gpu.record_for_sleep(stream)).inspect_err(|_| lane.drain(gpu))
+        let record = |()| if spins { gpu.record(stream) } else { gpu.record_for_sleep(stream) };
+        queued.and_then(record).inspect_err(|_| lane.drain(gpu))
     }
 
     /// Queues pieces so that they end on the lane's stream.
