@@ -26,8 +26,9 @@ use crate::steps::engine::Engine;
 use crate::steps::gpu::GpuJob;
 use crate::steps::job::{Job, Memory};
 use crate::steps::lanes::LaneRequest;
+use crate::transfer::events::Room;
 use crate::transfer::ledger::{Entry, Shares};
-use crate::transfer::machine::{Machine, Room};
+use crate::transfer::machine::Machine;
 use crate::transfer::parts::{Parts, Role};
 
 /// A transfer that is being put together.
@@ -270,7 +271,7 @@ impl<'a> Batch<'a> {
                 let (Memory::Cache(src), Memory::Cache(dst)) = (request.job.src.memory, request.job.dst.memory) else {
                     unreachable!("a direct job is between two caches");
                 };
-                return self.follow(entry, request.stage, positions, Kept::Caches { _caches: [src, dst] }, queued);
+                return Ok(self.follow(entry, request.stage, positions, Kept::Caches { _caches: [src, dst] }, queued));
             }
         }
         self.add(request)?;
@@ -294,22 +295,13 @@ impl<'a> Batch<'a> {
         queue_on(lane.stream_behind(gpu, gates)?)
     }
 
-    /// Makes the transfer of one copy that is on a stream already, or failed to get there. It allocates no list.
-    fn follow(
-        mut self,
-        entry: Entry,
-        stage: u32,
-        positions: usize,
-        kept: Kept,
-        queued: Result<Event>,
-    ) -> Result<Transfer> {
-        let terms = self.terms();
-        self.parts.add_copy(once(stage), positions)?;
-        self.parts.add_entry(entry)?;
-        self.parts.add_part(PartWork::Queued { positions, _kept: kept }, Role::Plain, once(0), once(stage))?;
-        let progress = Progress::new(self.scheduler, terms, Machine::new(self.parts, false)?, None);
-        progress.follow(queued);
-        Ok(Transfer::running(progress))
+    /// Makes the transfer of one copy that is on a stream already, or failed to get there.
+    fn follow(&self, entry: Entry, stage: u32, positions: usize, kept: Kept, queued: Result<Event>) -> Transfer {
+        let (machine, claim) =
+            Machine::of_one_claimed(PartWork::Queued { positions, _kept: kept }, entry, stage, positions);
+        let progress = Progress::new(self.scheduler, self.terms(), machine, None);
+        progress.follow(claim, queued);
+        Transfer::running(progress)
     }
 
     /// Submits work that `queue` itself puts on the caller's stream, as one copy. `held` lives until it is done.
@@ -335,7 +327,7 @@ impl<'a> Batch<'a> {
         let queued = profiled(self.options.label, queue).and_then(|()| gpu.record(stream));
         let refusal = queued.as_ref().err().inspect(|_| _ = gpu.synchronize(stream)).cloned();
         let entry = Entry { copy: 0, route, flow, bytes, shares: None };
-        let transfer = self.follow(entry, 0, positions, Kept::Other { _value: Arc::new(held) }, queued)?;
+        let transfer = self.follow(entry, 0, positions, Kept::Other { _value: Arc::new(held) }, queued);
         refusal.map_or(Ok(transfer), Err)
     }
 

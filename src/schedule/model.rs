@@ -12,8 +12,9 @@ use super::work::PartWork;
 use crate::error::{ErrorKind, Result, error};
 use crate::metrics::flows::Flow;
 use crate::sync::model::{Pauses, below, check, thread};
+use crate::transfer::events::Room;
 use crate::transfer::ledger::Entry;
-use crate::transfer::machine::{Machine, Room};
+use crate::transfer::machine::Machine;
 use crate::transfer::parts::{Parts, Role};
 use crate::{
     BorrowOptions, Cache, CacheCopy, Context, ContextOptions, Counter, Dtype, Geometry, Layout, Order, Route, Side,

@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 
 use crate::cuda::{Entered, Event, Origin};
 use crate::error::Result;
-use crate::transfer::machine::{Claim, Gate};
+use crate::transfer::events::{Claim, Gate};
 
 const FIRST: Origin = Origin { stream: (0, 0), serial: 0 };
 

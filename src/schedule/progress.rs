@@ -17,7 +17,8 @@ use crate::cuda::{self, Entered, Stream};
 use crate::error::{Error, Result, catch, error};
 use crate::steps::engine::Engine;
 use crate::sync::{Condvar, Mutex, MutexGuard, Startup};
-use crate::transfer::machine::{Action, Claim, Event, Gate, Machine, Room};
+use crate::transfer::events::{Action, Claim, Event, Gate, Room};
+use crate::transfer::machine::Machine;
 
 /// Is told how a transfer or a stage ended.
 pub(crate) type Notice = Box<dyn FnOnce(&Result<()>) + Send>;
@@ -166,12 +167,10 @@ impl Progress {
     }
 
     /// Starts a transfer whose one piece is behind an event already, or could not be queued.
-    pub fn follow(self: &Arc<Self>, queued: Result<cuda::Event>) {
+    pub fn follow(self: &Arc<Self>, claim: Claim, queued: Result<cuda::Event>) {
         let mut state = self.state.lock();
-        let claims = state.machine.claim_piece(0).into_iter().collect();
         state.began = Some(self.submitted);
-        state.machine.apply(Event::Started(Room::Unlimited));
-        self.note_queued(&mut state, claims, queued);
+        self.note_queued(&mut state, Claims::from_buf([claim]), queued);
         self.act(&mut state, Patience::Any);
     }
 

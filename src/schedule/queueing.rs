@@ -11,7 +11,7 @@ use crate::error::Result;
 use crate::steps::gpu::{GpuJob, Overlap};
 use crate::steps::lanes::{LaneRequest, LentLane};
 use crate::sync::MutexGuard;
-use crate::transfer::machine::{Event, Gate};
+use crate::transfer::events::{Event, Gate};
 
 /// Keeps the lists behind one event short, since there is no way to refuse a transfer here for want of memory.
 const MOST_CLAIMS: usize = 1024;

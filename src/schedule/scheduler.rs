@@ -11,7 +11,7 @@ use crate::cuda::{Capture, Entered};
 use crate::error::{Result, error};
 use crate::steps::engine::Engine;
 use crate::sync::{Condvar, Mutex};
-use crate::transfer::machine::Room;
+use crate::transfer::events::Room;
 
 /// Past this many pending copies, more work waits for the workers, lest the driver's queue fill and block a submit.
 const MOST_PENDING: usize = 128;

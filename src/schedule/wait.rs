@@ -8,7 +8,7 @@ use super::scheduler::deadline;
 use crate::cuda::{Entered, Stream};
 use crate::error::{Result, error};
 use crate::sync::MutexGuard;
-use crate::transfer::machine::Event;
+use crate::transfer::events::Event;
 use crate::transfer::outcome::Outcome;
 
 /// The driver has no wait with a deadline, so a waiter polls: without pause for this long, where latency shows.

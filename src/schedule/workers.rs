@@ -10,7 +10,7 @@ use std::time::Duration;
 use super::task::WorkQueue;
 use crate::error::Result;
 use crate::sync::{Condvar, Mutex, MutexGuard, Thread};
-use crate::transfer::machine::Claim;
+use crate::transfer::events::Claim;
 
 /// How long a thread waits for work before it ends.
 const IDLE: Duration = Duration::from_secs(10);

@@ -5,8 +5,10 @@
 
 use std::ops::Range;
 
-use smallvec::{Array, SmallVec};
+use smallvec::SmallVec;
 
+use super::events::{Action, Claim, Event, Gate, Room};
+use super::fifo::Fifo;
 use super::ledger::{self, Entry};
 use super::outcome::Outcome;
 use super::parts::{Part, Parts, Role, Work};
@@ -17,76 +19,6 @@ use crate::metrics::counters::Tally;
 /// millisecond, so priority and cancel lose little.
 const EAGER_BYTES: u64 = 32 << 20;
 
-/// Pieces of a part that one thread has taken.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Claim {
-    pub part: usize,
-    pub pieces: Range<usize>,
-}
-
-/// An event on a caller's stream that parts must follow.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Gate {
-    Start,
-    Stage(usize),
-}
-
-/// How much the thread that lets parts go may queue on streams by itself.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Room {
-    /// They run on the caller's stream, so all of them.
-    Unlimited,
-    /// Small transfers of up to this many parts. On an idle GPU, the first piece of a large one too.
-    Limited { parts: usize, is_idle: bool },
-}
-
-#[derive(Debug)]
-pub(crate) enum Event {
-    /// The transfer may begin.
-    Started(Room),
-    /// A held stage is let go.
-    Released {
-        stage: usize,
-        room: Room,
-    },
-    /// Parts that have not begun must follow a gate.
-    GateClosed(Gate),
-    GateOpened(Gate),
-    /// Somebody waits for this stage, so it must not depend on a stage that is held.
-    Needed(usize),
-    /// The GPU pieces of the next stage that was not hurried yet are to be queued now.
-    Hurried,
-    /// Claimed pieces are on a stream.
-    Queued(Claim),
-    /// Queued pieces are done. An error abandons the transfer.
-    Passed(Claim, Result<()>),
-    /// Claimed pieces ran on the host, or could not be queued. An error abandons the transfer.
-    Finished(Claim, Result<()>),
-    /// Positions of the part's `job`th copy did not arrive. The rest goes on.
-    Missed {
-        part: usize,
-        job: usize,
-        positions: Range<usize>,
-        error: Error,
-    },
-    /// Every piece that is not claimed fails.
-    Abandoned(Error),
-    /// Nobody is left who could let the held stages go.
-    Orphaned(Room),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Action {
-    /// Let the workers claim this part's pieces.
-    Offer(usize),
-    /// Have a worker hurry every stage.
-    HurryAll,
-    /// A stage that was needed has ended.
-    StageEnded(usize),
-    /// Nothing is left. It comes once, and last.
-    End,
-}
-
 struct Stage {
     number: u32,
     /// Its range of `Machine::links`.
@@ -96,33 +28,6 @@ struct Stage {
     /// Live parts that have pieces which are not on a stream, and that have pieces which are not done.
     unqueued: usize,
     unfinished: usize,
-}
-
-/// A queue whose room is reserved for all that will ever pass through it.
-struct Fifo<A: Array> {
-    items: SmallVec<A>,
-    head: usize,
-}
-
-impl<A: Array<Item: Copy>> Fifo<A> {
-    fn new(room: usize) -> Result<Self> {
-        let mut items = SmallVec::new();
-        try_grow(&mut items, room, "copies")?;
-        Ok(Self { items, head: 0 })
-    }
-
-    fn push(&mut self, item: A::Item) {
-        debug_assert!(self.items.len() < self.items.capacity(), "too little room was reserved");
-        self.items.push(item);
-    }
-
-    fn front(&self) -> Option<A::Item> {
-        self.items.get(self.head).copied()
-    }
-
-    fn pop(&mut self) -> Option<A::Item> {
-        self.front().inspect(|_| self.head += 1)
-    }
 }
 
 /// A part whose pieces are to be queued: all that are left, or only the first.
@@ -143,12 +48,22 @@ pub(crate) struct Machine<W> {
     outcome: Outcome,
     to_queue: Fifo<[ToQueue; 2]>,
     actions: Fifo<[Action; 3]>,
-    /// Counts of live parts.
+    counts: Counts,
+    flags: Flags,
+}
+
+#[derive(Default)]
+struct Counts {
+    /// These three are of live parts.
     unqueued: usize,
     unfinished: usize,
     awaiting_gates: usize,
     held_stages: usize,
     hurried_stages: usize,
+}
+
+#[derive(Default)]
+struct Flags {
     has_started: bool,
     is_abandoned: bool,
     has_asked_to_hurry: bool,
@@ -189,26 +104,48 @@ impl<W: Work> Machine<W> {
             });
         }
         let count = parts.iter().filter(|part| is_work(part)).count();
+        let held_stages = if held { stages.len() } else { 0 };
         Ok(Self {
             to_queue: Fifo::new(2 * parts.len())?,
             actions: Fifo::new(parts.len() + stages.len() + 1)?,
-            held_stages: if held { stages.len() } else { 0 },
+            counts: Counts { unqueued: count, unfinished: count, held_stages, ..Counts::default() },
+            flags: Flags::default(),
             parts,
             work,
             stages,
             links,
             entries,
             outcome,
-            unqueued: count,
-            unfinished: count,
-            awaiting_gates: 0,
-            hurried_stages: 0,
-            has_started: false,
-            is_abandoned: false,
-            has_asked_to_hurry: false,
-            has_ended: false,
-            has_news: false,
         })
+    }
+
+    /// A transfer of one copy whose one piece is claimed already. It is the state that [`Self::new`], a start and a
+    /// claim lead to, reached in a tenth of the instructions and with no allocation.
+    pub fn of_one_claimed(work: W, entry: Entry, stage: u32, positions: usize) -> (Self, Claim) {
+        let part = Part {
+            unclaimed: 1..1,
+            holds: 0,
+            ..Part::new(
+                &work,
+                Role::Plain,
+                SmallVec::from_buf_and_len([0; 2], 1),
+                SmallVec::from_buf_and_len([0; 2], 1),
+            )
+        };
+        let stage = Stage { number: stage, links: 0..1, is_held: false, is_needed: false, unqueued: 1, unfinished: 1 };
+        let machine = Self {
+            parts: SmallVec::from_buf([part]),
+            work: SmallVec::from_buf([work]),
+            stages: SmallVec::from_buf([stage]),
+            links: SmallVec::from_buf_and_len([(0, 0); 2], 1),
+            entries: SmallVec::from_buf([entry]),
+            outcome: Outcome::of_one(positions),
+            to_queue: Fifo::default(),
+            actions: Fifo::default(),
+            counts: Counts { unqueued: 1, unfinished: 1, ..Counts::default() },
+            flags: Flags { has_started: true, ..Flags::default() },
+        };
+        (machine, Claim { part: 0, pieces: 0..1 })
     }
 
     pub fn apply(&mut self, event: Event) {
@@ -222,7 +159,7 @@ impl<W: Work> Machine<W> {
             Event::Queued(claim) => {
                 self.count_queued(&claim);
                 // A waiter that was asleep now has an event to poll.
-                self.has_news = true;
+                self.flags.has_news = true;
             }
             Event::Passed(claim, result) => self.finish(claim, result),
             Event::Finished(claim, result) => {
@@ -236,8 +173,8 @@ impl<W: Work> Machine<W> {
             Event::Abandoned(error) => self.abandon(&error),
             Event::Orphaned(room) => self.cancel_held(room),
         }
-        if self.unfinished == 0 && (self.has_started || self.is_abandoned) && !self.has_ended {
-            self.has_ended = true;
+        if self.counts.unfinished == 0 && (self.flags.has_started || self.flags.is_abandoned) && !self.flags.has_ended {
+            self.flags.has_ended = true;
             self.actions.push(Action::End);
         }
     }
@@ -271,8 +208,8 @@ impl<W: Work> Machine<W> {
     }
 
     fn start(&mut self, room: Room) {
-        debug_assert!(!self.has_started, "a transfer starts once");
-        self.has_started = true;
+        debug_assert!(!self.flags.has_started, "a transfer starts once");
+        self.flags.has_started = true;
         self.parts.iter_mut().for_each(|part| part.holds -= 1);
         self.dispatch(0..self.links.len(), true, room);
     }
@@ -280,7 +217,7 @@ impl<W: Work> Machine<W> {
     fn release(&mut self, stage: usize, room: Room) {
         debug_assert!(self.stages[stage].is_held, "a stage is let go once");
         self.stages[stage].is_held = false;
-        self.held_stages -= 1;
+        self.counts.held_stages -= 1;
         let links = self.stages[stage].links.clone();
         links.clone().for_each(|link| self.parts[self.links[link].1 as usize].holds -= 1);
         self.dispatch(links, false, room);
@@ -311,7 +248,7 @@ impl<W: Work> Machine<W> {
             } else if room == Room::Unlimited || part.is_hurried || is_small && part.role != Role::InOrder {
                 self.to_queue.push(queue(false));
             } else if part.role == Role::InOrder {
-                if !std::mem::replace(&mut self.has_asked_to_hurry, true) {
+                if !std::mem::replace(&mut self.flags.has_asked_to_hurry, true) {
                     self.actions.push(Action::HurryAll);
                 }
             } else {
@@ -329,7 +266,7 @@ impl<W: Work> Machine<W> {
             self.actions.push(Action::Offer(part));
         } else {
             self.parts[part].awaits_gates = true;
-            self.awaiting_gates += 1;
+            self.counts.awaiting_gates += 1;
         }
     }
 
@@ -354,7 +291,7 @@ impl<W: Work> Machine<W> {
             let Some(part) = self.part_behind(gate, index) else { return };
             self.parts[part].closed_gates -= 1;
             if self.parts[part].closed_gates == 0 && std::mem::take(&mut self.parts[part].awaits_gates) {
-                self.awaiting_gates -= 1;
+                self.counts.awaiting_gates -= 1;
                 if self.has_unclaimed(part) {
                     self.actions.push(Action::Offer(part));
                 }
@@ -378,8 +315,8 @@ impl<W: Work> Machine<W> {
             }
             let spares = group + 1..group + 1 + stages.len();
             self.parts[group].role = Role::Replaced;
-            self.unqueued += spares.len() - 1;
-            self.unfinished += spares.len() - 1;
+            self.counts.unqueued += spares.len() - 1;
+            self.counts.unfinished += spares.len() - 1;
             for spare in spares {
                 debug_assert_eq!(self.parts[spare].role, Role::Spare);
                 self.parts[spare].role = Role::Plain;
@@ -390,8 +327,8 @@ impl<W: Work> Machine<W> {
     }
 
     fn hurry(&mut self) {
-        let stage = self.hurried_stages;
-        self.hurried_stages += 1;
+        let stage = self.counts.hurried_stages;
+        self.counts.hurried_stages += 1;
         for link in self.stages[stage].links.clone() {
             let index = self.links[link].1;
             let part = &mut self.parts[index as usize];
@@ -407,8 +344,8 @@ impl<W: Work> Machine<W> {
         part.unqueued -= claim.pieces.len();
         if part.unqueued == 0 {
             part.stages.iter().for_each(|&stage| self.stages[stage as usize].unqueued -= 1);
-            self.unqueued -= 1;
-            self.has_news = true;
+            self.counts.unqueued -= 1;
+            self.flags.has_news = true;
         }
     }
 
@@ -436,8 +373,8 @@ impl<W: Work> Machine<W> {
                 self.actions.push(Action::StageEnded(index as usize));
             }
         }
-        self.unfinished -= 1;
-        self.has_news = true;
+        self.counts.unfinished -= 1;
+        self.flags.has_news = true;
     }
 
     fn fail(&mut self, claim: &Claim, error: &Error) {
@@ -458,7 +395,7 @@ impl<W: Work> Machine<W> {
     }
 
     fn abandon(&mut self, error: &Error) {
-        if !std::mem::replace(&mut self.is_abandoned, true) {
+        if !std::mem::replace(&mut self.flags.is_abandoned, true) {
             (0..self.parts.len()).for_each(|part| self.drop_unclaimed(part, error));
         }
     }
@@ -503,24 +440,24 @@ impl<W> Machine<W> {
     }
 
     pub fn hurried_stages(&self) -> usize {
-        self.hurried_stages
+        self.counts.hurried_stages
     }
 
     pub fn has_held_stages(&self) -> bool {
-        self.held_stages > 0
+        self.counts.held_stages > 0
     }
 
     pub fn is_abandoned(&self) -> bool {
-        self.is_abandoned
+        self.flags.is_abandoned
     }
 
     pub fn awaits_gates(&self) -> bool {
-        self.awaiting_gates > 0
+        self.counts.awaiting_gates > 0
     }
 
     /// Whether every piece of one stage, or of all, is done or on a stream.
     pub fn is_queued(&self, stage: Option<usize>) -> bool {
-        stage.map_or(self.unqueued, |stage| self.stages[stage].unqueued) == 0
+        stage.map_or(self.counts.unqueued, |stage| self.stages[stage].unqueued) == 0
     }
 
     pub fn has_stage_ended(&self, stage: usize) -> bool {
@@ -570,12 +507,12 @@ impl<W> Machine<W> {
 
     /// Says whether waiters should look again, once for each change.
     pub fn take_news(&mut self) -> bool {
-        std::mem::take(&mut self.has_news)
+        std::mem::take(&mut self.flags.has_news)
     }
 
     /// After [`Action::End`]: what the copies came to, and the work, which holds their memory.
     pub fn wind_up(&mut self) -> (SmallVec<[Tally; 1]>, SmallVec<[W; 1]>) {
-        debug_assert!(self.has_ended && self.unqueued == 0);
+        debug_assert!(self.flags.has_ended && self.counts.unqueued == 0);
         (ledger::tally(&self.entries, &self.outcome), std::mem::take(&mut self.work))
     }
 }

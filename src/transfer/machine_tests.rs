@@ -4,7 +4,8 @@ use std::collections::{BTreeSet, VecDeque};
 use std::iter::once;
 use std::ops::Range;
 
-use super::machine::{Action, Claim, Event, Gate, Machine, Room};
+use super::events::{Action, Claim, Event, Gate, Room};
+use super::machine::Machine;
 use super::parts::{Parts, Role, Work};
 use crate::error::error;
 

@@ -1,5 +1,7 @@
 //! A transfer's state, as a pure machine: an event goes in, and actions come out. It has no thread, lock or clock.
 
+pub mod events;
+mod fifo;
 pub mod ledger;
 pub mod machine;
 #[cfg(test)]

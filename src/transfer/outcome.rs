@@ -86,6 +86,13 @@ impl CopyOutcome {
 }
 
 impl Outcome {
+    pub fn of_one(positions: usize) -> Self {
+        Self {
+            copies: SmallVec::from_buf([CopyOutcome { positions, order: None, losses: None }]),
+            messages: Vec::new(),
+        }
+    }
+
     /// Adds a copy, and gives its number.
     pub fn add_copy(&mut self, positions: usize) -> Result<usize> {
         try_grow(&mut self.copies, 1, "copies")?;

@@ -59,6 +59,25 @@ pub(super) struct Part {
 }
 
 impl Part {
+    pub fn new(work: &impl Work, role: Role, copies: SmallVec<[u32; 2]>, stages: SmallVec<[u32; 2]>) -> Self {
+        let pieces = work.pieces();
+        Self {
+            copies,
+            stages,
+            role,
+            link_bytes: work.link_bytes(),
+            unclaimed: 0..pieces,
+            unqueued: pieces,
+            unfinished: pieces,
+            holds: 1,
+            closed_gates: 0,
+            awaits_gates: false,
+            is_hurried: false,
+            // A part without pieces may stand for ids that were out of range.
+            may_have_failed: pieces == 0,
+        }
+    }
+
     pub fn is_live(&self) -> bool {
         !matches!(self.role, Role::Spare | Role::Replaced)
     }
@@ -114,22 +133,7 @@ impl<W: Work> Parts<W> {
             "padding and bad ids cut the copies into more than the limit of {MAX_COPIES}; pass fewer gaps, or use \
              pinned or device memory on both sides"
         );
-        let pieces = work.pieces();
-        let mut part = Part {
-            copies: smallvec![],
-            stages: smallvec![],
-            role,
-            link_bytes: work.link_bytes(),
-            unclaimed: 0..pieces,
-            unqueued: pieces,
-            unfinished: pieces,
-            holds: 1,
-            closed_gates: 0,
-            awaits_gates: false,
-            is_hurried: false,
-            // A part without pieces may stand for ids that were out of range.
-            may_have_failed: pieces == 0,
-        };
+        let mut part = Part::new(&work, role, smallvec![], smallvec![]);
         try_grow(&mut part.copies, copies.len(), "copies")?;
         try_grow(&mut part.stages, stages.len(), "stages")?;
         part.copies.extend(copies);
