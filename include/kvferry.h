@@ -293,6 +293,10 @@
 // Convert between the two dtypes.
 #define KVF_COPY_CAST 1
 
+// Give each layer a stage of its own: the copy's layer n is stage `stage` + n. Layers travel in groups, so a held
+// stage may wait for the next few to be let go, unless somebody waits for it.
+#define KVF_COPY_BY_LAYER 2
+
 // Hold each stage until kvf_stage_ready lets it go. Not with KVF_ORDER_ON_STREAM.
 #define KVF_TRANSFER_HELD 1
 

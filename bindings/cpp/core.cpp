@@ -171,6 +171,23 @@ TEST(stages_are_held_awaited_and_cancelled) {
     OK(context.drain());
 }
 
+TEST(a_copy_by_layer_has_a_stage_for_each_layer) {
+    const auto context = host_context();
+    const HostCache src(context, nhd, true), dst(context, nhd, false);
+    kf::TransferOptions options;
+    options.held = true;
+    const auto transfer =
+        OK(context.submit({kf::Copy(src.cache.blocks({2}), dst.cache.blocks({0})).by_layer()}, {}, options));
+    OK(transfer.ready(0));
+    OK(transfer.wait_stage(0));
+    auto first_layer = src.block(2);
+    std::fill(first_layer.begin() + block_elements / 2, first_layer.end(), 0);
+    CHECK(dst.block(0) == first_layer);
+    OK(transfer.ready(1));
+    OK(transfer.wait());
+    CHECK(dst.block(0) == src.block(2));
+}
+
 TEST(a_logger_hears_lines_and_is_destroyed) {
     struct Heard {
         std::mutex mutex;

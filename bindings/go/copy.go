@@ -26,6 +26,7 @@ type Copy struct {
 	Cast     bool      // Converts between the two dtypes.
 	Scales   []float32 // For a cast with FP8 on one side: one scale, or one for each (layer, kv) of that cache.
 	Stage    uint32    // A stage can be let go or awaited alone. Lower stages go first.
+	ByLayer  bool      // Gives each layer a stage of its own: the copy's layer n is stage Stage + n.
 	Route    Route     // Demands a route.
 }
 
@@ -36,7 +37,7 @@ func (c Copy) raw(s *scope) C.kvf_copy {
 		dst:         c.Dst.raw(s),
 		scales:      (*C.float)(pinSlice(s, slices.Clone(c.Scales))),
 		scale_count: C.size_t(len(c.Scales)),
-		flags:       flag(c.Cast, C.KVF_COPY_CAST),
+		flags:       flag(c.Cast, C.KVF_COPY_CAST) | flag(c.ByLayer, C.KVF_COPY_BY_LAYER),
 		stage:       C.uint32_t(c.Stage),
 		route:       C.uint32_t(c.Route),
 	}

@@ -98,6 +98,19 @@ func TestEachRangeReachesItsOwnAxis(t *testing.T) {
 	equal(t, dst.data, want)
 }
 
+func TestACopyByLayerHasAStageForEachLayer(t *testing.T) {
+	ferry := hostContext(t)
+	src, dst := newHostCache(t, ferry, nhd, true), newHostCache(t, ferry, nhd, false)
+	copies := []Copy{{Src: src.Blocks(2), Dst: dst.Blocks(0), ByLayer: true}}
+	transfer := must(ferry.Submit(copies, now, &TransferOptions{Held: true}))
+	check(transfer.Ready(0, now))
+	check(transfer.WaitStage(ctx, 0))
+	equal(t, dst.block(0)[:blockBytes/2], src.block(2)[:blockBytes/2])
+	equal(t, dst.block(0)[blockBytes/2:], make([]byte, blockBytes/2))
+	run(transfer, transfer.Ready(1, now))
+	equal(t, dst.block(0), src.block(2))
+}
+
 func TestACastTakesItsScale(t *testing.T) {
 	ferry := hostContext(t)
 	fp8 := closeLater(t, must(ferry.Allocate(must(ParseLayout(nhd, F8E4M3, geometry)), TierSystem, nil)))

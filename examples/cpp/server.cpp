@@ -140,7 +140,8 @@ public:
         kf::TransferOptions options;
         options.held = true;
         options.label = "offload";
-        return context_.submit(by_layer(gpu_.blocks(blocks), pool_.blocks(saved)), kf::Order::none(), options);
+        const kf::Copy copy = kf::Copy(gpu_.blocks(blocks), pool_.blocks(saved)).by_layer();
+        return context_.submit({copy}, kf::Order::none(), options);
     }
 
     /// A request is waiting, so this overtakes offloads. It follows whatever still reads the blocks.
@@ -148,19 +149,13 @@ public:
         kf::TransferOptions options;
         options.priority = 1;
         options.label = "restore";
-        return context_.submit(by_layer(pool_.blocks(saved), gpu_.blocks(blocks)), kf::Order::after(stream), options);
+        const kf::Copy copy = kf::Copy(pool_.blocks(saved), gpu_.blocks(blocks)).by_layer();
+        return context_.submit({copy}, kf::Order::after(stream), options);
     }
 
     uint64_t bytes_moved() const { return context_.counter(kf::Counter::bytes); }
 
 private:
-    static std::vector<kf::Copy> by_layer(kf::Side src, kf::Side dst) {
-        std::vector<kf::Copy> copies;
-        for (uint32_t layer = 0; layer < layers; layer++)
-            copies.push_back(kf::Copy(src.layers(layer, 1), dst.layers(layer, 1)).stage(layer));
-        return copies;
-    }
-
     kf::Context context_;
     kf::Cache gpu_, pool_;
 };

@@ -23,9 +23,7 @@ tier = "pinned" if device == "cuda" else "system"
 pool = kf.allocate("layer block kv head token dim", like=engine, tokens=BLOCK_TOKENS, blocks=len(blocks), tier=tier)
 kf.copy(engine, pool, sequences, blocks).wait()
 
-# One stage a layer.
-layers = [range(index, index + 1) for index in range(len(prefilled))]
-copies = [kf.Copy(pool, engine, blocks, sequences, src_layers=each, dst_layers=each, stage=each[0]) for each in layers]
+onboard = kf.Copy(pool, engine, blocks, sequences, by_layer=True)
 arriving: kf.Transfer | None = None
 
 
@@ -50,7 +48,7 @@ def step(way: str) -> tuple[torch.Tensor, float]:
         layer.keys, layer.values = (keys, values) if way == "resident" else (keys.zero_(), values.zero_())
     synchronize()
     started = time.perf_counter()
-    transfer = kf.submit([] if way == "resident" else copies, order="after")
+    transfer = kf.submit([] if way == "resident" else [onboard])
     arriving = transfer if way == "overlapped" else None
     if way == "first":
         transfer.wait()
@@ -71,7 +69,8 @@ for _ in range(rounds):
         taken.append(1000 * seconds)
 
 resident, first, overlapped = map(statistics.median, times.values())
-print(f"{len(blocks) * pool.layout.block_bytes / 1e6:.0f} MB in {len(layers)} layers; the logits are the same each way")
+megabytes = len(blocks) * pool.layout.block_bytes / 1e6
+print(f"{megabytes:.0f} MB in {len(prefilled)} layers; the logits are the same each way")
 print(f"forward pass alone      {resident:7.1f} ms")
 print(f"onboard, then forward   {first:7.1f} ms")
 print(f"layer by layer          {overlapped:7.1f} ms")

@@ -135,6 +135,8 @@ public:
     Copy &cast(Span<float> scales = {}) { return scales_.emplace(scales.begin(), scales.end()), *this; }
     /// A stage can be let go or awaited alone. Lower stages go first.
     Copy &stage(uint32_t number) { return stage_ = number, *this; }
+    /// Gives each layer a stage of its own: the copy's layer n is stage n, or that many after `stage`.
+    Copy &by_layer() { return by_layer_ = true, *this; }
     /// Demands a route.
     Copy &route(Route demanded) { return route_ = demanded, *this; }
 
@@ -146,8 +148,8 @@ public:
         auto copy = detail::sized<kvf_copy>();
         copy.src = &sides.first;
         copy.dst = &sides.second;
+        copy.flags = detail::flag(scales_.has_value(), KVF_COPY_CAST) | detail::flag(by_layer_, KVF_COPY_BY_LAYER);
         if (scales_) {
-            copy.flags = KVF_COPY_CAST;
             copy.scales = scales_->data();
             copy.scale_count = scales_->size();
         }
@@ -160,6 +162,7 @@ private:
     Side src_, dst_;
     std::optional<std::vector<float>> scales_;
     uint32_t stage_ = 0;
+    bool by_layer_ = false;
     Route route_ = Route::any;
 };
 

@@ -41,6 +41,7 @@ class CopyOptions(TypedDict, total=False):
     cast: bool
     scales: float | Iterable[float] | None
     stage: int
+    by_layer: bool
     route: str | None
 
 
@@ -57,6 +58,7 @@ def _pack(
     packed = abi.kvf_copy(_SIZE, addressof(source), addressof(target))
     if options:
         packed.flags = abi.KVF_COPY_CAST if options.pop("cast", False) else 0
+        packed.flags |= abi.KVF_COPY_BY_LAYER if options.pop("by_layer", False) else 0
         packed.stage = u32(options.pop("stage", 0), "stage")
         packed.route = ROUTES.optional(options.pop("route", None), "route")
         if (given := options.pop("scales", None)) is not None:
@@ -65,6 +67,20 @@ def _pack(
             packed.scales, packed.scale_count = address(scales), len(scales)
         refuse_options(options)
     return packed, target.id_count
+
+
+def _is_by_layer(packed: abi.kvf_copy) -> bool:
+    return bool(packed.flags & abi.KVF_COPY_BY_LAYER)
+
+
+def _stages_of(packed: abi.kvf_copy, src: Cache, uses: Uses, held: bool) -> dict[int, list[Anchors]]:
+    """The anchors of each stage of one copy. Unless stages are held, all are checked at once, so one entry will do."""
+    if not (held and _is_by_layer(packed)):
+        return {packed.stage: uses.anchors}
+    layers = src.geometry.layers
+    if given := abi.kvf_side.from_address(packed.src).layers:
+        layers = min(layers, abi.kvf_range.from_address(given).count)
+    return {packed.stage + layer: uses.anchors_of_layer(layer) for layer in range(layers)}
 
 
 class Copy:
@@ -80,6 +96,7 @@ class Copy:
         cast: Converts between the two dtypes.
         scales: For a cast with FP8 on one side: one scale, or one for each (layer, kv) of that cache.
         stage: A number by which this copy can be let go or awaited alone. Lower stages go first.
+        by_layer: Gives each layer a stage of its own: the copy's layer n is stage `stage` + n.
         route: A route to demand: "cpu", "plain", "kernel", "ring", "staged", "file" or "remote".
     """
 
@@ -94,11 +111,12 @@ class Copy:
         return f"<kvferry.Copy from {self._caches[0]!r} to {self._count} ids of {self._caches[1]!r}>"
 
 
-def _anchors_by_stage(copies: list[Copy]) -> dict[int, list[Anchors]]:
+def _anchors_by_stage(copies: list[Copy], held: bool) -> dict[int, list[Anchors]]:
     stages: dict[int, dict[int, Anchors]] = {}
     for each in copies:
-        # Copies of one cache share its anchors, which are checked once.
-        stages.setdefault(each._packed.stage, {}).update({id(anchors): anchors for anchors in each._uses.anchors})
+        for stage, groups in _stages_of(each._packed, each._caches[0], each._uses, held).items():
+            # Copies of one cache share its anchors, which are checked once.
+            stages.setdefault(stage, {}).update({id(anchors): anchors for anchors in groups})
     return {stage: list(groups.values()) for stage, groups in stages.items()}
 
 
@@ -129,7 +147,8 @@ def copy(
     rest: Any = options
     handling = {name: rest.pop(name) for name in Handling.__annotations__ if name in rest}
     packed, count = _pack(src, dst, src_blocks, dst_blocks, rest, uses)
-    arguments = (byref(packed), 1), (src, dst), (count,), uses.lent, {packed.stage: uses.anchors}
+    stages = _stages_of(packed, src, uses, handling.get("held", False))
+    arguments = (byref(packed), 1), (src, dst), (count,), uses.lent, stages, _is_by_layer(packed)
     return start(_submit, *arguments, stream, order, context, **handling)
 
 
@@ -141,7 +160,7 @@ def submit(copies: Iterable[Copy], **options: "Unpack[TransferOptions]") -> Tran
         order: "on" runs on that stream like a kernel; a route that needs host threads then holds the call until they
             are done. "after" runs on the context's streams, after the work now queued on that stream. "none" starts
             there at once. The default is "on" for device memory or a given stream, "after" for pinned memory or
-            with `priority` or `held`, and "none" where no GPU is involved.
+            with `priority`, `held` or `by_layer`, and "none" where no GPU is involved.
         context: The default is that of the arrays' device.
         priority: On the context's streams, a higher one overtakes a lower. Above 0 is urgent.
         held: Holds each stage until `Transfer.ready` lets it go.
@@ -152,8 +171,9 @@ def submit(copies: Iterable[Copy], **options: "Unpack[TransferOptions]") -> Tran
     packed = (abi.kvf_copy * len(given))(*(each._packed for each in given))
     caches = [cache for each in given for cache in each._caches]
     lent = [owner for each in given for owner in each._uses.lent]
-    counts, stages = [each._count for each in given], _anchors_by_stage(given)
-    return start(_submit, (packed, len(given)), caches, counts, lent, stages, **options)
+    counts, stages = [each._count for each in given], _anchors_by_stage(given, options.get("held", False))
+    by_layer = any(_is_by_layer(each._packed) for each in given)
+    return start(_submit, (packed, len(given)), caches, counts, lent, stages, by_layer, **options)
 
 
 @dataclass(frozen=True)
@@ -169,6 +189,6 @@ def explain(copy: Copy, **ordering: "Unpack[Ordering]") -> Route:
     """Says which route a copy would take, and why. Nothing is moved."""
     refuse_options(ordering, Ordering.__annotations__)
     refuse_moved(*instance(copy, "copy", Copy)._uses.anchors)
-    context, order, stream = place(copy._caches, **ordering)
+    context, order, stream = place(copy._caches, _is_by_layer(copy._packed), **ordering)
     info = describe(abi.kvf_route_info, lib.kvf_copy_explain, context._open(), byref(copy._packed), order, stream)
     return Route(ROUTES.name(info.route), info.run_bytes, info.reason.decode())

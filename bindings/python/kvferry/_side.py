@@ -1,5 +1,6 @@
 """One side of a copy: a cache, ids into it, and the ranges that take part."""
 
+from collections.abc import Sequence
 from ctypes import addressof, sizeof
 from typing import Any
 
@@ -22,7 +23,7 @@ _RANGES = ("layers", "kv", "heads", "tokens")
 class Uses:
     """What packed sides point to."""
 
-    __slots__ = ("anchors", "kept", "lent")
+    __slots__ = ("anchors", "common", "kept", "layered", "lent")
 
     def __init__(self) -> None:
         # What is read during the call, and what is still read after it.
@@ -30,14 +31,26 @@ class Uses:
         self.lent: list[object] = []
         # Those of the ids, and of the layers that take part.
         self.anchors: list[Anchors] = []
+        # The same, split: those that every layer needs, and each layer's own where a cache has an array for each.
+        self.common: list[Anchors] = []
+        self.layered: list[Sequence[Anchors]] = []
+
+    def anchors_of_layer(self, layer: int) -> list[Anchors]:
+        """`layer` counts from the first that takes part."""
+        return self.common + [side[layer] for side in self.layered if layer < len(side)]
 
 
 def pack(cache: Cache, ids: Ids, prefix: str, uses: Uses, noun: str = "blocks", layers: object = None) -> abi.kvf_side:
     """Makes a kvf_side with no ranges. `layers` is the range that it will get, if any."""
     raw = raw_of(cache, prefix.rstrip("_") or "cache", Cache)
     if raw.layer_anchors and isinstance(layers, range):
-        uses.anchors += raw.layer_anchors[layers.start : layers.stop]
+        uses.layered.append(raw.layer_anchors[layers.start : layers.stop])
+        uses.anchors += uses.layered[-1]
+    elif raw.layer_anchors:
+        uses.layered.append(raw.layer_anchors)
+        uses.anchors.append(raw.anchors)
     elif raw.anchors:
+        uses.common.append(raw.anchors)
         uses.anchors.append(raw.anchors)
     if is_array(ids):
         view = view_of(ids, prefix + noun)
@@ -45,6 +58,7 @@ def pack(cache: Cache, ids: Ids, prefix: str, uses: Uses, noun: str = "blocks", 
         if usable and view.shape[0]:
             on_device = view.device is not None
             uses.kept.append(raw)
+            uses.common.append(view.anchors)
             uses.anchors.append(view.anchors)
             (uses.lent if on_device else uses.kept).append(view.owner)
             flags = abi.KVF_IDS_ON_DEVICE if on_device else 0

@@ -225,6 +225,7 @@ def start(
     counts: Sequence[int],
     owners: object = None,
     stages: dict[int, list[Anchors]] | None = None,
+    by_layer: bool = False,
     /,
     stream: Stream = None,
     order: Order | None = None,
@@ -249,7 +250,7 @@ def start(
         flags = (abi.KVF_TRANSFER_HELD if held else 0) | (abi.KVF_TRANSFER_NONBLOCKING if nonblocking else 0)
         given = {"priority": i32(priority, "priority"), "flags": flags, "label": optional_text(label, "label")}
         options = byref(sized(abi.kvf_transfer_options, **given))
-    context, code, pointer = place(memories, bool(held or priority), stream, order, context)
+    context, code, pointer = place(memories, bool(held or priority or by_layer), stream, order, context)
     transfer = Transfer()
     transfer._raw = raw = _new_raw(owners)
     transfer._context, transfer._memories, transfer._counts = context, memories, counts

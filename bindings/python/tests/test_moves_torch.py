@@ -113,6 +113,19 @@ def test_a_held_stage_is_refused_only_if_its_own_tensor_moved(move):
         transfer.ready(2)
 
 
+def test_a_held_layer_is_refused_only_if_its_own_tensor_moved(move):
+    layers = [zeros() for _ in range(4)]
+    with kf.wrap(layers, "layer block dim") as cache:
+        saved = kf.allocate("block layer dim", like=cache, layers=3)
+        transfer = kf.copy(cache, saved, [0], [0], src_layers=range(1, 4), by_layer=True, held=True)
+    move(layers[0])
+    move(layers[3])
+    transfer.ready(0)
+    transfer.ready(1)
+    with refused(r"arrays\[3\]"):
+        transfer.ready(2)
+
+
 @pytest.fixture
 def upload(tmp_path):
     safetensors.save_file({"weight": zeros()}, tmp_path / "model.safetensors")

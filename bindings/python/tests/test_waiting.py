@@ -46,6 +46,45 @@ def test_stages_go_one_by_one(tier):
     assert isinstance(transfer.reason(0, copy=2), kf.CancelledError)
 
 
+def test_a_load_by_layer_counts_stages_from_its_first_layer(tier):
+    source, target = stored(numbered(), tier), stored(np.zeros(SHAPE, np.int32), tier, "layer_separate")
+    transfer = kf.copy(source, target, [4], [1], src_layers=range(1, 3), dst_layers=range(2), by_layer=True, stage=5)
+    for stage in 5, 6:
+        transfer.wait_stream(stage=stage)
+        np.testing.assert_array_equal(contents(target)[1, stage - 5], numbered()[4, stage - 4])
+    for stage in 4, 7:
+        with pytest.raises(kf.InvalidArgumentError, match=f"stage.* {stage}"):
+            transfer.wait(stage=stage)
+    assert transfer.wait().statuses() == [None]
+
+
+@pytest.mark.parametrize("as_object", [False, True])
+def test_a_save_by_layer_moves_only_the_layers_that_are_let_go(tier, as_object):
+    source, target = stored(numbered(), tier, "layer_separate"), stored(np.zeros(SHAPE, np.int32), tier)
+    if as_object:
+        transfer = kf.submit([kf.Copy(source, target, [2], [0], by_layer=True)], held=True)
+    else:
+        transfer = kf.copy(source, target, [2], [0], by_layer=True, held=True)
+    # The last layer is still held when the `with` ends, so it must cancel and not wait for ever.
+    with pytest.raises(kf.CancelledError), transfer:
+        transfer.ready(0)
+        transfer.ready(1)
+        transfer.wait(stage=0).wait(stage=1)
+    np.testing.assert_array_equal(contents(target)[0, :2], numbered()[2, :2])
+    assert not contents(target)[0, 2].any()
+
+
+@pytest.mark.gpu
+def test_by_layer_runs_beside_the_stream_by_default():
+    source, target = stored(numbered(), "system"), stored(np.zeros(SHAPE, np.int32), "device")
+    # On the stream itself, a copy from pageable memory would have to wait.
+    with pytest.raises(kf.BusyError):
+        kf.copy(source, target, [0], [1], by_layer=True, nonblocking=True, order="on")
+    kf.copy(source, target, [0], [1], by_layer=True, nonblocking=True).wait()
+    kf.submit([kf.Copy(source, target, [1], [2], by_layer=True)], nonblocking=True).wait()
+    np.testing.assert_array_equal(contents(target)[1:3], numbered()[:2])
+
+
 def test_calls_release_the_gil():
     # Transfer.wait returns to Python now and then, which would hide a GIL that was kept.
     transfer, _ = held()
