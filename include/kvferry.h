@@ -445,6 +445,12 @@ typedef struct kvf_export kvf_export;
 // A dtype and a list of axes with extents and strides. It holds no memory.
 typedef struct kvf_layout kvf_layout;
 
+// Collects the ends of any number of transfers and stages, of any contexts, behind one descriptor.
+typedef struct kvf_queue kvf_queue;
+
+// All of a context's figures at one time. It never changes, and does not keep its context alive.
+typedef struct kvf_snapshot kvf_snapshot;
+
 // The results of an upload, numbered in the order that they were enqueued.
 typedef struct kvf_tensors kvf_tensors;
 
@@ -695,7 +701,47 @@ typedef struct kvf_transfer_options {
     uint32_t flags;
     // Names the transfer in errors, logs and NVTX ranges, or is NULL.
     const char *label;
+    // A transfer of any context to start after, or NULL. If that does not arrive whole, this one is cancelled.
+    // Its handle may be freed once the call returns. Not with KVF_ORDER_ON_STREAM.
+    const struct kvf_transfer *after;
 } kvf_transfer_options;
+
+// What a transfer came to, as kvf_transfer_describe reports it.
+typedef struct kvf_transfer_info {
+    size_t size;
+    // The payload that arrived, as the destinations hold it.
+    uint64_t arrived_bytes;
+    // Nanoseconds from the submit until its first piece started or was queued on the GPU, or until its end if
+    // none did.
+    uint64_t queued_ns;
+    // Nanoseconds from then until its end was seen.
+    uint64_t running_ns;
+} kvf_transfer_info;
+
+// The end of a transfer or stage that a queue was watching.
+typedef struct kvf_completion {
+    // The token that kvf_queue_watch was given.
+    uint64_t token;
+    // What kvf_transfer_wait or kvf_stage_wait now returns. Call that for the message.
+    kvf_status status;
+    uint32_t reserved;
+} kvf_completion;
+
+// One figure of a snapshot. Later releases may add names and directions.
+typedef struct kvf_sample {
+    // What it counts, such as "arrived_bytes". It ends with a NUL.
+    char name[48];
+    // Such as "host_to_device" or "read", or "" for a figure of a whole route. It ends with a NUL.
+    char direction[24];
+    // A KVF_ROUTE_*, or 0 for a figure of the whole context.
+    uint32_t route;
+    uint32_t reserved;
+    // In a histogram, the value counts the transfers that took this many nanoseconds at most, and the last
+    // bound is KVF_FOREVER. Elsewhere it is 0.
+    uint64_t bound_ns;
+    // The figure.
+    uint64_t value;
+} kvf_sample;
 
 // Is asked, with the `user_data` that was given with it, whether a verify or a checksum should stop. It
 // runs on the calling thread, about every 50 ms, and never after the call has returned. Returning other
@@ -1293,7 +1339,8 @@ kvf_status kvf_transfer_wait_stream(const struct kvf_transfer *transfer,
 // does not block.
 //
 // Each call uses two descriptors: the caller's, and a duplicate that the library closes when the transfer
-// ends, or at once if it has. Closing `fd` or freeing the transfer does not close the duplicate sooner.
+// ends, or at once if it has. Closing `fd` or freeing the transfer does not close the duplicate sooner. A
+// kvf_queue takes one descriptor for any number of transfers.
 //
 // Returns KVF_ERROR_IO if the process has no two descriptors to spare, and KVF_ERROR_UNSUPPORTED for a
 // transfer that was captured into a graph.
@@ -1336,6 +1383,15 @@ kvf_status kvf_transfer_reason(const struct kvf_transfer *transfer,
                                size_t position,
                                struct kvf_error **reason,
                                struct kvf_error **error);
+
+// Says in `info`, whose `size` the caller sets, what `transfer` moved and how long it took, once it has ended.
+// It does not block.
+//
+// Returns KVF_OK however the transfer ended, KVF_ERROR_BUSY if it has not, and KVF_ERROR_UNSUPPORTED if it
+// was captured into a graph.
+kvf_status kvf_transfer_describe(const struct kvf_transfer *transfer,
+                                 struct kvf_transfer_info *info,
+                                 struct kvf_error **error);
 
 // Frees the handle `transfer`, or ignores NULL. It neither waits nor cancels, except that stages which are
 // still held are cancelled. The rest runs on and uses its memory, which kvf_context_drain can wait out.
@@ -1380,6 +1436,91 @@ kvf_status kvf_stage_wait_stream(const struct kvf_transfer *transfer,
                                  void *stream,
                                  uint64_t timeout_ns,
                                  struct kvf_error **error);
+
+// Makes an empty queue, and stores it in `queue` for the caller to free with kvf_queue_free.
+//
+// Returns KVF_ERROR_IO if the process has no descriptor to spare.
+kvf_status kvf_queue_create(struct kvf_queue **queue, struct kvf_error **error);
+
+// Stores in `fd` the descriptor of `queue`, which is readable for as long as there is a completion to reap.
+// The queue owns it until kvf_queue_free: poll it, but never read, write or close it. It is non-blocking and
+// close-on-exec. With edge-triggered polling, reap until fewer come than there is room for.
+kvf_status kvf_queue_fd(const struct kvf_queue *queue,
+                        int *fd,
+                        struct kvf_error **error);
+
+// Has `queue` get one completion when `transfer` ends, however it does, or now if it has. It does not wait.
+// The watch stays if the transfer's handle is freed.
+//
+// - `stage`: NULL for the whole transfer, or the number of the one stage to watch.
+// - `token`: any value, which the completion carries. Tokens need not differ.
+//
+// Returns KVF_ERROR_INVALID_ARGUMENT if there is no such stage, and KVF_ERROR_UNSUPPORTED for a transfer
+// that was captured into a graph. After a failure, no completion comes.
+kvf_status kvf_queue_watch(const struct kvf_queue *queue,
+                           const struct kvf_transfer *transfer,
+                           const uint32_t *stage,
+                           uint64_t token,
+                           struct kvf_error **error);
+
+// Takes the oldest completions out of `queue`. Each goes to exactly one call.
+//
+// - `completions`, `capacity`: the caller's array, with room for at least one.
+// - `timeout_ns`: how many nanoseconds to block while the queue is empty, or KVF_FOREVER. An event loop
+//   passes 0.
+// - `count`: receives how many were taken.
+//
+// Returns KVF_OK whatever their statuses are, and also with a count of 0 when the time is up.
+kvf_status kvf_queue_reap(const struct kvf_queue *queue,
+                          struct kvf_completion *completions,
+                          size_t capacity,
+                          uint64_t timeout_ns,
+                          size_t *count,
+                          struct kvf_error **error);
+
+// Frees `queue` and closes its descriptor, or ignores NULL. It does not wait: the transfers that it watches
+// run on, and their completions are dropped.
+void kvf_queue_free(struct kvf_queue *queue);
+
+// Reads every figure of `context`, and stores them in `snapshot` for the caller to free with
+// kvf_snapshot_free. It does not block, nor hold up transfers, so one that ends meanwhile may be in some
+// figures and not yet in others. Routes and directions that the context has never taken are left out.
+//
+// - `name`: any text of 256 bytes at most, which tells this context from others in Prometheus text, or NULL
+//   for "".
+kvf_status kvf_context_snapshot(const struct kvf_context *context,
+                                const char *name,
+                                struct kvf_snapshot **snapshot,
+                                struct kvf_error **error);
+
+// Copies as many figures of `snapshot` as fit into the caller's array `samples`, which has room for
+// `capacity`, and stores in `count` how many it has in all. So a capacity of 0 asks for the count. The
+// buckets of a histogram come in order, and are followed by the sum of its times.
+kvf_status kvf_snapshot_list(const struct kvf_snapshot *snapshot,
+                             struct kvf_sample *samples,
+                             size_t capacity,
+                             size_t *count,
+                             struct kvf_error **error);
+
+// Renders snapshots as one page of Prometheus's text format, version 0.0.4. The same snapshots always give
+// the same text.
+//
+// - `snapshots`, `count`: one for each context. The name of each is its label "context".
+// - `text`, `capacity`: the caller's buffer, which gets as much as fits, with a NUL. A capacity of 0 asks for
+//   the length.
+// - `length`: receives the length of the whole text, without its NUL. The text was cut unless that is less
+//   than the capacity.
+//
+// Returns KVF_ERROR_INVALID_ARGUMENT if two snapshots have the same name.
+kvf_status kvf_snapshot_render(const struct kvf_snapshot *const *snapshots,
+                               size_t count,
+                               char *text,
+                               size_t capacity,
+                               size_t *length,
+                               struct kvf_error **error);
+
+// Frees `snapshot`, or ignores NULL.
+void kvf_snapshot_free(struct kvf_snapshot *snapshot);
 
 // Starts a transfer on `context` that fills `blocks`, or their ranges, with a pattern. It keeps their cache
 // alive until it ends.
@@ -1671,6 +1812,23 @@ kvf_status kvf_file_discard(const struct kvf_cache *file,
 // KVF_ERROR_INVALID_ARGUMENT if the file is closed.
 kvf_status kvf_file_flush(const struct kvf_cache *file,
                           struct kvf_error **error);
+
+// Starts a kvf_file_flush of `file` on a thread of `context`, as a transfer of one position and no bytes. It
+// covers the writes that have ended when it starts. To cover one in flight, name that in `options` as the
+// transfer to start after.
+//
+// `order`, `stream` and `transfer` are as in kvf_transfer_submit: the caller frees the handle, and NULL means
+// a wait. Under KVF_ORDER_ON_STREAM the call returns when the flush is done.
+//
+// Returns KVF_ERROR_INVALID_ARGUMENT if the file is closed. The transfer ends with KVF_ERROR_IO if the disk
+// fails. If the file is closed before it starts, it ends with the result of the flush in that close.
+kvf_status kvf_file_start_flush(const struct kvf_context *context,
+                                const struct kvf_cache *file,
+                                uint32_t order,
+                                void *stream,
+                                const struct kvf_transfer_options *options,
+                                struct kvf_transfer **transfer,
+                                struct kvf_error **error);
 
 // Makes `file` refuse new transfers, blocks until those in flight end, flushes, and lets another handle
 // write. The handle must still be freed with kvf_cache_free.

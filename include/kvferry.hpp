@@ -11,6 +11,7 @@
 #include "kvferry/context.hpp"
 #include "kvferry/file.hpp"
 #include "kvferry/names.hpp"
+#include "kvferry/queue.hpp"
 #include "kvferry/raw.hpp"
 #include "kvferry/remote.hpp"
 #include "kvferry/system.hpp"

@@ -44,14 +44,17 @@ mod transfer;
 
 pub use api::cache::Cache;
 pub use api::context::{Context, ContextOptions};
+pub use api::queue::{Completion, CompletionQueue};
 pub use api::request::{CacheCopy, DeviceIds, Ids, Order, Side, TransferOptions};
-pub use api::transfer::Transfer;
+pub use api::transfer::{Transfer, TransferInfo};
 pub use cuda::{DeviceInfo, DriverInfo, Stream};
 pub use error::{Error, ErrorKind, Result};
 pub use layout::{Axis, Dtype, Geometry, Layout, Region, Stride};
 pub use memory::{AllocateOptions, BorrowOptions, Buffer, Release, Tier};
 pub use metrics::counters::Counter;
 pub use metrics::log::{LogLevel, Logger};
+pub use metrics::prometheus::prometheus_text;
+pub use metrics::snapshot::{Sample, Snapshot};
 pub use numeric::pattern::Pattern;
 pub use plan::{Route, RouteChoice};
 

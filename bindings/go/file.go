@@ -1,6 +1,13 @@
 package kvferry
 
-// #include <kvferry.h>
+/*
+#include <kvferry.h>
+
+static kvf_status go_file_start_flush(kvf_context *context, kvf_cache *file, uint32_t order, uintptr_t stream,
+                                      kvf_transfer_options *options, kvf_transfer **transfer, kvf_error **error) {
+	return kvf_file_start_flush(context, file, order, (void *)stream, options, transfer, error);
+}
+*/
 import "C"
 
 import (
@@ -138,6 +145,13 @@ func (f *File) Discard(ids ...int64) error {
 // Flush makes every write and discard that has ended last through a power cut.
 func (f *File) Flush() error {
 	return do(func(s *scope) { s.check(C.kvf_file_flush(f.raw(s), &s.err)) })
+}
+
+// StartFlush starts a Flush as a transfer. To cover a write in flight, name that in options.After.
+func (f *File) StartFlush(c *Context, order Order, options *TransferOptions) (*Transfer, error) {
+	return start(options, func(s *scope, how *C.kvf_transfer_options, made **C.kvf_transfer) C.kvf_status {
+		return C.go_file_start_flush(c.raw(s), f.raw(s), order.kind(), order.stream, how, made, &s.err)
+	})
 }
 
 // Shutdown refuses new transfers, waits for those in flight, flushes, and lets another handle write. If

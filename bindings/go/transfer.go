@@ -20,9 +20,9 @@ import "C"
 
 import (
 	"context"
-	"os"
 	"runtime"
 	"sync"
+	"time"
 	"unsafe"
 )
 
@@ -34,6 +34,8 @@ type TransferOptions struct {
 	Held        bool   // Holds each stage until Transfer.Ready lets it go.
 	Nonblocking bool   // Fails with ErrBusy where the submit would have to wait.
 	Label       string // Names the transfer in errors, logs and NVTX ranges.
+	// After is a transfer of any context to start after. If that does not arrive whole, this one is cancelled.
+	After *Transfer
 }
 
 // Transfer is work that was submitted together. It keeps its caches alive until it ends. One that is
@@ -41,8 +43,13 @@ type TransferOptions struct {
 type Transfer struct {
 	handle handle
 	mutex  sync.Mutex
-	ended  chan struct{}
+	ended  *endChannels // Behind a pointer, so that the type stays comparable.
 }
+
+// endChannels holds the channels of Done and StageDone, by stage or under wholeTransfer.
+type endChannels map[int64]chan struct{}
+
+const wholeTransfer = -1
 
 // start makes a call that starts a transfer.
 func start(options *TransferOptions, call func(*scope, *C.kvf_transfer_options, **C.kvf_transfer) C.kvf_status) (*Transfer, error) {
@@ -53,6 +60,7 @@ func start(options *TransferOptions, call func(*scope, *C.kvf_transfer_options, 
 			priority: C.int32_t(options.Priority),
 			flags:    flag(options.Held, C.KVF_TRANSFER_HELD) | flag(options.Nonblocking, C.KVF_TRANSFER_NONBLOCKING),
 			label:    s.optionalText("options.Label", options.Label),
+			after:    options.After.raw(s),
 		}
 		var made *C.kvf_transfer
 		s.check(call(s, &raw, &made))
@@ -84,45 +92,53 @@ func (t *Transfer) Poll() (bool, error) {
 	})
 }
 
-// Done gives a channel that is closed when the transfer ends, however it does. Until then the transfer
-// holds two file descriptors, whatever the number of waiters, and no thread.
+// Done gives a channel that is closed when the transfer ends, however it does. It holds no thread, and
+// all transfers share one file descriptor.
 func (t *Transfer) Done() (<-chan struct{}, error) {
-	return get(func(s *scope) <-chan struct{} {
-		raw := t.raw(s)
-		s.require(raw != nil, "the transfer is nil")
-		t.mutex.Lock()
-		defer t.mutex.Unlock()
-		if t.ended == nil {
-			var fd C.int
-			s.check(C.kvf_transfer_event_fd(raw, &fd, &s.err))
-			t.ended = make(chan struct{})
-			go closeWhenReadable(os.NewFile(uintptr(fd), "kvferry transfer"), t.ended)
-		}
-		return t.ended
+	return t.channel(wholeTransfer, func(queue *CompletionQueue, token uint64) error { return queue.Watch(t, token) })
+}
+
+// StageDone is Done for one stage.
+func (t *Transfer) StageDone(stage uint32) (<-chan struct{}, error) {
+	return t.channel(int64(stage), func(queue *CompletionQueue, token uint64) error {
+		return queue.WatchStage(t, stage, token)
 	})
 }
 
-// The descriptor is non-blocking, so the read parks in the runtime's poller.
-func closeWhenReadable(event *os.File, ended chan<- struct{}) {
-	defer close(ended)
-	defer event.Close()
-	event.Read(make([]byte, 8))
+// A watch cannot be withdrawn, so all the waits for one end share a channel.
+func (t *Transfer) channel(key int64, watch func(*CompletionQueue, uint64) error) (<-chan struct{}, error) {
+	return get(func(s *scope) <-chan struct{} {
+		s.require(t.raw(s) != nil, "the transfer is nil")
+		t.mutex.Lock()
+		defer t.mutex.Unlock()
+		if t.ended == nil {
+			t.ended = &endChannels{}
+		}
+		if (*t.ended)[key] == nil {
+			ended, err := ends.notify(watch)
+			if err != nil {
+				panic(failure{err})
+			}
+			(*t.ended)[key] = ended
+		}
+		return (*t.ended)[key]
+	})
+}
+
+// EventFd gives a new non-blocking eventfd that becomes readable at the end, for code outside Go. The caller
+// closes it. The library holds a second descriptor until the end.
+func (t *Transfer) EventFd() (int, error) {
+	return get(func(s *scope) int {
+		var fd C.int
+		s.check(C.kvf_transfer_event_fd(t.raw(s), &fd, &s.err))
+		return int(fd)
+	})
 }
 
 // Wait waits for the end, and fails if any position did not arrive. If ctx ends first, the error matches
 // both ctx.Err() and [ErrTimeout]: the transfer goes on, and its memory is still in use.
 func (t *Transfer) Wait(ctx context.Context) error {
-	if done, err := inTurn(t.Poll); done || err != nil {
-		return err
-	}
-	// Without a descriptor to spare, the wait below does all of the waiting.
-	if ended, err := inTurn(t.Done); err == nil {
-		select {
-		case <-ended:
-		case <-ctx.Done():
-		}
-	}
-	return await(ctx, func(s *scope, timeout C.uint64_t) {
+	return awaitEnd(ctx, t.Done, func(s *scope, timeout C.uint64_t) {
 		s.check(C.kvf_transfer_wait(t.raw(s), timeout, &s.err))
 	})
 }
@@ -137,7 +153,8 @@ func (t *Transfer) WaitStream(ctx context.Context, stream Stream) error {
 
 // WaitStage is Wait for one stage.
 func (t *Transfer) WaitStage(ctx context.Context, stage uint32) error {
-	return await(ctx, func(s *scope, timeout C.uint64_t) {
+	done := func() (<-chan struct{}, error) { return t.StageDone(stage) }
+	return awaitEnd(ctx, done, func(s *scope, timeout C.uint64_t) {
 		s.check(C.kvf_stage_wait(t.raw(s), C.uint32_t(stage), timeout, &s.err))
 	})
 }
@@ -179,5 +196,26 @@ func (t *Transfer) Reason(copyIndex, position int) (reason, err error) {
 			return nil
 		}
 		return adoptError(raw)
+	})
+}
+
+// TransferInfo is what a transfer came to.
+type TransferInfo struct {
+	_ growable
+
+	ArrivedBytes uint64
+	Queued       time.Duration // From the submit until its first piece started.
+	Running      time.Duration // From then until its end was seen.
+}
+
+// Info gives, after the end, however that came, the transfer's bytes and times.
+func (t *Transfer) Info() (TransferInfo, error) {
+	return get(func(s *scope) TransferInfo {
+		raw := C.kvf_transfer_info{size: C.sizeof_kvf_transfer_info}
+		s.check(C.kvf_transfer_describe(t.raw(s), &raw, &s.err))
+		return TransferInfo{
+			ArrivedBytes: uint64(raw.arrived_bytes),
+			Queued:       time.Duration(raw.queued_ns), Running: time.Duration(raw.running_ns),
+		}
 	})
 }

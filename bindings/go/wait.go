@@ -35,6 +35,32 @@ func inTurn[T any](call func() (T, error)) (T, error) {
 	return call()
 }
 
+// awaitEnd parks on the channel that done gives, and has attempt say how the transfer or stage ended.
+func awaitEnd(ctx context.Context, done func() (<-chan struct{}, error), attempt func(*scope, C.uint64_t)) error {
+	if err := look(attempt); !errors.Is(err, ErrTimeout) {
+		return err
+	}
+	ended, err := inTurn(done)
+	if err != nil {
+		// There may be no descriptor for the queue. Any other failure shows again here.
+		return await(ctx, attempt)
+	}
+	select {
+	case <-ended:
+	case <-ctx.Done():
+	}
+	if err := look(attempt); !errors.Is(err, ErrTimeout) {
+		return err
+	}
+	return gaveUp(ctx)
+}
+
+// look makes an attempt that does not wait.
+func look(attempt func(*scope, C.uint64_t)) error {
+	_, err := inTurn(func() (bool, error) { return false, do(func(s *scope) { attempt(s, 0) }) })
+	return err
+}
+
 // So many waits at once may sleep inside the library, which wakes them as soon as it can.
 var sleepers = make(chan struct{}, 8)
 
@@ -72,7 +98,7 @@ func tryOnce(ctx context.Context, attempt func(*scope, C.uint64_t)) (slept bool,
 		default:
 		}
 	}
-	return inTurn(func() (bool, error) { return false, do(func(s *scope) { attempt(s, 0) }) })
+	return false, look(attempt)
 }
 
 const firstPause, longestPause = 20 * time.Microsecond, time.Millisecond

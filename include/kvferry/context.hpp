@@ -4,6 +4,7 @@
 #define KVFERRY_CONTEXT_HPP
 
 #include "memory.hpp"
+#include "snapshot.hpp"
 #include "transfer.hpp"
 
 KVFERRY_NAMESPACE_BEGIN
@@ -172,6 +173,12 @@ public:
 
     Result<uint64_t> counter(Counter which, Route route = Route::any) const {
         return detail::get<uint64_t, uint64_t>(kvf_context_counter, get(), uint32_t(which), uint32_t(route));
+    }
+
+    /// Reads every figure, by route and direction. `name` tells this context from others in
+    /// prometheus_text.
+    Result<Snapshot> snapshot(const Text &name = {}) const {
+        return detail::get<Snapshot>(kvf_context_snapshot, get(), name.c_str());
     }
 
     /// Waits until no transfer is in flight. This is the way to shut down.

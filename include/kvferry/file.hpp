@@ -3,7 +3,7 @@
 #ifndef KVFERRY_FILE_HPP
 #define KVFERRY_FILE_HPP
 
-#include "memory.hpp"
+#include "context.hpp"
 
 KVFERRY_NAMESPACE_BEGIN
 
@@ -98,6 +98,11 @@ public:
 
     /// Makes every write and discard that has ended last through a power cut.
     Result<void> flush() const { return detail::call(kvf_file_flush, get()); }
+
+    /// Starts a flush as a transfer. To cover a write in flight, name that in `options.after`.
+    Result<Transfer> start_flush(const Context &context, Order order = {}, const TransferOptions &options = {}) const {
+        return detail::start(options, kvf_file_start_flush, context.get(), get(), order.kind, order.stream);
+    }
 
     /// Refuses new transfers, waits for those in flight, flushes, and lets another handle write. After
     /// Status::timeout, call it again.

@@ -9,6 +9,8 @@
 
 KVFERRY_NAMESPACE_BEGIN
 
+class Transfer;
+
 struct TransferOptions {
     /// On the context's streams, a higher priority overtakes a lower. Above 0 is urgent.
     int32_t priority = 0;
@@ -18,14 +20,22 @@ struct TransferOptions {
     bool nonblocking = false;
     /// Names the transfer in errors, logs and NVTX ranges.
     Text label = {};
+    /// A transfer of any context to start after. If that does not arrive whole, this one is cancelled.
+    const Transfer *after = nullptr;
 
     /// The C form, which points into this object.
-    kvf_transfer_options raw() const noexcept {
-        auto options = detail::sized<kvf_transfer_options>();
-        options.priority = priority;
-        options.flags = detail::flag(held, KVF_TRANSFER_HELD) | detail::flag(nonblocking, KVF_TRANSFER_NONBLOCKING);
-        options.label = label.c_str();
-        return options;
+    kvf_transfer_options raw() const noexcept;
+};
+
+/// What a transfer came to.
+struct TransferInfo {
+    uint64_t arrived_bytes;
+    /// From the submit until its first piece started, and from then until its end was seen.
+    std::chrono::nanoseconds queued, running;
+
+    using Raw = kvf_transfer_info;
+    static TransferInfo from(const Raw &raw) {
+        return {raw.arrived_bytes, std::chrono::nanoseconds(raw.queued_ns), std::chrono::nanoseconds(raw.running_ns)};
     }
 };
 
@@ -63,7 +73,7 @@ public:
     }
 
     /// A new non-blocking eventfd that becomes readable at the end. The caller closes it. The library
-    /// holds a second descriptor until then.
+    /// holds a second descriptor until then. A CompletionQueue takes one for any number of transfers.
     Result<int> event_fd() const { return detail::get<int, int>(kvf_transfer_event_fd, get()); }
 
     /// Drops the pieces that have not started. The rest run on, so wait before reusing the memory.
@@ -86,13 +96,28 @@ public:
         const auto convert = [&] { return raw ? std::optional<Error>(Error::adopt(raw)) : std::nullopt; };
         return detail::call_then<std::optional<Error>>(convert, kvf_transfer_reason, get(), copy, position, &raw);
     }
+
+    /// After the end, however that came: its bytes and its times.
+    Result<TransferInfo> info() const { return detail::describe<TransferInfo>(kvf_transfer_describe, get()); }
 };
+
+inline kvf_transfer_options TransferOptions::raw() const noexcept {
+    auto options = detail::sized<kvf_transfer_options>();
+    options.priority = priority;
+    options.flags = detail::flag(held, KVF_TRANSFER_HELD) | detail::flag(nonblocking, KVF_TRANSFER_NONBLOCKING);
+    options.label = label.c_str();
+    options.after = after ? after->get() : nullptr;
+    return options;
+}
 
 namespace detail {
 
 /// Calls a C function that starts a transfer, supplying its options, output and error.
 template <class Function, class... Arguments>
 Result<Transfer> start(const TransferOptions &options, Function function, Arguments... arguments) {
+    // C would read an empty handle as no order at all.
+    if (options.after && !*options.after)
+        return fail<Transfer>(Error(Status::invalid_argument, "options.after is an empty Transfer"));
     const auto raw = options.raw();
     return get<Transfer>(function, arguments..., &raw);
 }

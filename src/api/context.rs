@@ -15,6 +15,7 @@ use crate::limits::{MAX_COPIES, MAX_THREADS};
 use crate::memory::{AllocateOptions, BorrowOptions, Buffer, Tier, pin_piece_bytes};
 use crate::metrics::counters::Counter;
 use crate::metrics::log::{LogLevel, Logger};
+use crate::metrics::snapshot::Snapshot;
 use crate::plan::{Route, RouteChoice, Setting, check_race_of_one, check_races};
 use crate::schedule::scheduler::Scheduler;
 use crate::steps::engine::{Budget, Engine};
@@ -198,6 +199,17 @@ impl Context {
             _ => {}
         }
         engine.counters.read(counter, route)
+    }
+
+    /// Reads every figure. `name` is any text of 256 bytes at most, and tells this context from others in
+    /// [`crate::prometheus_text`].
+    ///
+    /// Transfers are not held up, so one that ends meanwhile may be in some figures and not yet in others.
+    pub fn snapshot(&self, name: &str) -> Result<Snapshot> {
+        let engine = self.engine();
+        engine.check_process()?;
+        engine.collect_replay_report();
+        Snapshot::take(name, &engine.counters, engine.staging.peak())
     }
 }
 

@@ -7,6 +7,7 @@ pub mod context;
 mod direct;
 mod layers;
 mod probe;
+pub mod queue;
 pub mod request;
 mod shared_reads;
 pub mod transfer;

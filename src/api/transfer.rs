@@ -10,7 +10,19 @@ use rustix::event::{EventfdFlags, eventfd};
 
 use crate::cuda::Stream;
 use crate::error::{Error, ErrorKind, Result, error};
-use crate::schedule::progress::Progress;
+use crate::schedule::progress::{End, Progress};
+
+/// What a transfer came to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct TransferInfo {
+    /// The payload that arrived, as the destinations hold it.
+    pub arrived_bytes: u64,
+    /// From the submit until its first piece started or was queued on the GPU, or until its end if none did.
+    pub queued: Duration,
+    /// From then until its end was seen.
+    pub running: Duration,
+}
 
 /// Copies that were submitted together. It keeps their caches alive until it ends.
 ///
@@ -86,6 +98,14 @@ impl Transfer {
         self.progress()?.with_outcome(|outcome| outcome.reason(copy, position))
     }
 
+    /// After the end, however that came: its bytes and its times.
+    pub fn info(&self) -> Result<TransferInfo> {
+        let Some(End { arrived_bytes, queued, running, .. }) = self.progress()?.poll_end() else {
+            return Err(error!(Busy, "the transfer has not ended; wait for it before asking for its bytes and times"));
+        };
+        Ok(TransferInfo { arrived_bytes, queued, running })
+    }
+
     /// Runs `call` with whether everything arrived: before any waiter sees the end, or now if that has come.
     pub(crate) fn on_end(&self, call: Box<dyn FnOnce(bool) + Send>) -> Result<()> {
         self.progress().map(|progress| progress.add_hook(Box::new(|result| call(result.is_ok())), true))
@@ -96,7 +116,9 @@ impl Transfer {
         self.progress().map(|progress| progress.add_hook(Box::new(|result| call(result.is_ok())), false))
     }
 
-    /// A new non-blocking eventfd that becomes readable when the transfer ends, for event loops.
+    /// A new non-blocking eventfd that becomes readable when the transfer ends.
+    ///
+    /// It takes two descriptors until then. A [`crate::CompletionQueue`] takes one for any number of transfers.
     pub fn event_fd(&self) -> Result<OwnedFd> {
         let progress = self.progress()?;
         let failed = |cause: std::io::Error| Error::io("making an eventfd", cause);

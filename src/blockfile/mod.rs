@@ -27,6 +27,7 @@ mod create;
 mod device;
 mod draft;
 mod duplicate;
+mod flush;
 mod geometry;
 mod header;
 mod lock;

@@ -1,6 +1,6 @@
 //! Block files. Each is a `kvf_cache`.
 
-use std::ffi::{CStr, OsStr, c_char, c_int};
+use std::ffi::{CStr, OsStr, c_char, c_int, c_void};
 use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
 use std::os::unix::ffi::OsStrExt;
@@ -10,8 +10,10 @@ use super::args::{
 };
 use super::cache::kvf_cache;
 use super::constants::kvf_status;
+use super::context::kvf_context;
 use super::error::{guard, kvf_error};
 use super::layout::kvf_layout;
+use super::transfer::{kvf_transfer, kvf_transfer_options, start};
 use crate::blockfile::{BlockFile, BlockState, CreateOptions, OpenOptions};
 use crate::error::{Result, require};
 
@@ -286,6 +288,33 @@ pub extern "C" fn kvf_file_flush(
     error: Option<&mut MaybeUninit<*mut kvf_error>>,
 ) -> kvf_status {
     guard(error, || as_file(file)?.flush())
+}
+
+/// Starts a kvf_file_flush of `file` on a thread of `context`, as a transfer of one position and no bytes. It
+/// covers the writes that have ended when it starts. To cover one in flight, name that in `options` as the
+/// transfer to start after.
+///
+/// `order`, `stream` and `transfer` are as in kvf_transfer_submit: the caller frees the handle, and NULL means
+/// a wait. Under KVF_ORDER_ON_STREAM the call returns when the flush is done.
+///
+/// Returns KVF_ERROR_INVALID_ARGUMENT if the file is closed. The transfer ends with KVF_ERROR_IO if the disk
+/// fails. If the file is closed before it starts, it ends with the result of the flush in that close.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn kvf_file_start_flush(
+    context: Option<&kvf_context>,
+    file: Option<&kvf_cache>,
+    order: u32,
+    stream: *mut c_void,
+    options: *const kvf_transfer_options,
+    transfer: Option<&mut MaybeUninit<*mut kvf_transfer>>,
+    error: Option<&mut MaybeUninit<*mut kvf_error>>,
+) -> kvf_status {
+    // SAFETY: the header's rules cover each pointer.
+    guard(error, || unsafe {
+        start(context, (order, stream), options, transfer, |context, order, options| {
+            as_file(file)?.start_flush(context, order, options)
+        })
+    })
 }
 
 /// Makes `file` refuse new transfers, blocks until those in flight end, flushes, and lets another handle

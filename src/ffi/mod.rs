@@ -18,6 +18,9 @@ mod cache;
 mod copy;
 mod transfer;
 
+mod queue;
+mod snapshot;
+
 mod probe;
 mod raw;
 

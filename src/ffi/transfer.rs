@@ -7,7 +7,7 @@ use std::os::fd::IntoRawFd;
 use smallvec::SmallVec;
 
 use super::args::{
-    self, Growable, Out, check_flags, free, given, out_array, read, read_each, store, store_new, text, timeout,
+    self, Growable, Out, check_flags, fill, free, given, out_array, read, read_each, store, store_new, text, timeout,
 };
 use super::constants::{KVF_MAX_COPIES, KVF_OK, kvf_status};
 use super::context::kvf_context;
@@ -34,11 +34,32 @@ pub struct kvf_transfer_options {
     pub flags: u32,
     /// Names the transfer in errors, logs and NVTX ranges, or is NULL.
     pub label: *const c_char,
+    /// A transfer of any context to start after, or NULL. If that does not arrive whole, this one is cancelled.
+    /// Its handle may be freed once the call returns. Not with KVF_ORDER_ON_STREAM.
+    pub after: *const kvf_transfer,
 }
 
 // SAFETY: it starts with its size, and holds only numbers and nullable pointers.
 unsafe impl Growable for kvf_transfer_options {
     const FIRST_SIZE: usize = 24;
+}
+
+/// What a transfer came to, as kvf_transfer_describe reports it.
+#[repr(C)]
+pub struct kvf_transfer_info {
+    pub size: usize,
+    /// The payload that arrived, as the destinations hold it.
+    pub arrived_bytes: u64,
+    /// Nanoseconds from the submit until its first piece started or was queued on the GPU, or until its end if
+    /// none did.
+    pub queued_ns: u64,
+    /// Nanoseconds from then until its end was seen.
+    pub running_ns: u64,
+}
+
+// SAFETY: it starts with its size, and holds only numbers.
+unsafe impl Growable for kvf_transfer_info {
+    const FIRST_SIZE: usize = 32;
 }
 
 /// What every call that starts a transfer does with the arguments that they share. A NULL `transfer` means a wait.
@@ -53,13 +74,15 @@ pub(super) unsafe fn start(
     submit: impl FnOnce(&Context, Order, &TransferOptions<'_>) -> Result<Transfer>,
 ) -> Result<()> {
     // SAFETY: the caller vouches for the struct.
-    let kvf_transfer_options { priority, flags, label, .. } = unsafe { read(options, "options") }?;
+    let kvf_transfer_options { priority, flags, label, after, .. } = unsafe { read(options, "options") }?;
     check_flags(flags, KVF_TRANSFER_HELD | KVF_TRANSFER_NONBLOCKING, "options.flags")?;
     let (held, nonblocking) = (flags & KVF_TRANSFER_HELD != 0, flags & KVF_TRANSFER_NONBLOCKING != 0);
     // SAFETY: the caller vouches for the label and the stream.
     let (label, order) = unsafe { (text(label, "options.label")?, args::order(order, stream)) };
     let (context, order) = (&given(context, "context")?.0, order.map_err(|error| error.labelled(label))?);
-    let options = TransferOptions { priority, held, nonblocking, label, after: None };
+    // SAFETY: the caller vouches for the handle.
+    let after = unsafe { after.as_ref() }.map(|earlier| &earlier.0);
+    let options = TransferOptions { priority, held, nonblocking, label, after };
     if transfer.is_some() {
         return store_new(transfer, "transfer", || submit(context, order, &options).map(kvf_transfer));
     }
@@ -178,7 +201,8 @@ pub unsafe extern "C" fn kvf_transfer_wait_stream(
 /// does not block.
 ///
 /// Each call uses two descriptors: the caller's, and a duplicate that the library closes when the transfer
-/// ends, or at once if it has. Closing `fd` or freeing the transfer does not close the duplicate sooner.
+/// ends, or at once if it has. Closing `fd` or freeing the transfer does not close the duplicate sooner. A
+/// kvf_queue takes one descriptor for any number of transfers.
 ///
 /// Returns KVF_ERROR_IO if the process has no two descriptors to spare, and KVF_ERROR_UNSUPPORTED for a
 /// transfer that was captured into a graph.
@@ -256,6 +280,26 @@ pub extern "C" fn kvf_transfer_reason(
                 .map_or(std::ptr::null_mut(), kvf_error::boxed))
         })
     })
+}
+
+/// Says in `info`, whose `size` the caller sets, what `transfer` moved and how long it took, once it has ended.
+/// It does not block.
+///
+/// Returns KVF_OK however the transfer ended, KVF_ERROR_BUSY if it has not, and KVF_ERROR_UNSUPPORTED if it
+/// was captured into a graph.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn kvf_transfer_describe(
+    transfer: Option<&kvf_transfer>,
+    info: *mut kvf_transfer_info,
+    error: Option<&mut MaybeUninit<*mut kvf_error>>,
+) -> kvf_status {
+    let describe = || {
+        let found = given(transfer, "transfer")?.0.info()?;
+        let (queued_ns, running_ns) = (found.queued.as_nanos() as u64, found.running.as_nanos() as u64);
+        Ok(kvf_transfer_info { size: 0, arrived_bytes: found.arrived_bytes, queued_ns, running_ns })
+    };
+    // SAFETY: the header's rules cover the struct.
+    guard(error, || unsafe { fill(info, "info", describe) })
 }
 
 /// Frees the handle `transfer`, or ignores NULL. It neither waits nor cancels, except that stages which are

@@ -40,7 +40,7 @@ pub enum Counter {
 }
 
 impl Counter {
-    const ALL: [Self; 13] = [
+    pub(super) const ALL: [Self; 13] = [
         Self::Bytes,
         Self::Transfers,
         Self::Failures,

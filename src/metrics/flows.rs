@@ -16,11 +16,26 @@ pub(crate) enum Flow {
     Read,
     /// To a file or a peer.
     Write,
+    /// No bytes: a file is made durable. Its times would blur those of the writes.
+    Flush,
 }
 
 impl Flow {
-    pub const ALL: [Self; 6] =
-        [Self::WithinHost, Self::ToDevice, Self::FromDevice, Self::WithinDevice, Self::Read, Self::Write];
+    pub const ALL: [Self; 7] =
+        [Self::WithinHost, Self::ToDevice, Self::FromDevice, Self::WithinDevice, Self::Read, Self::Write, Self::Flush];
+
+    /// What a snapshot calls this direction.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::WithinHost => "host_to_host",
+            Self::ToDevice => "host_to_device",
+            Self::FromDevice => "device_to_host",
+            Self::WithinDevice => "device_to_device",
+            Self::Read => "read",
+            Self::Write => "write",
+            Self::Flush => "flush",
+        }
+    }
 }
 
 impl From<Direction> for Flow {
@@ -77,4 +92,10 @@ pub(crate) struct FlowCounters {
     pub bytes_in_flight: AtomicU64,
     pub queued: Histogram,
     pub running: Histogram,
+}
+
+impl FlowCounters {
+    pub fn is_used(&self) -> bool {
+        self.bytes_in_flight.load(Relaxed) > 0 || self.transfers.iter().any(|count| count.load(Relaxed) > 0)
+    }
 }

@@ -26,6 +26,7 @@ enum QueueKey {
     Starts,
     Host(Direction),
     Gpu(Direction),
+    Flushes(usize),
     Own(u64),
 }
 
@@ -43,6 +44,11 @@ impl WorkQueue {
 
     pub fn of_host(direction: Direction, threads: usize) -> Self {
         Self { key: QueueKey::Host(direction), threads }
+    }
+
+    /// For the flushes of the file at this address, which gain nothing from running side by side.
+    pub fn of_flushes(file: usize) -> Self {
+        Self { key: QueueKey::Flushes(file), threads: 1 }
     }
 
     pub(super) fn of_gpu(direction: Direction) -> Self {

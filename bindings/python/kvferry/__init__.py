@@ -29,12 +29,14 @@ from ._file import BlockEntry, File, create_file, open_file
 from ._layout import Geometry, Layout, Stride, dtype_size
 from ._memory import Buffer, Cache, allocate
 from ._probe import checksum, fill, verify
+from ._queue import Completion, CompletionQueue
 from ._raw import copy_batch, copy_bytes, memset, permute, round_up
 from ._sharing import Agent, Event, Export, Notification, allocate_shared, export_cache, import_cache, notify
+from ._snapshot import Sample, Snapshot, prometheus_text
 from ._streams import STREAM_LEGACY, STREAM_PER_THREAD
 from ._system import VERSION, DeviceInfo, DriverInfo, device_info, driver_info, has_gpu
 from ._tensors import Checkpoint, StoredTensor, Tensor, Tensors
-from ._transfer import Transfer
+from ._transfer import Transfer, TransferInfo
 from ._upload import Upload, load, load_into
 from ._wrap import wrap
 
@@ -50,6 +52,8 @@ __all__ = [
     "Cache",
     "CancelledError",
     "Checkpoint",
+    "Completion",
+    "CompletionQueue",
     "Context",
     "Copy",
     "CorruptError",
@@ -74,12 +78,15 @@ __all__ = [
     "OutOfMemoryError",
     "RemoteError",
     "Route",
+    "Sample",
+    "Snapshot",
     "StoredTensor",
     "Stride",
     "Tensor",
     "Tensors",
     "TimeoutError",
     "Transfer",
+    "TransferInfo",
     "UnsupportedError",
     "Upload",
     "allocate",
@@ -104,6 +111,7 @@ __all__ = [
     "notify",
     "open_file",
     "permute",
+    "prometheus_text",
     "round_up",
     "submit",
     "verify",

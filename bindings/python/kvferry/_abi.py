@@ -312,6 +312,35 @@ class kvf_transfer_options(c.Structure):
         ("priority", c.c_int32),
         ("flags", c.c_uint32),
         ("label", c.c_char_p),
+        ("after", c.c_void_p),
+    ]
+
+
+class kvf_transfer_info(c.Structure):
+    _fields_ = [
+        ("size", c.c_size_t),
+        ("arrived_bytes", c.c_uint64),
+        ("queued_ns", c.c_uint64),
+        ("running_ns", c.c_uint64),
+    ]
+
+
+class kvf_completion(c.Structure):
+    _fields_ = [
+        ("token", c.c_uint64),
+        ("status", c.c_int32),
+        ("reserved", c.c_uint32),
+    ]
+
+
+class kvf_sample(c.Structure):
+    _fields_ = [
+        ("name", c.c_char * 48),
+        ("direction", c.c_char * 24),
+        ("route", c.c_uint32),
+        ("reserved", c.c_uint32),
+        ("bound_ns", c.c_uint64),
+        ("value", c.c_uint64),
     ]
 
 
@@ -526,10 +555,20 @@ FUNCTIONS: dict[str, list[Any]] = {
     "kvf_transfer_cancel": [c.c_int32, c.c_void_p, c.c_void_p],
     "kvf_transfer_statuses": [c.c_int32, c.c_void_p, c.c_size_t, c.c_void_p, c.c_size_t, c.c_void_p],
     "kvf_transfer_reason": [c.c_int32, c.c_void_p, c.c_size_t, c.c_size_t, c.c_void_p, c.c_void_p],
+    "kvf_transfer_describe": [c.c_int32, c.c_void_p, c.c_void_p, c.c_void_p],
     "kvf_transfer_free": [None, c.c_void_p],
     "kvf_stage_ready": [c.c_int32, c.c_void_p, c.c_uint32, c.c_uint32, c.c_void_p, c.c_void_p],
     "kvf_stage_wait": [c.c_int32, c.c_void_p, c.c_uint32, c.c_uint64, c.c_void_p],
     "kvf_stage_wait_stream": [c.c_int32, c.c_void_p, c.c_uint32, c.c_void_p, c.c_uint64, c.c_void_p],
+    "kvf_queue_create": [c.c_int32, c.c_void_p, c.c_void_p],
+    "kvf_queue_fd": [c.c_int32, c.c_void_p, c.c_void_p, c.c_void_p],
+    "kvf_queue_watch": [c.c_int32, c.c_void_p, c.c_void_p, c.c_void_p, c.c_uint64, c.c_void_p],
+    "kvf_queue_reap": [c.c_int32, c.c_void_p, c.c_void_p, c.c_size_t, c.c_uint64, c.c_void_p, c.c_void_p],
+    "kvf_queue_free": [None, c.c_void_p],
+    "kvf_context_snapshot": [c.c_int32, c.c_void_p, c.c_char_p, c.c_void_p, c.c_void_p],
+    "kvf_snapshot_list": [c.c_int32, c.c_void_p, c.c_void_p, c.c_size_t, c.c_void_p, c.c_void_p],
+    "kvf_snapshot_render": [c.c_int32, c.c_void_p, c.c_size_t, c.c_void_p, c.c_size_t, c.c_void_p, c.c_void_p],
+    "kvf_snapshot_free": [None, c.c_void_p],
     "kvf_blocks_fill": [
         c.c_int32,
         c.c_void_p,
@@ -634,6 +673,16 @@ FUNCTIONS: dict[str, list[Any]] = {
     "kvf_file_list": [c.c_int32, c.c_void_p, c.c_uint64, c.c_void_p, c.c_size_t, c.c_void_p],
     "kvf_file_discard": [c.c_int32, c.c_void_p, c.c_void_p, c.c_size_t, c.c_void_p],
     "kvf_file_flush": [c.c_int32, c.c_void_p, c.c_void_p],
+    "kvf_file_start_flush": [
+        c.c_int32,
+        c.c_void_p,
+        c.c_void_p,
+        c.c_uint32,
+        c.c_void_p,
+        c.c_void_p,
+        c.c_void_p,
+        c.c_void_p,
+    ],
     "kvf_file_close": [c.c_int32, c.c_void_p, c.c_uint64, c.c_void_p],
     "kvf_checkpoint_open": [c.c_int32, c.c_char_p, c.c_void_p, c.c_void_p],
     "kvf_checkpoint_count": [c.c_size_t, c.c_void_p],

@@ -16,8 +16,9 @@ from ._errors import Error
 from ._handles import Handle, Raw, create
 from ._library import fetch, lib, sized, wait
 from ._process import Process
+from ._snapshot import Snapshot
 from ._streams import current_device
-from ._values import COUNTERS, LOG_LEVELS, ROUTES, integer, refuse, u32, u64
+from ._values import COUNTERS, LOG_LEVELS, ROUTES, integer, refuse, text, u32, u64
 
 # How long an exiting interpreter lets transfers finish, in all.
 EXIT_SECONDS = 5.0
@@ -122,6 +123,13 @@ class Context(Handle):
     def counters(self) -> dict[str, int]:
         """Reads every counter, over all routes."""
         return {name: self.counter(name) for name in COUNTERS.codes}
+
+    def snapshot(self, name: str = "") -> Snapshot:
+        """Reads every figure, by route and direction. `name` tells this context from others in `prometheus_text`."""
+        raw = create(lib.kvf_snapshot_free, lib.kvf_context_snapshot, self._open(), text(name, "name"))
+        snapshot = Snapshot._adopt(raw)
+        snapshot.name = name
+        return snapshot
 
     def close(self) -> None:
         """Gives up the context without waiting. Its transfers run to their end; `drain` waits for them."""

@@ -160,11 +160,12 @@ def submit(copies: Iterable[Copy], **options: "Unpack[TransferOptions]") -> Tran
         order: "on" runs on that stream like a kernel; a route that needs host threads then holds the call until they
             are done. "after" runs on the context's streams, after the work now queued on that stream. "none" starts
             there at once. The default is "on" for device memory or a given stream, "after" for pinned memory or
-            with `priority`, `held` or `by_layer`, and "none" where no GPU is involved.
+            with `priority`, `held`, `after` or `by_layer`, and "none" where no GPU is involved.
         context: The default is that of the arrays' device.
         priority: On the context's streams, a higher one overtakes a lower. Above 0 is urgent.
         held: Holds each stage until `Transfer.ready` lets it go.
         nonblocking: Raises BusyError where the call would have to wait.
+        after: A transfer of any context to start after. If that does not arrive whole, this one is cancelled.
         label: Names the transfer in errors, logs and NVTX ranges.
     """
     given = [instance(each, f"copies[{index}]", Copy) for index, each in enumerate(items(copies, "copies"))]

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterable
 from ctypes import byref
-from typing import IO, Any, NamedTuple
+from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 from . import _abi as abi
 from ._context import held_transfers
@@ -13,7 +13,11 @@ from ._layout import Layout, layout_of
 from ._library import call, describe, lib, sized, wait
 from ._memory import Cache
 from ._process import Process
+from ._transfer import Transfer, TransferOptions, start
 from ._values import Names, Path, address, file_name, i32, integer, numbers, optional_text, span, u64
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 _STATES = Names("KVF_BLOCK_")
 
@@ -74,6 +78,10 @@ class File(Cache):
         """Makes every write and discard that has ended last through a power cut."""
         call(lib.kvf_file_flush, self._open())
 
+    def start_flush(self, **options: "Unpack[TransferOptions]") -> Transfer:
+        """Starts a `flush` as a transfer, with the options of `submit`. It covers the write that `after` names."""
+        return start(lib.kvf_file_start_flush, (self._open(),), (self,), (1,), **options)
+
     def close(self, timeout: float | None = None) -> None:
         """Waits for transfers in flight, flushes, and lets another handle write. After TimeoutError, call it again."""
         raw = self._raw
@@ -89,7 +97,7 @@ class File(Cache):
     def __exit__(self, *exception: object) -> None:
         # Nobody is left to let these stages go, so the close would wait for ever.
         for transfer in list(held_transfers.values()):
-            if any(memory is self for memory in transfer._memories):
+            if any(memory is self for memory in (*transfer._memories, *transfer._delayed)):
                 transfer._abandon()
         with contextlib.nullcontext() if exception[0] is None else contextlib.suppress(Error):
             self.close()

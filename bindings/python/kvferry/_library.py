@@ -66,11 +66,16 @@ def describe(kind: type[S], function: Callable[..., int], *arguments: object) ->
     return info
 
 
-def wait(function: Callable[..., int], *arguments: object, timeout: float | None) -> None:
-    """Calls a function whose last input is a timeout, in slices, so that signals are handled meanwhile."""
+def deadline_of(timeout: float | None) -> float:
+    """When a wait that starts now gives up, by `time.monotonic`."""
     if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
         raise InvalidArgumentError(f"timeout is {timeout!r}; pass seconds from 0 up, or None for no limit")
-    deadline = float("inf") if timeout is None else time.monotonic() + timeout
+    return float("inf") if timeout is None else time.monotonic() + timeout
+
+
+def wait(function: Callable[..., int], *arguments: object, timeout: float | None) -> None:
+    """Calls a function whose last input is a timeout, in slices, so that signals are handled meanwhile."""
+    deadline = deadline_of(timeout)
     while True:
         left = max(deadline - time.monotonic(), 0)
         error = c_void_p()

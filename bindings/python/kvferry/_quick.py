@@ -113,5 +113,5 @@ def try_copy(
     transfer = Transfer()
     transfer._raw, transfer._context, transfer._memories = raw, context, memories
     transfer._counts = (count,)
-    transfer._unready = None
+    transfer._unready, transfer._holders = None, ()
     return transfer

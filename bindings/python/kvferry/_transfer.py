@@ -1,9 +1,10 @@
 """Transfers: where one runs, and how to wait for it."""
 
 import contextlib
-import os
+import weakref
 from collections.abc import Callable, Generator, Sequence
 from ctypes import byref, c_int, c_int32, c_void_p
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypedDict
 
@@ -11,9 +12,9 @@ from . import _abi as abi
 from . import _native as native
 from ._anchors import Anchors, refuse_moved
 from ._context import Context, context_for, held_transfers
-from ._errors import BY_STATUS, Error, UnsupportedError
+from ._errors import BY_STATUS, Error, TimeoutError, UnsupportedError
 from ._handles import Handle, Raw
-from ._library import call, fetch, lib, sized, take_error, wait
+from ._library import call, describe, fetch, lib, sized, take_error, wait
 from ._memory import Memory
 from ._process import Process
 from ._streams import Order, Stream, current_device, current_stream, order_code, stream_pointer
@@ -38,6 +39,7 @@ class Handling(TypedDict, total=False):
     held: bool
     nonblocking: bool
     label: str | None
+    after: "Transfer | None"
 
 
 class TransferOptions(Ordering, Handling, total=False):
@@ -77,6 +79,15 @@ def place(
     return context, code, current_stream(context.device, frameworks)
 
 
+@dataclass(frozen=True)
+class TransferInfo:
+    """What a transfer came to. It was queued until its first piece started, and then ran until its end was seen."""
+
+    arrived_bytes: int
+    queued_seconds: float
+    running_seconds: float
+
+
 class Transfer(Handle):
     """Copies that were submitted together. `await transfer` waits under asyncio.
 
@@ -84,13 +95,17 @@ class Transfer(Handle):
     cancels, except that stages which are still held are cancelled.
     """
 
-    __slots__ = ("_context", "_counts", "_memories", "_unready")
+    __slots__ = ("_context", "_counts", "_delayed", "_holders", "_memories", "_unready")
     _context: Context
     # The number of destination ids of each copy.
     _counts: Sequence[int]
     _memories: Sequence[Memory]
     # The stages that are still held, each with the anchors of its memory.
     _unready: dict[int, list[Anchors]] | None
+    # The held transfers that it starts after, at any remove.
+    _holders: Sequence["weakref.ref[Transfer]"]
+    # If it is held: the memories of the transfers that start after it.
+    _delayed: list[Memory]
 
     def _open(self) -> Raw:
         raw = self._raw or super()._open()
@@ -162,23 +177,31 @@ class Transfer(Handle):
         """A new non-blocking file descriptor that becomes readable at the end. The caller closes it."""
         return int(fetch(c_int, lib.kvf_transfer_event_fd, self._open()))
 
-    async def _until_ended(self) -> "Self":
-        # Whoever awaits has imported it already, and nobody else should pay for it.
-        import asyncio
+    def info(self) -> TransferInfo:
+        """After the end, however that came, gives the bytes that arrived and the times."""
+        found = describe(abi.kvf_transfer_info, lib.kvf_transfer_describe, self._open())
+        return TransferInfo(found.arrived_bytes, found.queued_ns / 1e9, found.running_ns / 1e9)
 
-        if self.poll():
-            return self
-        loop, ended, fd = asyncio.get_running_loop(), asyncio.Event(), self.event_fd()
+    def _has_arrived(self, stage: int | None) -> bool:
+        if stage is None:
+            return self.poll()
         try:
-            loop.add_reader(fd, ended.set)
-            await ended.wait()
-        finally:
-            loop.remove_reader(fd)
-            os.close(fd)
-        return self.wait()
+            self.wait(0, stage=stage)
+        except TimeoutError:
+            return False
+        return True
+
+    async def wait_async(self, *, stage: int | None = None) -> "Self":
+        """As `wait`, under asyncio. Cancelling the task does not end the transfer: its memory is still in use."""
+        from ._awaiting import pause
+
+        stage = None if stage is None else u32(stage, "stage")
+        while not self._has_arrived(stage):
+            await pause(self, stage)
+        return self
 
     def __await__(self) -> Generator[Any, None, "Self"]:
-        return self._until_ended().__await__()
+        return self.wait_async().__await__()
 
     def _abandon(self) -> None:
         if self._unready:
@@ -187,7 +210,7 @@ class Transfer(Handle):
 
     def close(self) -> None:
         self._raw = self._unready = None
-        self._memories = ()
+        self._memories, self._delayed = (), []
 
     def __exit__(self, *exception: object) -> None:
         try:
@@ -218,6 +241,12 @@ def _new_raw(owners: object) -> Raw:
     return Raw(partial(native.free_transfer, loan), loan)
 
 
+def _holders_of(earlier: Transfer) -> list[Transfer]:
+    """The transfers whose held stages keep `earlier` from ending."""
+    found = [earlier, *(reference() for reference in earlier._holders)]
+    return [each for each in found if each is not None and each._unready]
+
+
 def start(
     function: Callable[..., int],
     arguments: Sequence[object],
@@ -234,6 +263,7 @@ def start(
     held: bool = False,
     nonblocking: bool = False,
     label: str | None = None,
+    after: Transfer | None = None,
     **unknown: object,
 ) -> Transfer:
     """Calls `function(context, *arguments, order, stream, options, &transfer)`, and keeps `owners` until the end.
@@ -245,19 +275,27 @@ def start(
     stages = stages or {0: []}
     for anchors in stages.values():
         refuse_moved(*anchors)
+    earlier = None if after is None else instance(after, "after", Transfer)._raw
+    if after is not None and (earlier is None or not earlier.value):
+        raise InvalidArgumentError("after is closed")
     options = None
-    if priority or held or nonblocking or label is not None:
+    if priority or held or nonblocking or label is not None or earlier:
         flags = (abi.KVF_TRANSFER_HELD if held else 0) | (abi.KVF_TRANSFER_NONBLOCKING if nonblocking else 0)
         given = {"priority": i32(priority, "priority"), "flags": flags, "label": optional_text(label, "label")}
-        options = byref(sized(abi.kvf_transfer_options, **given))
-    context, code, pointer = place(memories, bool(held or priority or by_layer), stream, order, context)
+        options = byref(sized(abi.kvf_transfer_options, after=earlier, **given))
+    context, code, pointer = place(memories, bool(held or priority or by_layer or earlier), stream, order, context)
     transfer = Transfer()
     transfer._raw = raw = _new_raw(owners)
     transfer._context, transfer._memories, transfer._counts = context, memories, counts
-    transfer._unready = stages if held else None
+    transfer._unready, transfer._holders, transfer._delayed = stages if held else None, (), []
     error = c_void_p()
     if function(context._raw or context._open(), *arguments, code, pointer, options, byref(raw), byref(error)):
         raise take_error(error)
     if held:
         held_transfers[id(transfer)] = transfer
+    if after is not None:
+        holders = _holders_of(after)
+        transfer._holders = [weakref.ref(holder) for holder in holders]
+        for holder in holders:
+            holder._delayed += memories
     return transfer
