@@ -16,7 +16,7 @@ constexpr bool move_only =
       !std::is_copy_constructible_v<Handle> && sizeof(Handle) == sizeof(void *)) &&
      ...);
 static_assert(move_only<kf::Context, kf::Layout, kf::Buffer, kf::Cache, kf::Transfer, kf::File, kf::Checkpoint,
-                        kf::Upload, kf::Tensors, kf::Export, kf::Agent, kf::Event>);
+                        kf::Upload, kf::Tensors, kf::Export, kf::Agent, kf::Event, kf::CompletionQueue, kf::Snapshot>);
 
 static_assert(kf::Timeout().nanoseconds() == KVF_FOREVER);
 static_assert(kf::Timeout(std::chrono::hours::max()).nanoseconds() == KVF_FOREVER);

@@ -99,7 +99,7 @@ func TestStagesAreHeldAwaitedAndCancelled(t *testing.T) {
 	check(ferry.Drain(ctx))
 }
 
-func TestWaitersHoldNoThreadsAndLeaveNoDescriptors(t *testing.T) {
+func TestWaitersHoldNoThreadsAndShareOneDescriptor(t *testing.T) {
 	const transferCount, waitersEach = 200, 5
 	ferry := hostContext(t)
 	src, dst := newHostCache(t, ferry, nhd, true), newHostCache(t, ferry, nhd, false)
@@ -119,8 +119,12 @@ func TestWaitersHoldNoThreadsAndLeaveNoDescriptors(t *testing.T) {
 	stacks := make([]byte, 16<<20)
 	collectUntil(t, "every waiter is parked in Go", func() bool {
 		all := string(stacks[:runtime.Stack(stacks, true)])
-		return strings.Count(all, "[select") >= transferCount*waitersEach && strings.Count(all, "[IO wait") >= transferCount
+		return strings.Count(all, "[select") >= transferCount*waitersEach
 	})
+	// The runtime's poller may have taken three of its own.
+	if grown := descriptors() - descriptorsBefore; grown > 1+3 {
+		t.Errorf("%d transfers took %d descriptors", transferCount, grown)
+	}
 	if grown := threads.Count() - threadsBefore; grown > runtime.GOMAXPROCS(0)+transferCount/2 {
 		t.Errorf("%d waiters took %d threads", transferCount*waitersEach, grown)
 	}
@@ -130,7 +134,6 @@ func TestWaitersHoldNoThreadsAndLeaveNoDescriptors(t *testing.T) {
 			check(<-results)
 		}
 	}
-	collectUntil(t, "the descriptors are closed", func() bool { return descriptors() <= descriptorsBefore+2 })
 }
 
 func TestStageWaitersTakeFewThreads(t *testing.T) {
@@ -144,9 +147,9 @@ func TestStageWaitersTakeFewThreads(t *testing.T) {
 		go func() { results <- transfer.WaitStage(ctx, 0) }()
 	}
 	stacks := make([]byte, 16<<20)
-	collectUntil(t, "every waiter waits, and some sleep in the library", func() bool {
+	collectUntil(t, "every waiter is parked in Go", func() bool {
 		all := string(stacks[:runtime.Stack(stacks, true)])
-		return strings.Count(all, ").WaitStage(") == waiters && strings.Count(all, "_Cfunc_kvf_stage_wait(") > 4
+		return strings.Count(all, ").WaitStage(") == waiters && strings.Count(all, "[select") >= waiters
 	})
 	if grown := threads.Count() - before; grown > runtime.GOMAXPROCS(0)+waiters/5 {
 		t.Errorf("%d waiters took %d threads", waiters, grown)

@@ -58,6 +58,8 @@ struct Program {
     Handles<kvf_buffer, kvf_buffer_free> buffers;
     Handles<kvf_cache, kvf_cache_free> caches;
     Handles<kvf_transfer, kvf_transfer_free> transfers;
+    Handles<kvf_queue, kvf_queue_free> queues;
+    Handles<kvf_snapshot, kvf_snapshot_free> snapshots;
     Handles<kvf_checkpoint, kvf_checkpoint_free> checkpoints;
     Handles<kvf_upload, kvf_upload_free> uploads;
     Handles<kvf_tensors, kvf_tensors_free> tensors;

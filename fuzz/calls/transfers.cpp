@@ -12,18 +12,21 @@ uint32_t draw_order(Input &input) { return input.mostly32(input.rarely(32) ? 2 +
 void *draw_stream(Input &input) { return input.rarely(32) ? KVF_STREAM_LEGACY : nullptr; }
 uint64_t draw_timeout(Input &input) { return input.one_of({0, 1, 200'000}); }
 
-const kvf_transfer_options *transfer_options(Input &input, bool waits) {
+const kvf_transfer_options *transfer_options(Program &p, bool waits) {
+    Input &input = p.input;
     const char *label = input.rarely(4) ? input.text(input.one_of({"load", "\x1b[2J\n", "\xff"})) : nullptr;
     const auto priority = static_cast<int32_t>(input.mostly32(input.below(3) - 1));
-    return input.sized(
-        kvf_transfer_options{0, priority, waits ? input.mostly32(0) : input.mostly32(input.below(4)), label});
+    const uint32_t flags = waits ? input.mostly32(0) : input.mostly32(input.below(4));
+    // A call that waits would wait for ever after a transfer that is held.
+    const kvf_transfer *after = !waits && input.rarely(4) ? p.transfers.pick(input) : nullptr;
+    return input.sized(kvf_transfer_options{0, priority, flags, label, after});
 }
 
 // Starts a transfer with any of the arguments that all such calls end with. It waits, or leaves it in flight.
 #define START(function, ...)                                                                                           \
     if (p.input.rarely(3)) CALL(function, p.contexts.pick(p.input), __VA_ARGS__, WAITING);                             \
     else p.quiet &= !CREATE(p.transfers, function, p.contexts.pick(p.input), __VA_ARGS__, ENDING(false))
-#define ENDING(waits) draw_order(p.input), draw_stream(p.input), transfer_options(p.input, waits)
+#define ENDING(waits) draw_order(p.input), draw_stream(p.input), transfer_options(p, waits)
 #define WAITING ENDING(true), nullptr
 
 template <class Id> const void *draw_ids(Input &input, size_t count) {
@@ -60,7 +63,7 @@ kvf_copy draw_copy(Program &p) {
             draw_side(p, shape),
             input.array(scales),
             input.count(scales.size(), KVF_MAX_SCALES),
-            scales.empty() ? input.flags(KVF_COPY_CAST) : KVF_COPY_CAST,
+            scales.empty() ? input.flags(KVF_COPY_CAST | KVF_COPY_BY_LAYER) : KVF_COPY_CAST,
             input.mostly32(input.below(2)),
             input.mostly32(input.rarely(16) ? input.below(8) : 0),
             input.mostly32(0)};
@@ -191,13 +194,45 @@ void inspect(Program &p) {
         REQUIRE(statuses.at(position) == (reason ? kvf_error_status(reason) : KVF_OK), "");
     }
     kvf_error_free(reason);
+    CALL(kvf_transfer_describe, transfer, input.sized(kvf_transfer_info{}));
     uint64_t value = 0;
     CALL(kvf_context_counter, p.contexts.pick(input), input.mostly32(1 + input.below(11)),
          input.mostly32(input.below(8)), &value);
     CALL(kvf_context_drain, p.contexts.pick(input), draw_timeout(input));
 }
 
+void flush(Program &p) { START(kvf_file_start_flush, p.caches.pick(p.input)); }
+
+void use_queue(Program &p) {
+    Input &input = p.input;
+    if (!p.queues.live[0] || input.rarely(8))
+        p.create(p.queues, "kvf_queue_create", [](auto *made, auto *error) { return kvf_queue_create(made, error); });
+    const kvf_queue *queue = p.queues.pick(input);
+    const uint32_t stage = input.mostly32(input.below(2));
+    CALL(kvf_queue_watch, queue, p.transfers.pick(input), input.rarely(2) ? &stage : nullptr, 7);
+    int fd = -1;
+    REQUIRE(CALL(kvf_queue_fd, queue, &fd) == (fd >= 0), "");
+    std::vector<kvf_completion> reaped(input.below(4));
+    size_t count = 0;
+    CALL(kvf_queue_reap, queue, reaped.data(), reaped.size(), draw_timeout(input), &count);
+    for (size_t at = 0; at < count; ++at)
+        REQUIRE(reaped.at(at).token == 7 && reaped[at].status >= 0 && reaped[at].status < KVF_ERROR_INTERNAL, "");
+}
+
+void take_snapshot(Program &p) {
+    Input &input = p.input;
+    CREATE(p.snapshots, kvf_context_snapshot, p.contexts.pick(input),
+           input.text(input.one_of({"gpu0", "", "a\"\n\\", "\xff"})));
+    const size_t room = input.below(64);
+    size_t count = 0;
+    CALL(kvf_snapshot_list, p.snapshots.pick(input), input.array(std::vector<kvf_sample>(room)), room, &count);
+    std::vector<const kvf_snapshot *> snapshots(input.below(3));
+    for (const kvf_snapshot *&each : snapshots) each = p.snapshots.pick(input);
+    CALL(kvf_snapshot_render, snapshots.data(), snapshots.size(), input.array(std::vector<char>(room)), room, &count);
+}
+
 }  // namespace
 
-const std::vector<Step> transfer_steps = {submit, submit, submit,     prove_copy,     prove_copy, prove_copy, explain,
-                                          fill,   scan,   move_bytes, move_raw_bytes, steer,      steer,      inspect};
+const std::vector<Step> transfer_steps = {
+    submit,     submit,         submit, prove_copy, prove_copy, prove_copy, explain,   fill,         scan,
+    move_bytes, move_raw_bytes, steer,  steer,      inspect,    flush,      use_queue, take_snapshot};

@@ -5,8 +5,13 @@
 
 #[path = "../common/mod.rs"]
 mod common;
+#[allow(dead_code)]
+#[path = "../common/seccomp.rs"]
+mod seccomp;
 
 mod by_layer;
+mod chains;
+mod completions;
 mod driver_faults;
 mod driver_rules;
 mod engines;
@@ -23,6 +28,7 @@ mod races;
 mod refusals;
 mod scheduling;
 mod short_runs;
+mod snapshots;
 mod stages;
 mod steady;
 mod support;

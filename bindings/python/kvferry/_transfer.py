@@ -13,7 +13,7 @@ from . import _native as native
 from ._anchors import Anchors, refuse_moved
 from ._context import Context, context_for, held_transfers
 from ._errors import BY_STATUS, Error, TimeoutError, UnsupportedError
-from ._handles import Handle, Raw
+from ._handles import Handle, Raw, raw_of
 from ._library import call, describe, fetch, lib, sized, take_error, wait
 from ._memory import Memory
 from ._process import Process
@@ -275,9 +275,7 @@ def start(
     stages = stages or {0: []}
     for anchors in stages.values():
         refuse_moved(*anchors)
-    earlier = None if after is None else instance(after, "after", Transfer)._raw
-    if after is not None and (earlier is None or not earlier.value):
-        raise InvalidArgumentError("after is closed")
+    earlier = None if after is None else raw_of(after, "after", Transfer)
     options = None
     if priority or held or nonblocking or label is not None or earlier:
         flags = (abi.KVF_TRANSFER_HELD if held else 0) | (abi.KVF_TRANSFER_NONBLOCKING if nonblocking else 0)

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import os
+import select
 import signal
 import threading
 import weakref
@@ -109,7 +110,6 @@ def test_ctrl_c_interrupts_a_wait(wait):
 def test_asyncio(tier):
     async def main():
         (first, target), (second, _) = held(tier), held(tier)
-        descriptors = len(os.listdir("/proc/self/fd"))
         with pytest.raises(asyncio.TimeoutError):
             await asyncio.wait_for(first, 0.01)
         asyncio.get_running_loop().call_later(0.01, first.ready, 0)
@@ -118,9 +118,16 @@ def test_asyncio(tier):
         assert results[0] is first and isinstance(results[1], kf.CancelledError)
         np.testing.assert_array_equal(contents(target)[1], numbered()[0])
         assert await first is first
-        eventually(lambda: len(os.listdir("/proc/self/fd")) <= descriptors)
 
     asyncio.run(main())
+
+
+def test_an_event_fd_becomes_readable_at_the_end():
+    transfer, _ = held()
+    with open(transfer.event_fd(), "rb", buffering=0) as event:
+        assert select.select([event], [], [], 0)[0] == []
+        transfer.ready(0)
+        assert select.select([event], [], [], 20)[0] == [event] and transfer.poll()
 
 
 def test_leaving_a_with_waits_or_cancels():

@@ -88,10 +88,14 @@ func (s *server) serve(ctx context.Context, request int64) error {
 	if err := await(s.ferry.Fill(computed, kvferry.Random(uint64(request)), onStream, nil)); err != nil {
 		return fmt.Errorf("standing in for the model: %w", err)
 	}
-	if err := await(s.ferry.Copy(computed, pooled)); err != nil {
+	offload, err := s.ferry.Copy(computed, pooled)
+	if err != nil {
 		return fmt.Errorf("offloading: %w", err)
 	}
-	if err := await(s.ferry.Copy(pooled, stored)); err != nil {
+	defer offload.Close()
+	// The write starts by itself when the offload has arrived, and fails if that does.
+	spill := []kvferry.Copy{{Src: pooled, Dst: stored}}
+	if err := await(s.ferry.Submit(spill, kvferry.Order{}, &kvferry.TransferOptions{After: offload})); err != nil {
 		return fmt.Errorf("spilling: %w", err)
 	}
 	urgent := &kvferry.TransferOptions{Priority: 1, Label: fmt.Sprint("request ", request)}
