@@ -4,6 +4,7 @@ import (
 	"context"
 	"math"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -57,6 +58,15 @@ func TestEachEndHasOneChannel(t *testing.T) {
 }
 
 func TestWaitsNeedNoDescriptorToSpare(t *testing.T) {
+	// In a process of its own, where no wait has made the package's queue yet.
+	if os.Getenv("KVFERRY_TEST_CHILD") == "" {
+		child := exec.Command(must(os.Executable()), "-test.run="+t.Name())
+		child.Env = append(os.Environ(), "KVFERRY_TEST_CHILD=1")
+		if output, err := child.CombinedOutput(); err != nil {
+			t.Fatalf("the child ended with %v: %s", err, output)
+		}
+		return
+	}
 	ferry := hostContext(t)
 	host := newHostCache(t, ferry, nhd, true)
 	var limit syscall.Rlimit
