@@ -4,10 +4,11 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::BlockFile;
+use super::store::{Backing, Lease};
 use crate::api::context::Context;
 use crate::api::request::{Order, TransferOptions};
 use crate::api::transfer::Transfer;
-use crate::error::{ErrorKind, Result};
+use crate::error::Result;
 use crate::metrics::flows::Flow;
 use crate::plan::Route;
 use crate::schedule::task::{Task, WorkQueue, Worker};
@@ -18,21 +19,21 @@ impl BlockFile {
     /// It covers the writes that have ended when it starts. To cover one in flight, name it in `options.after`.
     pub fn start_flush(&self, context: &Context, order: Order, options: &TransferOptions<'_>) -> Result<Transfer> {
         let submit = || {
-            // Refuses a file that is closed, or that was opened before a fork.
-            self.store.lease()?;
+            let task = FlushTask(self.store.lease()?);
             let mut batch = context.batch(order, options)?;
-            batch.add_task(Arc::new(FlushTask(self.clone())), Route::File, Flow::Flush, 1, 0)?;
+            batch.add_task(Arc::new(task), Route::File, Flow::Flush, 1, 0)?;
             batch.submit()
         };
         submit().map_err(|error| error.labelled(options.label))
     }
 }
 
-struct FlushTask(BlockFile);
+/// It holds its lease from the submit on, so that a close waits for it as for any transfer.
+struct FlushTask(Lease);
 
 impl Task for FlushTask {
     fn queue(&self) -> WorkQueue {
-        WorkQueue::of_flushes(Arc::as_ptr(&self.0.store).addr())
+        WorkQueue::of_flushes(Arc::as_ptr(&self.0.backing).addr())
     }
 
     fn pieces(&self) -> usize {
@@ -44,10 +45,11 @@ impl Task for FlushTask {
     }
 
     fn run(&self, _piece: usize, _worker: &Worker<'_>) -> Result<()> {
-        match self.0.flush() {
-            // A close has begun since the submit. Its flush covers the same writes, and closing again gives its result.
-            Err(error) if error.kind() == ErrorKind::InvalidArgument => self.0.close(None),
-            result => result,
-        }
+        let flushed = match &*self.0.backing {
+            Backing::Chunked(volume) => volume.flush(),
+            Backing::Plain(plain) if plain.writable => plain.channel.flush(),
+            Backing::Plain(_) => Ok(()),
+        };
+        flushed.map_err(|cause| cause.within(&self.0.store().name))
     }
 }

@@ -298,7 +298,7 @@ pub extern "C" fn kvf_file_flush(
 /// a wait. Under KVF_ORDER_ON_STREAM the call returns when the flush is done.
 ///
 /// Returns KVF_ERROR_INVALID_ARGUMENT if the file is closed. The transfer ends with KVF_ERROR_IO if the disk
-/// fails. If the file is closed before it starts, it ends with the result of the flush in that close.
+/// fails. A close waits for it, as for any transfer.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvf_file_start_flush(
     context: Option<&kvf_context>,

@@ -116,14 +116,18 @@ fn a_miss_cancels_the_follower_and_is_named_as_the_cause() {
 }
 
 #[test]
-fn a_flush_that_a_close_overtakes_ends_well_and_a_later_one_is_refused() {
+fn a_close_waits_for_a_flush_and_what_follows_it() {
     let context = host_context();
-    let (_folder, file) = file_like(&Pool::dense(&context, Tier::System, ENGINE, TINY));
+    let pool = Pool::dense(&context, Tier::System, ENGINE, TINY);
+    let (_folder, file) = file_like(&pool);
     let flush = file.start_flush(&context, Order::Unordered, &held()).unwrap();
-    file.close(PATIENCE).unwrap();
-    flush.ready(0, None).unwrap();
-    flush.wait(PATIENCE).unwrap();
+    let write = CacheCopy::new(pool.blocks(&[0]), Side::blocks(&file, &[0]));
+    let write = context.submit(&[write], Order::Unordered, &after(&flush)).unwrap();
+    refused(file.close(Some(Duration::ZERO)), ErrorKind::Timeout, &["2 uses"]);
     invalid(file.start_flush(&context, Order::Unordered, &Default::default()), &["closed"]);
+    flush.ready(0, None).unwrap();
+    file.close(PATIENCE).unwrap();
+    write.wait(PATIENCE).unwrap();
 }
 
 #[test]
