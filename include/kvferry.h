@@ -1821,7 +1821,7 @@ kvf_status kvf_file_flush(const struct kvf_cache *file,
 // a wait. Under KVF_ORDER_ON_STREAM the call returns when the flush is done.
 //
 // Returns KVF_ERROR_INVALID_ARGUMENT if the file is closed. The transfer ends with KVF_ERROR_IO if the disk
-// fails. If the file is closed before it starts, it ends with the result of the flush in that close.
+// fails. A close waits for it, as for any transfer.
 kvf_status kvf_file_start_flush(const struct kvf_context *context,
                                 const struct kvf_cache *file,
                                 uint32_t order,
