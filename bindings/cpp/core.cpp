@@ -16,7 +16,7 @@ constexpr bool move_only =
       !std::is_copy_constructible_v<Handle> && sizeof(Handle) == sizeof(void *)) &&
      ...);
 static_assert(move_only<kf::Context, kf::Layout, kf::Buffer, kf::Cache, kf::Transfer, kf::File, kf::Checkpoint,
-                        kf::Upload, kf::Tensors, kf::Export, kf::Agent, kf::Event>);
+                        kf::Upload, kf::Tensors, kf::Export, kf::Agent, kf::Event, kf::CompletionQueue, kf::Snapshot>);
 
 static_assert(kf::Timeout().nanoseconds() == KVF_FOREVER);
 static_assert(kf::Timeout(std::chrono::hours::max()).nanoseconds() == KVF_FOREVER);
@@ -169,6 +169,23 @@ TEST(stages_are_held_awaited_and_cancelled) {
     CHECK(OK(transfer.statuses(0, 1))[0] == kf::Status::ok && OK(transfer.statuses(1, 1))[0] == kf::Status::cancelled);
     CHECK(!OK(transfer.reason(0, 0)) && OK(transfer.reason(1, 0))->status() == kf::Status::cancelled);
     OK(context.drain());
+}
+
+TEST(a_copy_by_layer_has_a_stage_for_each_layer) {
+    const auto context = host_context();
+    const HostCache src(context, nhd, true), dst(context, nhd, false);
+    kf::TransferOptions options;
+    options.held = true;
+    const auto transfer =
+        OK(context.submit({kf::Copy(src.cache.blocks({2}), dst.cache.blocks({0})).by_layer()}, {}, options));
+    OK(transfer.ready(0));
+    OK(transfer.wait_stage(0));
+    auto first_layer = src.block(2);
+    std::fill(first_layer.begin() + block_elements / 2, first_layer.end(), 0);
+    CHECK(dst.block(0) == first_layer);
+    OK(transfer.ready(1));
+    OK(transfer.wait());
+    CHECK(dst.block(0) == src.block(2));
 }
 
 TEST(a_logger_hears_lines_and_is_destroyed) {
