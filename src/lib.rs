@@ -26,6 +26,7 @@ pub mod checkpoint;
 mod cuda;
 mod error;
 mod ffi;
+mod io;
 mod layout;
 pub mod limits;
 mod memory;

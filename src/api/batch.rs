@@ -177,7 +177,7 @@ impl<'a> Batch<'a> {
             return self.add_layers(copy, &request, route, facts);
         }
         let work = match request.backend {
-            Some(backend) if !self.options.held && reads_part_of_a_grain(&request.job, backend.layer_grain()) => {
+            Some(backend) if !self.options.held && reads_part_of_a_grain(&request.job, backend.layer_grain(false)) => {
                 return self.shared_reads.add(backend, request.job, copy as u32, request.stage);
             }
             Some(backend) => PartWork::Host(backend.task(self.engine, vec![request.job])?),
@@ -198,7 +198,7 @@ impl<'a> Batch<'a> {
     }
 
     fn add_layers(&mut self, copy: usize, request: &Request, route: Route, whole: Option<Facts>) -> Result<()> {
-        let grain = request.backend.as_ref().map_or(1, |backend| backend.layer_grain());
+        let grain = request.backend.as_ref().map_or(1, |backend| backend.layer_grain(request.job.dst.has_backend()));
         // The first job of each size, whose plan serves the others.
         let mut models = Vec::<Arc<GpuJob>>::new();
         for part in layers::cut(&request.job, route, whole.as_ref(), grain, self.options.held)? {

@@ -39,7 +39,7 @@ fn have_same_ids(a: &Operand, b: &Operand) -> bool {
 
 impl SharedReads {
     pub fn add(&mut self, backend: Arc<dyn Backend>, job: Job, copy: u32, stage: u32) -> Result<()> {
-        let (source, grain) = (&job.src.selection, backend.layer_grain());
+        let (source, grain) = (&job.src.selection, backend.layer_grain(false));
         let layers = source.window.range(Axis::Layer);
         let grains = layers.start / grain..layers.end.div_ceil(grain);
         let key = (Arc::as_ptr(&backend).addr(), grains, source.window.range(Axis::Token), source.ids.get(0));

@@ -1,103 +1,33 @@
-//! One piece of a job on a block file: which blocks it visits, and the steps between their chunks and its other side.
+//! One piece of some jobs on a block file: the chunks that it moves, and the jobs between those and the other side.
 
-use std::collections::HashMap;
-use std::ops::Range;
-
-use super::geometry::{Extents, HEAD, LAYER, Region, TOKEN};
-use super::pipeline::{self, Access, Cell, Outcomes, Peer};
-use super::queue::{Direction, Queue};
-use super::record::Version;
-use super::task::{Area, Failures, Step, file_side, meet, source_tokens, staged};
-use super::volume::Volume;
-use crate::error::{Result, error};
+use super::geometry::{Access, Extents, Geometry, HEAD, LAYER, Region, TOKEN};
+use super::tiles::Cell;
+use super::visits::{AXES, Failures, Visit, source_tokens};
+use crate::error::{Result, try_push};
+use crate::io::queue::Direction;
 use crate::layout::{Axis, Layout, Stride};
-use crate::memory::Buffer;
+use crate::pipeline::slots::Slot;
 use crate::plan::Selection;
-use crate::steps::job::{Job, Op, Operand};
-use crate::sync::Mutex;
+use crate::steps::job::{Job, Operand};
 
-/// The axes of a [`Region`].
-const AXES: [Axis; 4] = [Axis::Layer, Axis::Kv, Axis::Token, Axis::Head];
-/// Follows those in a [`Grid`].
+/// Follows the axes of a region in a [`Grid`].
 const BLOCK: usize = 4;
 
-/// The version in which a job first found each block.
-pub(super) type Versions = Mutex<HashMap<u64, Version>>;
-
-/// The block file that a write reads from.
-#[derive(Clone, Copy)]
-pub(super) struct Source<'a> {
-    pub volume: &'a Volume,
-    pub versions: &'a Versions,
+/// The side of `job` that the file is on.
+pub(super) fn file_side(job: &Job, direction: Direction) -> &Operand {
+    if direction == Direction::Read { &job.src } else { &job.dst }
 }
 
-/// What a job remembers of the blocks that it has read.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Memo<'a> {
-    /// For a read, where one block may be read in several runs.
-    pub versions: Option<&'a Versions>,
-    /// For a write.
-    pub source: Option<Source<'a>>,
+/// `job` with `staging` in the file's place.
+pub(super) fn staged(job: Job, direction: Direction, staging: Operand) -> Job {
+    if direction == Direction::Read { Job { src: staging, ..job } } else { Job { dst: staging, ..job } }
 }
 
-/// Each run of tokens that lies in order in one block, with its place among the job's tokens.
-pub(super) fn visits(side: &Operand) -> impl Iterator<Item = (Access, Range<u64>)> {
-    let (selection, per_block) = (&side.selection, side.layout().extent(Axis::Token));
-    let tokens = selection.window.range(Axis::Token);
-    let tag_at = move |token| side.tags.as_ref().map(|tags| tags[(token / selection.tokens_per_id()) as usize]);
-    let mut next = tokens.start;
-    std::iter::from_fn(move || {
-        let start = Some(next).filter(|&start| start < tokens.end)?;
-        let ((block, first), tag) = (selection.locate(start), tag_at(start));
-        next = tokens.end.min(start + per_block - first);
-        if selection.slots {
-            let strays =
-                |&token: &u64| selection.locate(token) != (block, first + token - start) || tag_at(token) != tag;
-            next = (start..next).find(strays).unwrap_or(next);
-        }
-        let mut region = Region(AXES.map(|axis| selection.window.range(axis)));
-        region.0[TOKEN] = first..first + next - start;
-        Some((Access { block, region, tag }, start - tokens.start..next - tokens.start))
-    })
-}
-
-pub(super) fn run(
-    volume: &Volume,
-    queue: &mut Queue,
-    direction: Direction,
-    job: &Job,
-    area: Area<'_>,
-    memo: Memo<'_>,
-    step: &mut Step<'_>,
-) -> Failures {
-    let (accesses, tokens): (Vec<_>, Vec<_>) = visits(file_side(job, direction)).unzip();
-    let Area { buffer, offset, bytes, window_bytes } = area;
-    let mut trade = Trade {
-        volume,
-        direction,
-        job,
-        accesses: &accesses,
-        tokens: &tokens,
-        buffer,
-        offset,
-        window_bytes,
-        memo,
-        step,
-    };
-    let windows = bytes.chunks_exact_mut(window_bytes).collect();
-    let outcomes = pipeline::run(volume, queue, direction, &accesses, windows, &mut trade);
-    let failed = outcomes.into_iter().enumerate().filter_map(|(index, outcome)| {
-        let cause = outcome.err()?.within(format_args!("block {}", accesses[index].block));
-        Some((source_tokens(job, &tokens[index]), cause))
-    });
-    failed.collect()
-}
-
-/// Chunks of one shape, evenly spaced in a window, which one step can move. Small chunks would otherwise cost a plan,
+/// Chunks of one shape, evenly spaced in a slot, which one step can move. Small chunks would otherwise cost a plan,
 /// and perhaps a kernel, each.
 #[derive(Clone)]
 struct Grid {
-    /// The first chunk's access, and its offset in the window.
+    /// The first chunk's access, and its offset in the slot.
     access: usize,
     at: u64,
     chunk: Extents,
@@ -137,88 +67,100 @@ impl Grid {
     }
 }
 
-struct Trade<'a, 'b> {
-    volume: &'a Volume,
+pub(super) struct Piece<'a> {
+    geometry: &'a Geometry,
     direction: Direction,
-    job: &'a Job,
-    accesses: &'a [Access],
-    /// Each access's place among the job's tokens.
-    tokens: &'a [Range<u64>],
-    buffer: &'a Buffer,
-    offset: usize,
-    window_bytes: usize,
-    memo: Memo<'a>,
-    step: &'a mut Step<'b>,
+    /// They have the same visits, and want the same chunks.
+    jobs: &'a [&'a Job],
+    pub accesses: Vec<Access>,
+    /// Those that each access serves.
+    pub visits: Vec<&'a [Visit]>,
 }
 
-impl Trade<'_, '_> {
+impl<'a> Piece<'a> {
+    /// Visits that follow one another into the same or neighbouring chunks become one access.
+    pub fn new(geometry: &'a Geometry, direction: Direction, jobs: &'a [&'a Job], visits: &'a [Visit]) -> Result<Self> {
+        let widen = |visit: &Visit| geometry.dimensions.widen(&visit.region(file_side(jobs[0], direction)));
+        let (mut piece, mut rest) = (Self { geometry, direction, jobs, accesses: vec![], visits: vec![] }, visits);
+        while let Some(first) = rest.first() {
+            let (mut access, mut count) = (Access { block: first.block, region: widen(first), tag: first.tag }, 1);
+            for next in rest[1..].iter().take_while(|next| (next.block, next.tag) == (first.block, first.tag)) {
+                let (held, wanted) = (&mut access.region.0[TOKEN], widen(next).0[TOKEN].clone());
+                if !(held.start..=held.end).contains(&wanted.start) {
+                    break;
+                }
+                held.end = held.end.max(wanted.end);
+                count += 1;
+            }
+            try_push(&mut piece.accesses, access, "blocks")?;
+            try_push(&mut piece.visits, &rest[..count], "blocks")?;
+            rest = &rest[count..];
+        }
+        Ok(piece)
+    }
+
+    /// The parts of the jobs that `cells` hold, with `slot` in the file's place.
+    pub fn jobs_for(&self, cells: &[Cell], slot: &Slot) -> Result<Vec<Job>> {
+        let mut parts = Vec::new();
+        for grid in self.grids(cells) {
+            let layout = grid.layout(file_side(self.jobs[0], self.direction).layout())?;
+            let staging = Operand::in_slot(Selection::whole(layout), slot, grid.at);
+            for visit in self.visits[grid.access] {
+                for part in self.jobs.iter().filter_map(|job| self.part_in(&grid, &staging, job, visit)) {
+                    try_push(&mut parts, part, "runs of tokens")?;
+                }
+            }
+        }
+        Ok(parts)
+    }
+
+    /// The tokens that are lost, given the outcome of each access.
+    pub fn failures(&self, outcomes: Vec<Result<()>>) -> Result<Failures> {
+        let mut failures = Failures::new();
+        for (visits, cause) in self.visits.iter().zip(outcomes).filter_map(|(visits, end)| Some((visits, end.err()?))) {
+            let cause = cause.within(format_args!("block {}", visits[0].block));
+            for visit in *visits {
+                try_push(&mut failures, (source_tokens(self.jobs[0], &visit.tokens), cause.clone()), "failures")?;
+            }
+        }
+        Ok(failures)
+    }
+
     fn grids(&self, cells: &[Cell]) -> Vec<Grid> {
         let single = |cell: &Cell| {
-            let region = self.volume.geometry.chunks[cell.chunk].region.clone();
-            Grid { access: cell.access, at: cell.at as u64, chunk: region.extents(), region, repeats: [(1, 0); 5] }
+            let (region, at) = (self.geometry.chunks[cell.chunk].region.clone(), cell.bytes.start as u64);
+            Grid { access: cell.access, at, chunk: region.extents(), region, repeats: [(1, 0); 5] }
         };
         let mut grids: Vec<_> = cells.iter().map(single).collect();
         grids.dedup_by(|next, grid| grid.extend(next, HEAD));
         grids.dedup_by(|next, grid| grid.extend(next, LAYER));
-        // Blocks spell one run of the job's tokens only if each has all of its own.
-        let all = 0..self.volume.header.dimensions.block[TOKEN];
-        let is_full = |grid: &Grid| grid.region.0[TOKEN] == all && self.accesses[grid.access].region.0[TOKEN] == all;
-        grids.dedup_by(|next, grid| is_full(grid) && is_full(next) && grid.extend(next, BLOCK));
+        // Blocks spell one run of the job's tokens only if each has all of its own, and follows the one before.
+        let per_block = self.geometry.dimensions.block[TOKEN];
+        let first_token = |grid: &Grid| match self.visits[grid.access] {
+            [only] if only.tokens.end - only.tokens.start == per_block && grid.chunk[TOKEN] == per_block => {
+                Some(only.tokens.start)
+            }
+            _ => None,
+        };
+        grids.dedup_by(|next, grid| {
+            let end = first_token(grid).map(|first| first + grid.repeats[BLOCK].0 * per_block);
+            end.is_some() && first_token(next) == end && grid.extend(next, BLOCK)
+        });
         grids
     }
 
-    /// The part of the job that `grid` holds, with the grid in the file's place.
-    fn job_for(&self, grid: &Grid, window: usize) -> Result<Job> {
-        let access = &self.accesses[grid.access];
-        let wanted = grid.region.overlap(&access.region).ok_or_else(|| error!(Internal, "a needless chunk"))?;
-        let mut staging = Selection::whole(grid.layout(file_side(self.job, self.direction).layout())?);
-        let mut part = self.job.window();
+    /// What `grid`, which lies in `staging`, holds of one visit of `job`.
+    fn part_in(&self, grid: &Grid, staging: &Operand, job: &Job, visit: &Visit) -> Option<Job> {
+        let visited = visit.region(file_side(job, self.direction));
+        let wanted = grid.region.overlap(&visited)?;
+        let (mut part, mut staging) = (job.window(), staging.clone());
         for (index, (axis, range)) in AXES.into_iter().zip(wanted.0).enumerate() {
-            let (count, mut start) = (range.end - range.start, range.start - access.region.0[index].start);
-            let count = if index == TOKEN { count * grid.repeats[BLOCK].0 } else { count };
-            start += if index == TOKEN { self.tokens[grid.access].start } else { 0 };
-            part = part.with(axis, start..start + count);
-            let start = range.start - grid.region.0[index].start;
-            staging.window = staging.window.with(axis, start..start + count);
+            let (first, blocks) = if index == TOKEN { (visit.tokens.start, grid.repeats[BLOCK].0) } else { (0, 1) };
+            let from = |start: u64| start..start + (range.end - range.start) * blocks;
+            part = part.with(axis, from(first + range.start - visited.0[index].start));
+            let window = &mut staging.selection.window;
+            *window = window.with(axis, from(range.start - grid.region.0[index].start));
         }
-        let offset = self.offset + window * self.window_bytes + grid.at as usize;
-        Ok(staged(self.job.narrow(&part), self.direction, staging, self.buffer, offset))
-    }
-}
-
-impl Peer for Trade<'_, '_> {
-    fn exchange(&mut self, window: usize, _: &mut [u8], cells: &[Cell], outcomes: &mut Outcomes) -> Result<()> {
-        let jobs = self.grids(cells).iter().map(|grid| self.job_for(grid, window)).collect::<Result<_>>()?;
-        for (lost, cause) in (self.step)(jobs)? {
-            let harmed = cells.iter().filter(|cell| meet(&source_tokens(self.job, &self.tokens[cell.access]), &lost));
-            harmed.for_each(|cell| outcomes.fail(cell.access, cause.clone()));
-        }
-        Ok(())
-    }
-
-    fn may_lack_blocks(&self) -> bool {
-        self.job.src.has_backend()
-    }
-
-    /// A tag says what a block holds, so it follows a whole block that arrives unchanged.
-    fn inherited_tag(&self, access: usize) -> Option<u64> {
-        let source = self.memo.source?;
-        let (from, to) = (&source.volume.header.dimensions, &self.volume.header.dimensions);
-        if !matches!(self.job.op, Op::Copy) || (from.dtype, from.block) != (to.dtype, to.block) {
-            return None;
-        }
-        let part = self.job.narrow(&self.job.window().with(Axis::Token, self.tokens[access].clone()));
-        let (read, _) = visits(&part.src).next()?;
-        if read.region != source.volume.geometry.whole() {
-            return None;
-        }
-        source.versions.lock().get(&read.block)?.tag
-    }
-
-    fn version(&mut self, volume: &Volume, block: u64) -> Result<Version> {
-        let found = volume.version(block)?;
-        let Some(mut versions) = self.memo.versions.map(Mutex::lock) else { return Ok(found) };
-        versions.try_reserve(1).map_err(|_| error!(OutOfMemory, "out of memory for the versions of its blocks"))?;
-        Ok(*versions.entry(block).or_insert(found))
+        Some(staged(job.narrow(&part), self.direction, staging))
     }
 }

@@ -5,11 +5,11 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::path::Path;
 
-use super::CreateOptions;
 use super::draft::Draft;
 use super::geometry::{Dimensions, Geometry};
 use super::header::Header;
 use super::open::{Table, devices, random};
+use super::options::CreateOptions;
 use super::volume::Volume;
 use crate::error::{Error, Result, error};
 use crate::memory::check_size_limit;

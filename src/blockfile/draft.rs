@@ -17,8 +17,7 @@ use rustix::fs::{AtFlags, CWD, RenameFlags};
 use rustix::io::Errno;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::lock::{LockedFile, check_same};
-use super::open::check_regular;
+use super::lock::{LockedFile, check_regular, check_same};
 use crate::error::{Error, ErrorKind, Result, error};
 use crate::sync::UninheritedFile;
 

@@ -47,6 +47,15 @@ impl Region {
     }
 }
 
+/// A read or write of one file block. It moves every chunk that holds some of `region`.
+#[derive(Clone, Debug)]
+pub(super) struct Access {
+    pub block: u64,
+    pub region: Region,
+    /// The tag to store, or to expect.
+    pub tag: Option<u64>,
+}
+
 /// The numbers in a header from which everything else follows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Dimensions {
@@ -71,6 +80,22 @@ impl Dimensions {
             rows /= extent;
         }
         self
+    }
+
+    /// The fewest layers whose every multiple starts a chunk.
+    pub fn read_layers(&self) -> u64 {
+        let is_even = self.part_layers == self.block[LAYER] || self.part_layers.is_multiple_of(self.chunk[LAYER]);
+        if is_even { self.chunk[LAYER] } else { self.part_layers }
+    }
+
+    /// All the rows of the chunks that hold some of `region`, which is not empty.
+    pub fn widen(&self, region: &Region) -> Region {
+        Region(std::array::from_fn(|axis| {
+            let (part, chunk, rows) = (self.part()[axis], self.chunk[axis], &region.0[axis]);
+            let chunk_start = |row: u64| row - row % part % chunk;
+            let end = (chunk_start(rows.end - 1) + chunk).min(rows.end.next_multiple_of(part));
+            chunk_start(rows.start)..end.min(self.block[axis])
+        }))
     }
 
     fn part(&self) -> Extents {

@@ -6,8 +6,8 @@ use std::os::fd::RawFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
-use super::device::Device;
-use crate::error::{Error, Result, error};
+use crate::error::{Error, Result, error, require};
+use crate::io::channel::Device;
 use crate::sync::UninheritedFile;
 
 /// An open file under an exclusive `flock`, which also holds against other handles in this process. No forked child
@@ -112,5 +112,12 @@ pub(super) fn check_same(file: &File, other: io::Result<fs::Metadata>) -> Result
     if id(file.metadata())? != id(other)? {
         return Err(error!(Busy, "it was replaced while it was being opened; try again"));
     }
+    Ok(())
+}
+
+/// Asked before a file is opened, because opening a pipe would wait for its other end.
+pub(super) fn check_regular(path: &Path) -> Result<()> {
+    let found = fs::metadata(path).map_err(|cause| Error::io("cannot open it", cause))?;
+    require!(found.is_file(), "it is not a regular file");
     Ok(())
 }

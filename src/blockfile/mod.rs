@@ -19,28 +19,31 @@
 //! # Ok::<(), kvferry::Error>(())
 //! ```
 
-// From the top: `store` makes a file a cache, and `task` cuts a job into pieces. A piece goes through `chunked`, or
-// for a caller's descriptor `plain`, which trade staging with the job's other side. Below that, `pipeline` proves
-// chunks against the records of `volume`, and `queue` keeps the `device` busy. `create` and `open` make a volume.
+// From the top: `store` holds an open file, and `task` cuts jobs on it into pieces of `visits`. A piece goes through
+// `passage`, and then `chunked`, or for a caller's descriptor `plain`, which trade slots with the jobs' other side.
+// Below that, `read` and `write` move `tiles` of chunks, proved by the records of `volume`. `create` and `open` make one.
 mod chunked;
 mod create;
-mod device;
 mod draft;
 mod duplicate;
 mod geometry;
 mod header;
 mod lock;
 mod open;
-mod pipeline;
+mod options;
+mod passage;
 mod plain;
-mod queue;
+mod read;
 mod record;
 mod store;
 mod task;
 #[cfg(test)]
 mod tests;
+mod tiles;
 mod turns;
+mod visits;
 mod volume;
+mod write;
 
 use std::ffi::CStr;
 use std::ops::{Deref, Range};
@@ -50,6 +53,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use header::MAX_IDENTITY_BYTES;
+pub use options::{CreateOptions, OpenOptions};
 pub use volume::BlockState;
 
 use crate::api::cache::Cache;
@@ -60,34 +64,6 @@ use geometry::{CHUNK_BYTES, Dimensions};
 use plain::Plain;
 use store::{Backing, FileStore};
 use volume::Volume;
-
-/// Options of a new block file. Zero means the default.
-#[derive(Clone, Copy, Debug, Default)]
-#[non_exhaustive]
-pub struct CreateOptions<'a> {
-    /// What the blocks are good for, such as a model and its revision.
-    pub identity: &'a str,
-    /// Layers in a part, which is the least that can be written. The default is all.
-    pub part_layers: u64,
-    /// Heads in a part. The default is all.
-    pub part_heads: u64,
-    /// Replace a file that exists. It stays whole until the new one is ready.
-    pub overwrite: bool,
-    /// Go through the page cache, not around it.
-    pub buffered: bool,
-}
-
-/// Options for opening a block file.
-#[derive(Clone, Copy, Debug, Default)]
-#[non_exhaustive]
-pub struct OpenOptions<'a> {
-    /// Refuse a file that was created under another identity. The default accepts any.
-    pub identity: Option<&'a str>,
-    /// Only read. Any number of handles may, beside the one that writes.
-    pub read_only: bool,
-    /// Go through the page cache, not around it.
-    pub buffered: bool,
-}
 
 /// A cache in a file. Clones share it, and every context and thread may use it.
 ///

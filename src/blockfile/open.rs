@@ -1,15 +1,18 @@
 //! Opening real files.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
 use std::sync::Arc;
 
-use super::device::{Caching, Channel, Device};
-use super::lock::{LockedFile, check_not_locked_out, check_same};
+use rustix::fs::OFlags;
+
+use super::draft;
+use super::lock::{LockedFile, check_not_locked_out, check_regular, check_same};
+use super::options::OpenOptions;
 use super::volume::{Devices, Volume};
-use super::{OpenOptions, draft};
-use crate::error::{Error, Result, require};
+use crate::error::{Error, Result};
+use crate::io::channel::{Caching, Channel, Device, open_direct};
 use crate::memory::check_size_limit;
 use crate::sync::UninheritedFile;
 
@@ -30,13 +33,6 @@ pub(super) fn open(path: &Path, options: &OpenOptions<'_>) -> Result<Volume> {
     Volume::open(devices(table, path, !options.buffered)?, length, options.identity, random()?)
 }
 
-/// Asked before a file is opened, because opening a pipe would wait for its other end.
-pub(super) fn check_regular(path: &Path) -> Result<()> {
-    let found = fs::metadata(path).map_err(|cause| Error::io("cannot open it", cause))?;
-    require!(found.is_file(), "it is not a regular file");
-    Ok(())
-}
-
 /// The descriptor for a file's header and table.
 pub(super) enum Table {
     Reader(File),
@@ -55,15 +51,11 @@ impl Table {
 /// Opens the file a second time for payloads: the small records need the page cache, which payloads should bypass.
 pub(super) fn devices(table: Table, path: &Path, direct: bool) -> Result<Devices> {
     let writable = matches!(table, Table::Writer(_));
-    let reopen = |flags| File::options().read(true).write(writable).custom_flags(flags).open(path);
-    let (payload, caching) = match direct.then(|| reopen(libc::O_DIRECT)) {
-        None => (reopen(0), Caching::Buffered),
-        Some(Err(cause)) if matches!(cause.raw_os_error(), Some(libc::EINVAL | libc::EOPNOTSUPP)) => {
-            (reopen(0), Caching::Refused)
-        }
-        Some(payload) => (payload, Caching::Direct),
+    let reopen = |flags: OFlags| {
+        let opened = File::options().read(true).write(writable).custom_flags(flags.bits() as i32).open(path);
+        opened.map_err(|cause| Error::io("cannot open it", cause))
     };
-    let payload = payload.map_err(|cause| Error::io("cannot open it", cause))?;
+    let (payload, caching) = if direct { open_direct(reopen)? } else { (reopen(OFlags::empty())?, Caching::Buffered) };
     check_same(table.file(), payload.metadata())?;
     check_not_locked_out(&payload)?;
     // Reading ahead of the table would cache payloads, which each direct write must then evict. It is only a hint.

@@ -11,18 +11,26 @@ use std::sync::Arc;
 use once_cell::sync::OnceCell;
 use rustix::fs::OFlags;
 
-use super::device::{Caching, Channel, Device};
+use super::chunked::{file_side, staged};
 use super::duplicate::Duplicate;
-use super::queue::{Direction, Operation, Queue};
-use super::task::{Area, Failures, Step, file_side, meet, source_tokens, staged};
-use crate::error::{Error, Result, require};
+use super::tiles::Staging;
+use super::visits::{Failures, meet, source_tokens};
+use crate::error::{Error, Result, require, try_push};
+use crate::io::channel::{Caching, Channel, Device};
+use crate::io::queue::{Batch, Direction, Extent, Queue};
 use crate::layout::{Axis, Layout};
 use crate::memory::check_size_limit;
+use crate::pipeline::chain::{self, Step};
+use crate::pipeline::fence::Fence;
+use crate::pipeline::slots::Slot;
 use crate::plan::{Nesting, SRC, Selection, Tiling, nests};
-use crate::steps::job::Job;
+use crate::steps::job::{Job, Operand};
 
-/// Bounds the list of operations where runs are only a few bytes long.
-const MOST_WAITING: usize = 1024;
+/// Bounds the list of extents where runs are only a few bytes long.
+const MOST_EXTENTS: usize = 1024;
+
+/// Starts jobs in which a slot has taken a file's place. It gives their fence, and the tokens that their source lacks.
+pub(super) type Exchange<'a> = dyn Fn(Vec<Job>) -> Result<(Fence, Failures)> + 'a;
 
 /// The caller's file.
 struct Borrowed {
@@ -88,116 +96,120 @@ impl Plain {
         Ok(Self { channel: Arc::new(Channel::new(device, caching)), writable, offset })
     }
 
-    /// Moves one piece of a job, a tile at a time. Staging has the file's order of axes, so runs stay long.
+    /// Moves one piece of a job. Staging has the file's order of axes, so runs stay long.
     pub fn run(
         &self,
-        queue: &mut Queue,
+        staging: Staging<'_>,
         direction: Direction,
         job: &Job,
-        area: Area<'_>,
-        step: &mut Step<'_>,
+        exchange: &Exchange<'_>,
     ) -> Result<Failures> {
         let guide = &file_side(job, direction).selection;
-        let tiling = Tiling::new(guide, area.bytes.len() as u64);
+        let tiling = Tiling::new(guide, staging.slots[0].capacity());
         let (layout, mut failures) = (tiling.staging_layout(guide)?, Failures::new());
-        for tile in (0..tiling.count()).map(|index| tiling.tile(index)).filter(|tile| tile.elements() > 0) {
-            let (part, staging) = (job.narrow(&tile), tiling.staged(&layout, &tile));
-            let jobs = vec![staged(part.clone(), direction, staging.clone(), area.buffer, area.offset)];
-            match direction {
-                Direction::Write => {
-                    let lost = step(jobs)?;
-                    failures.extend(self.move_tile(queue, direction, &part, &staging, area.bytes, &lost)?);
-                    failures.extend(lost);
-                }
-                Direction::Read => {
-                    let lost = self.move_tile(queue, direction, &part, &staging, area.bytes, &Failures::new())?;
-                    failures.extend(lost.into_iter().chain(step(jobs)?));
-                }
-            }
-        }
+        let windows = (0..tiling.count()).map(|index| tiling.tile(index)).filter(|window| window.elements() > 0);
+        let tiles = windows.map(|window| {
+            let (part, staged) = (job.narrow(&window), tiling.staged(&layout, &window));
+            Ok(Tile {
+                part,
+                direction,
+                staged,
+                batch: Batch::default(),
+                lost: Failures::new(),
+                failed: BTreeMap::new(),
+            })
+        });
+        let mut trade = |tile: &mut Tile, slot: &mut Slot| {
+            tile.note_io();
+            let in_slot = Operand::in_slot(tile.staged.clone(), slot, 0);
+            let (fence, lost) = exchange(vec![staged(tile.part.clone(), direction, in_slot)])?;
+            tile.lost = lost;
+            Ok(fence)
+        };
+        let mut start = |tile: &mut Tile, slot: &mut Slot| tile.start_io(staging.queue, self.offset, slot);
+        let mut report = |tile: &mut Tile, _: &mut Slot| tile.report(&mut failures).map(|()| Fence::Passed);
+        let mut steps = match direction {
+            Direction::Read => [Step::Host(&mut start), Step::Host(&mut trade), Step::Host(&mut report)],
+            Direction::Write => [Step::Host(&mut trade), Step::Host(&mut start), Step::Host(&mut report)],
+        };
+        chain::run(staging.gpu, staging.slots, tiles, &mut steps)?;
         Ok(failures)
     }
+}
 
-    /// Reads or writes each run of a tile, except for the ids whose source is `lost`.
-    fn move_tile(
-        &self,
-        queue: &mut Queue,
-        direction: Direction,
-        part: &Job,
-        staging: &Selection,
-        memory: &mut [u8],
-        lost: &Failures,
-    ) -> Result<Failures> {
-        let file = &file_side(part, direction).selection;
-        let (per_id, window) = (file.tokens_per_id(), file.window.range(Axis::Token));
-        let tokens_of = |position: usize| -> Range<u64> {
-            let edge = |position: usize| (position as u64 * per_id).clamp(window.start, window.end) - window.start;
-            source_tokens(part, &(edge(position)..edge(position + 1)))
-        };
-        let (planned, base) = (nests([file, staging], Nesting::Following(SRC), [0; 2])?, memory.as_mut_ptr());
-        let mut flight = Flight { queue, waiting: 0, failed: BTreeMap::new() };
-        for nest in planned {
-            nest.walk([file, staging], [&[self.offset], &[0]], |runs| {
-                let position = (runs.tokens[SRC] / per_id) as usize;
+struct Tile {
+    part: Job,
+    direction: Direction,
+    /// Where it lies in its slot.
+    staged: Selection,
+    /// Its latest extents, each labelled with its position among the file's ids.
+    batch: Batch,
+    /// What the source of a write lacks.
+    lost: Failures,
+    /// What the disk failed, by position.
+    failed: BTreeMap<usize, io::Error>,
+}
+
+impl Tile {
+    fn file(&self) -> &Selection {
+        &file_side(&self.part, self.direction).selection
+    }
+
+    fn tokens_at(&self, position: usize) -> Range<u64> {
+        let (per_id, window) = (self.file().tokens_per_id(), self.file().window.range(Axis::Token));
+        let edge = |position: usize| (position as u64 * per_id).clamp(window.start, window.end) - window.start;
+        source_tokens(&self.part, &(edge(position)..edge(position + 1)))
+    }
+
+    /// Starts to read or write each run, except for the ids whose source is lost. `base` is the cache's file offset.
+    fn start_io(&mut self, queue: &Queue<'_>, base: u64, slot: &Slot) -> Result<Fence> {
+        let (file, staged, mut extents) = (self.file().clone(), self.staged.clone(), Vec::new());
+        // SAFETY: a staging layout fits the slot and has no two runs that overlap, and the slot is left alone until
+        // each fence has passed.
+        let start = |direction, extents| unsafe { queue.start(direction, extents) };
+        for nest in nests([&file, &staged], Nesting::Following(SRC), [0; 2])? {
+            nest.walk([&file, &staged], [&[base], &[0]], |runs| {
+                let label = (runs.tokens[SRC] / file.tokens_per_id()) as usize;
                 let length = (runs.elements * file.layout.dtype().size()) as usize;
-                if !lost.iter().any(|(tokens, _)| meet(tokens, &tokens_of(position))) {
-                    for [offset, at] in runs.pairs() {
-                        let memory = base.wrapping_add(at as usize);
-                        // SAFETY: a staging layout fits the area and has no two runs that overlap, and `flight`
-                        // waits for every operation before the borrow of the area ends.
-                        unsafe { flight.submit(Operation { direction, memory, length, offset, token: (position, 0) }) };
+                if self.lost.iter().any(|(tokens, _)| meet(tokens, &self.tokens_at(label))) {
+                    return Ok(());
+                }
+                for [offset, at] in runs.pairs() {
+                    if extents.len() == MOST_EXTENTS {
+                        let (mut fence, batch) = start(self.direction, std::mem::take(&mut extents));
+                        fence.wait(None)?;
+                        self.batch = batch;
+                        self.note_io();
                     }
+                    extents.push(Extent { memory: slot.as_ptr().wrapping_add(at as usize), length, offset, label });
                 }
                 Ok(())
             })?;
         }
-        flight.finish();
-        let verb = if direction == Direction::Read { "read" } else { "write" };
-        let failures = std::mem::take(&mut flight.failed).into_iter().map(|(position, cause)| {
-            let block = file.locate(position as u64 * per_id).0;
-            (tokens_of(position), Error::io(format_args!("block {block}: cannot {verb} it"), cause))
-        });
-        Ok(failures.collect())
-    }
-}
-
-/// Operations in flight, which end before it does.
-struct Flight<'a> {
-    queue: &'a mut Queue,
-    waiting: usize,
-    /// By position.
-    failed: BTreeMap<usize, io::Error>,
-}
-
-impl Flight<'_> {
-    /// # Safety
-    /// As for [`Queue::submit`], until this is finished or dropped.
-    unsafe fn submit(&mut self, operation: Operation) {
-        // SAFETY: the caller vouches for the memory.
-        unsafe { self.queue.submit(operation) };
-        self.waiting += 1;
-        if self.waiting == MOST_WAITING {
-            self.finish();
-        }
+        let (fence, batch) = start(self.direction, extents);
+        self.batch = batch;
+        Ok(fence)
     }
 
-    fn finish(&mut self) {
-        while let Some((operation, result)) = self.queue.wait() {
-            if let Err(cause) = result {
-                if operation.direction == Direction::Read {
-                    // The tile is passed on whole, and must not carry an earlier transfer's bytes.
-                    // SAFETY: the operation has ended, and its memory is still borrowed.
-                    unsafe { operation.memory.write_bytes(0, operation.length) };
-                }
-                self.failed.entry(operation.token.0).or_insert(cause);
+    /// Once the latest extents have ended, takes note of those that failed.
+    fn note_io(&mut self) {
+        for (extent, cause) in self.batch.take_failures() {
+            if self.direction == Direction::Read {
+                // The tile is passed on whole, and must not carry an earlier transfer's bytes.
+                // SAFETY: the extent has ended, and lies in the slot that this tile still has.
+                unsafe { extent.memory.write_bytes(0, extent.length) };
             }
+            self.failed.entry(extent.label).or_insert(cause);
         }
-        self.waiting = 0;
     }
-}
 
-impl Drop for Flight<'_> {
-    fn drop(&mut self) {
-        self.queue.drain();
+    fn report(&mut self, failures: &mut Failures) -> Result<()> {
+        self.note_io();
+        for (position, cause) in std::mem::take(&mut self.failed) {
+            let (block, _) = self.file().locate(position as u64 * self.file().tokens_per_id());
+            let cause = Error::io(format_args!("block {block}: cannot {} it", self.direction.verb()), cause);
+            try_push(failures, (self.tokens_at(position), cause), "failures")?;
+        }
+        self.lost.drain(..).try_for_each(|lost| try_push(failures, lost, "failures"))
     }
 }

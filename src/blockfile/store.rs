@@ -6,20 +6,17 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use super::device::Channel;
 use super::header::Header;
 use super::plain::Plain;
-use super::queue::{Direction, Queue};
-use super::task::FileTask;
 use super::volume::Volume;
-use crate::error::{Result, error, require};
-use crate::memory::Tier;
+use crate::error::{Result, error};
+use crate::io::channel::Channel;
+use crate::io::queue::{Direction, Queue};
 use crate::metrics::counters::Counter;
 use crate::metrics::log::LogLevel;
 use crate::plan::Route;
-use crate::schedule::task::{Backend, Task, WorkQueue};
+use crate::schedule::task::{WorkQueue, Worker};
 use crate::steps::engine::Engine;
-use crate::steps::job::Job;
 use crate::sync::{Condvar, Mutex};
 
 /// The most workers that read one file, and the most that write it, in each context. One sums and copies about
@@ -53,8 +50,8 @@ pub(super) struct FileStore {
     pub name: String,
     pub header: Option<Header>,
     pub c_identity: CString,
-    identity: Option<u64>,
-    writable: bool,
+    pub identity: Option<u64>,
+    pub writable: bool,
     process: u32,
     state: Mutex<State>,
     unused: Condvar,
@@ -68,9 +65,8 @@ struct State {
     backing: Option<Arc<Backing>>,
     closing: bool,
     leases: usize,
-    idle_queues: Vec<Queue>,
     /// Reads never wait behind writes, nor one file behind another.
-    lines: HashMap<(Direction, usize), WorkQueue>,
+    queues: HashMap<(Direction, usize), WorkQueue>,
 }
 
 /// Keeps a file from being closed.
@@ -96,7 +92,7 @@ impl FileStore {
             Backing::Plain(plain) => (None, plain.writable),
         };
         let backing = Some(Arc::new(backing));
-        let state = State { backing, closing: false, leases: 0, idle_queues: Vec::new(), lines: HashMap::new() };
+        let state = State { backing, closing: false, leases: 0, queues: HashMap::new() };
         Self {
             name,
             c_identity: header.as_ref().and_then(|header| CString::new(&*header.identity).ok()).unwrap_or_default(),
@@ -111,7 +107,7 @@ impl FileStore {
         }
     }
 
-    /// A forked child shares the parent's rings and its lock, and would be a second writer.
+    /// A forked child shares the parent's descriptors, and would be a second writer.
     fn check_process(&self) -> Result<()> {
         match self.process == std::process::id() {
             true => Ok(()),
@@ -155,7 +151,6 @@ impl FileStore {
                 None => self.unused.wait(&mut state),
             }
         }
-        state.idle_queues.clear();
         drop(state);
         let flush = || {
             let backing = self.state.lock().backing.take();
@@ -165,18 +160,9 @@ impl FileStore {
     }
 
     /// The workers that move its blocks one way.
-    pub fn line(&self, engine: &Engine, direction: Direction) -> (WorkQueue, usize) {
+    pub fn workers(&self, engine: &Engine, direction: Direction) -> (WorkQueue, usize) {
         let threads = engine.threads.min(WORKERS);
-        (*self.state.lock().lines.entry((direction, threads)).or_insert_with(|| WorkQueue::new(threads)), threads)
-    }
-}
-
-impl Drop for FileStore {
-    fn drop(&mut self) {
-        if self.check_process().is_err() {
-            // Their threads exist only in the parent.
-            std::mem::forget(std::mem::take(&mut self.state.get_mut().idle_queues));
-        }
+        (*self.state.lock().queues.entry((direction, threads)).or_insert_with(|| WorkQueue::new(threads)), threads)
     }
 }
 
@@ -185,70 +171,29 @@ impl Lease {
         &self.user.0
     }
 
-    /// Lends `work` an I/O queue, and counts in `engine` how its bytes moved.
-    pub fn with_queue<T>(&self, engine: &Engine, work: impl FnOnce(&mut Queue) -> T) -> T {
-        let (store, channel) = (self.store(), self.backing.payload());
-        let idle = store.state.lock().idle_queues.pop();
-        let mut queue = idle.unwrap_or_else(|| Queue::new(channel.clone()));
-        let result = work(&mut queue);
-        let bytes = if channel.is_direct() { Counter::DirectIoBytes } else { Counter::BufferedIoBytes };
-        engine.counters.add(bytes, Route::File, std::mem::take(&mut queue.moved));
-        engine.counters.add(Counter::BufferedIoBytes, Route::File, std::mem::take(&mut queue.moved_cached));
-        store.state.lock().idle_queues.push(queue);
-        let fallbacks = [
-            (
-                channel.direct_refused(),
-                Counter::BufferedIoFallbacks,
-                "direct I/O was refused, so it uses the page cache",
-            ),
-            (channel.ring_refused(), Counter::ThreadIoFallbacks, "io_uring was refused, so it uses threads"),
-        ];
-        for ((_, counter, words), warned) in fallbacks.into_iter().zip(&store.warned).filter(|((taken, ..), _)| *taken)
-        {
+    /// Lends `work` an I/O queue, and counts how its bytes moved.
+    pub fn with_queue<T>(&self, worker: &Worker<'_>, work: impl FnOnce(&Queue<'_>) -> T) -> T {
+        let (engine, store, channel) = (worker.engine, self.store(), self.backing.payload());
+        let send = |errand| worker.send_io(errand);
+        let queue = Queue::new(channel.clone(), &send);
+        let result = work(&queue);
+        engine.counters.add(channel.counter(), Route::File, queue.moved_bytes());
+        let fall_back = |counter, warned: &AtomicBool, words| {
             engine.counters.add(counter, Route::File, 1);
             if !warned.swap(true, Relaxed) {
                 engine.log(LogLevel::Warning, format_args!("{}: {words}", store.name));
             }
+        };
+        if channel.direct_refused() {
+            fall_back(
+                Counter::BufferedIoFallbacks,
+                &store.warned[0],
+                "direct I/O was refused, so it uses the page cache",
+            );
+        }
+        if queue.ring_refused() {
+            fall_back(Counter::ThreadIoFallbacks, &store.warned[1], "io_uring was refused, so it uses threads");
         }
         result
-    }
-}
-
-impl Backend for FileStore {
-    fn tier(&self) -> Tier {
-        Tier::File
-    }
-
-    fn route(&self) -> Route {
-        Route::File
-    }
-
-    fn identity(&self) -> Option<u64> {
-        self.identity
-    }
-
-    fn is_read_only(&self) -> bool {
-        !self.writable
-    }
-
-    fn task(self: Arc<Self>, engine: &Arc<Engine>, mut jobs: Vec<Job>) -> Result<Arc<dyn Task>> {
-        let job = jobs.remove(0);
-        for (side, operand) in [("src", &job.src), ("dst", &job.dst)] {
-            let file = operand.cache().and_then(|cache| cache.backend_as::<Self>());
-            if file.is_none() && operand.has_backend() {
-                return Err(error!(
-                    Unsupported,
-                    "a file and a remote cache cannot exchange blocks; copy through memory"
-                ));
-            }
-            if let Some(file) = file.filter(|file| file.header.is_none()) {
-                require!(
-                    operand.tags.is_none(),
-                    "{side}_tags are given, but {} holds plain bytes and no tags",
-                    file.name
-                );
-            }
-        }
-        Ok(Arc::new(FileTask::new(engine, job)?))
     }
 }

@@ -1,188 +1,167 @@
-//! A job with a file on one side or both, in pieces of whole file blocks.
+//! Jobs with a file on one side or both, in pieces of whole file blocks.
 
+use std::cell::RefCell;
 use std::ops::Range;
+use std::sync::Arc;
 
-use super::chunked::{self, Memo, Source, Versions, visits};
-use super::geometry::PAGE;
-use super::queue::Direction;
-use super::store::{Backing, FileStore, Lease};
-use crate::error::{Error, Result, error, require, try_vec};
+use super::chunked::file_side;
+use super::geometry::{PAGE, Region};
+use super::passage::{End, Passage};
+use super::read::Versions;
+use super::store::FileStore;
+use super::visits::{self, Failures, Visit};
+use crate::error::{Result, error, require, try_collect, try_gather};
+use crate::io::queue::Direction;
 use crate::layout::Axis;
-use crate::memory::Buffer;
-use crate::plan::Selection;
+use crate::memory::Tier;
+use crate::pipeline::fence::Fence;
+use crate::plan::Route;
 use crate::routes::mover::Mover;
-use crate::schedule::task::{Task, WorkQueue, Worker};
+use crate::schedule::task::{Backend, Task, WorkQueue, Worker};
 use crate::steps::engine::Engine;
 use crate::steps::job::{Job, Operand};
 
-/// Long enough for a disk's full speed, and short enough to stay in the CPU's cache from its sum to its copy
-/// (`file_read`).
-const WINDOW_BYTES: usize = 1 << 20;
-/// Keeps a piece's lists short where blocks are tiny.
-const MOST_VISITS: u64 = 1024;
-
 /// How far ahead a worker works.
 struct Pace {
-    /// Windows in flight.
-    windows: usize,
+    slot_bytes: u64,
+    slots: u64,
     /// Its I/O runs dry at the end of a piece, but only there can an urgent transfer overtake.
     piece_bytes: u64,
 }
 
 impl Pace {
-    /// More windows push a read's bytes out of the CPU's cache (`file_read`). A write has done with its window by
-    /// then, and needs the depth to ride out the disk's pauses (`file_write`).
-    fn of(direction: Direction) -> Self {
+    fn of(direction: Direction, uses_gpu: bool) -> Self {
         match direction {
-            Direction::Read => Self { windows: 4, piece_bytes: 32 << 20 },
-            Direction::Write => Self { windows: 8, piece_bytes: 64 << 20 },
+            // Each tile costs several driver calls, which threads cannot make at once.
+            Direction::Read if uses_gpu => Self { slot_bytes: 4 << 20, slots: 4, piece_bytes: 32 << 20 },
+            Direction::Write if uses_gpu => Self { slot_bytes: 4 << 20, slots: 4, piece_bytes: 64 << 20 },
+            // A slot is long enough for a disk's full speed. More or larger ones would fall out of the CPU's cache
+            // between the sum and the copy (`file_read`).
+            Direction::Read => Self { slot_bytes: 1 << 20, slots: 4, piece_bytes: 32 << 20 },
+            // A write needs the depth to ride out the disk's pauses (`file_write`).
+            Direction::Write => Self { slot_bytes: 1 << 20, slots: 8, piece_bytes: 64 << 20 },
         }
     }
 }
 
-/// Tokens that did not arrive, counted along the source's sequence, which every step of a job shares.
-pub(super) type Failures = Vec<(Range<u64>, Error)>;
-
-/// Runs jobs in which staging has taken the file's place. An error fails everything that is unfinished.
-pub(super) type Step<'a> = dyn FnMut(Vec<Job>) -> Result<Failures> + 'a;
-
-/// One file's share of a staging slot.
-pub(super) struct Area<'a> {
-    pub buffer: &'a Buffer,
-    /// Where `bytes` start in `buffer`.
-    pub offset: usize,
-    pub bytes: &'a mut [u8],
-    pub window_bytes: usize,
-}
-
-/// The side of `job` that the file is on.
-pub(super) fn file_side(job: &Job, direction: Direction) -> &Operand {
-    if direction == Direction::Read { &job.src } else { &job.dst }
-}
-
-/// `job` with `selection`, laid over `buffer` from `offset` on, in the file's place.
-pub(super) fn staged(job: Job, direction: Direction, selection: Selection, buffer: &Buffer, offset: usize) -> Job {
-    let staging = Operand::within(selection, buffer, offset as u64);
-    if direction == Direction::Read { Job { src: staging, ..job } } else { Job { dst: staging, ..job } }
-}
-
-/// Tokens in the job's own coordinates, as [`Failures`] counts them.
-pub(super) fn source_tokens(job: &Job, tokens: &Range<u64>) -> Range<u64> {
-    let first = job.src.selection.window.start(Axis::Token);
-    first + tokens.start..first + tokens.end
-}
-
-pub(super) fn meet(a: &Range<u64>, b: &Range<u64>) -> bool {
-    a.start < b.end && b.start < a.end
-}
-
-/// A file that the job reads or writes.
-struct End {
-    lease: Lease,
-    direction: Direction,
-    /// Kept where one block may be read in several runs.
-    versions: Option<Versions>,
-    window_bytes: usize,
-    windows: usize,
-}
-
-impl End {
-    /// Sizes its windows for `room` bytes of staging.
-    fn new(lease: Lease, direction: Direction, room: u64, revisits: bool) -> Result<Self> {
-        let least = match &*lease.backing {
-            Backing::Chunked(volume) => volume.geometry.largest_chunk(),
-            Backing::Plain(_) => PAGE as usize,
-        };
-        let (name, room) = (&lease.store().name, (room - room % PAGE) as usize);
-        require!(least <= room, "{name} moves {least} bytes at a time, but has {room} of staging; raise staging_bytes");
-        let most = Pace::of(direction).windows;
-        let window_bytes = WINDOW_BYTES.min(room / most).next_multiple_of(PAGE as usize).max(least);
-        let windows = most.min(room / window_bytes);
-        Ok(Self { lease, direction, versions: revisits.then(Versions::default), window_bytes, windows })
+impl Backend for FileStore {
+    fn tier(&self) -> Tier {
+        Tier::File
     }
 
-    fn staging_bytes(&self) -> usize {
-        self.windows * self.window_bytes
+    fn route(&self) -> Route {
+        Route::File
     }
 
-    fn as_source(&self) -> Option<Source<'_>> {
-        let Backing::Chunked(volume) = &*self.lease.backing else { return None };
-        Some(Source { volume, versions: self.versions.as_ref()? })
+    fn identity(&self) -> Option<u64> {
+        self.identity
     }
 
-    /// `source` is the file that `step` reads, if it reads one.
-    fn run(
-        &self,
-        engine: &Engine,
-        job: &Job,
-        area: Area<'_>,
-        source: Option<&Self>,
-        step: &mut Step<'_>,
-    ) -> Result<Failures> {
-        let memo = Memo { versions: self.versions.as_ref(), source: source.and_then(Self::as_source) };
-        let failures = self.lease.with_queue(engine, |queue| match &*self.lease.backing {
-            Backing::Chunked(volume) => Ok(chunked::run(volume, queue, self.direction, job, area, memo, step)),
-            Backing::Plain(plain) => plain.run(queue, self.direction, job, area, step),
-        })?;
-        Ok(failures.into_iter().map(|(tokens, cause)| (tokens, cause.within(&self.lease.store().name))).collect())
+    fn is_read_only(&self) -> bool {
+        !self.writable
+    }
+
+    fn layer_grain(&self, is_written: bool) -> u64 {
+        let dimensions = self.header.as_ref().map(|header| header.dimensions);
+        dimensions.map_or(1, |each| if is_written { each.part_layers } else { each.read_layers() })
+    }
+
+    fn task(self: Arc<Self>, engine: &Arc<Engine>, jobs: Vec<Job>) -> Result<Arc<dyn Task>> {
+        Ok(Arc::new(FileTask::new(engine, jobs)?))
     }
 }
 
-pub(super) struct FileTask {
-    job: Job,
+/// The file on one side of a job, if there is one. `name` starts that side's arguments.
+fn end_of(side: &Operand, name: &str, direction: Direction) -> Result<Option<End>> {
+    let Some(store) = side.cache().and_then(|cache| cache.backend_as::<FileStore>()) else {
+        let refusal = || error!(Unsupported, "a file and a remote cache cannot exchange blocks; copy through memory");
+        return if side.has_backend() { Err(refusal()) } else { Ok(None) };
+    };
+    let can_keep_tags = side.tags.is_none() || store.header.is_some();
+    require!(can_keep_tags, "{name}_tags are given, but {} holds plain bytes and no tags", store.name);
+    Ok(Some(End { lease: store.lease()?, direction, versions: Versions::default() }))
+}
+
+/// A block file's are gathered by block, and those of a write are checked.
+fn visits_of(end: &End, job: &Job) -> Result<Vec<Visit>> {
+    let side = file_side(job, end.direction);
+    let Some(volume) = end.volume() else { return try_gather(visits::in_order(side), "runs of tokens") };
+    for visit in visits::in_order(side).take_while(|_| end.direction == Direction::Write) {
+        let checked = volume.geometry.check_write(&visit.region(side), visit.tag.is_some());
+        checked.map_err(|cause| cause.within(format_args!("{}: block {}", end.lease.store().name, visit.block)))?;
+    }
+    visits::gathered(side)
+}
+
+struct FileTask {
+    jobs: Vec<Job>,
     /// The destination if that is a file, and else the source.
     outer: End,
-    /// The source, where both are files. It is read into the destination's windows.
+    /// The source, where both are files. It is read into the destination's slots.
     inner: Option<End>,
-    /// Where each piece starts among the job's tokens, and then where the last ends.
-    cuts: Vec<u64>,
+    /// Those of every job.
+    visits: Vec<Visit>,
+    /// Where each piece starts among them, and then where the last ends.
+    cuts: Vec<usize>,
+    /// For each file. Both share one window, because waiting for a second could deadlock.
+    slots: usize,
+    slot_bytes: u64,
+    uses_gpu: bool,
+    bytes: u64,
     queue: WorkQueue,
 }
 
 impl FileTask {
-    pub fn new(engine: &Engine, job: Job) -> Result<Self> {
-        let [src, dst] = job.operands().map(|side| side.cache().and_then(|cache| cache.backend_as::<FileStore>()));
-        let both = src.is_some() && dst.is_some();
-        let room = engine.staging.budget() / if both { 2 } else { 1 };
-        let revisits = both || job.src.selection.slots;
-        let src = src.map(|store| End::new(store.lease()?, Direction::Read, room, revisits)).transpose()?;
-        let dst = dst.map(|store| End::new(store.lease()?, Direction::Write, room, false)).transpose()?;
-        let (outer, inner) = match (dst, src) {
-            (Some(dst), src) => (dst, src),
-            (None, src) => (src.ok_or_else(|| error!(Internal, "a file's task has no file"))?, None),
+    fn new(engine: &Engine, jobs: Vec<Job>) -> Result<Self> {
+        let src = end_of(&jobs[0].src, "src", Direction::Read)?;
+        let (outer, inner) = match end_of(&jobs[0].dst, "dst", Direction::Write)? {
+            Some(dst) => (dst, src),
+            None => (src.ok_or_else(|| error!(Internal, "a file's task has no file"))?, None),
         };
-        let (queue, threads) = outer.lease.store().line(engine, outer.direction);
-        let cuts = cut(&job, &outer, threads as u64).map_err(|cause| cause.within(&outer.lease.store().name))?;
-        Ok(Self { job, outer, inner, cuts, queue })
+        let uses_gpu = jobs.iter().any(Mover::needs_gpu);
+        let (pace, files) = (Pace::of(outer.direction, uses_gpu), 1 + inner.iter().len());
+        let room = engine.staging.budget() / files as u64;
+        let mut slot_bytes = pace.slot_bytes.min(room / pace.slots).next_multiple_of(PAGE);
+        for end in inner.iter().chain([&outer]) {
+            let least = end.volume().map_or(PAGE, |volume| volume.geometry.largest_chunk() as u64);
+            let name = &end.lease.store().name;
+            require!(
+                least <= room,
+                "{name} moves {least} bytes at a time, but has {room} of staging; raise staging_bytes"
+            );
+            slot_bytes = slot_bytes.max(least);
+        }
+        let slots = pace.slots.min(room / slot_bytes) as usize;
+
+        let (queue, threads) = outer.lease.store().workers(engine, outer.direction);
+        let bytes =
+            jobs.iter().map(|job| file_side(job, outer.direction).selection.bytes()).fold(0, u64::saturating_add);
+        let piece_bytes = (bytes / threads as u64).clamp(pace.slot_bytes, pace.piece_bytes);
+        let per_block = file_side(&jobs[0], outer.direction).layout().extent(Axis::Token);
+        let visits = visits_of(&outer, &jobs[0])?;
+        let cuts = visits::cuts(&visits, bytes / jobs[0].window().count(Axis::Token), per_block, piece_bytes)?;
+
+        engine.staging.reserve(slot_bytes, files * slots)?;
+        jobs.iter().try_for_each(|job| Mover::prepare(engine, job))?;
+        Ok(Self { jobs, outer, inner, visits, cuts, slots, slot_bytes, uses_gpu, bytes, queue })
     }
 
-    /// The destination positions that hold these tokens of the job.
-    fn positions_of(&self, tokens: Range<u64>) -> Range<usize> {
-        self.job.dst.selection.narrow(&self.job.window().with(Axis::Token, tokens)).positions()
+    fn visits_in(&self, pieces: Range<usize>) -> &[Visit] {
+        &self.visits[self.cuts[pieces.start]..self.cuts[pieces.end]]
     }
-}
 
-/// Checks each write, and cuts the job between blocks so that every worker has a share.
-fn cut(job: &Job, end: &End, threads: u64) -> Result<Vec<u64>> {
-    let side = file_side(job, end.direction);
-    let (bytes, tokens) = (side.selection.bytes(), job.window().count(Axis::Token));
-    let piece_bytes = (bytes / threads).clamp(WINDOW_BYTES as u64, Pace::of(end.direction).piece_bytes);
-    let least = piece_bytes.div_ceil(MOST_VISITS).max(PAGE);
-    let most = (bytes + side.selection.ids.len() * least) / piece_bytes + 2;
-    let (mut cuts, mut filled) = (try_vec(most as usize, "pieces")?, piece_bytes);
-    for (access, visited) in visits(side) {
-        if let (Backing::Chunked(volume), Direction::Write) = (&*end.lease.backing, end.direction) {
-            let checked = volume.geometry.check_write(&access.region, access.tag.is_some());
-            checked.map_err(|cause| cause.within(format_args!("block {}", access.block)))?;
-        }
-        if filled >= piece_bytes {
-            cuts.push(visited.start);
-            filled = 0;
-        }
-        filled += (bytes / tokens * (visited.end - visited.start)).max(least);
+    /// The destination positions that hold these tokens of a job.
+    fn positions_of(&self, job: usize, tokens: Range<u64>) -> Range<usize> {
+        let job = &self.jobs[job];
+        job.dst.selection.narrow(&job.window().with(Axis::Token, tokens)).positions()
     }
-    cuts.push(tokens);
-    Ok(cuts)
+
+    /// The rows of the chunks that a job reads in its first visit. Where these are equal, so are all its chunks.
+    fn chunks_of(&self, job: usize) -> Option<[(u64, u64); 4]> {
+        let region = self.visits[0].region(file_side(&self.jobs[job], self.outer.direction));
+        let Region(rows) = self.outer.volume()?.geometry.dimensions.widen(&region);
+        Some(rows.map(|rows| (rows.start, rows.end)))
+    }
 }
 
 impl Task for FileTask {
@@ -194,42 +173,45 @@ impl Task for FileTask {
         self.cuts.len() - 1
     }
 
-    fn positions(&self, _: usize, pieces: Range<usize>) -> Range<usize> {
-        self.positions_of(self.cuts[pieces.start]..self.cuts[pieces.end])
+    fn positions(&self, job: usize, pieces: Range<usize>) -> Range<usize> {
+        self.positions_of(job, visits::hull(self.visits_in(pieces)))
     }
 
     fn run(&self, piece: usize, worker: &Worker<'_>) -> Result<()> {
-        let (engine, split) = (worker.engine, self.outer.staging_bytes());
-        let total = split + self.inner.as_ref().map_or(0, End::staging_bytes);
-        // One slot for both files, because waiting for a second could deadlock.
-        let mut window = worker.window(total as u64, 1)?;
-        let slot = &mut window[0];
-        let buffer = &slot.place().0.clone();
-        let mover = Mover::new(engine, self.job.direction() != crate::plan::Direction::Host, self.job.bytes())?;
-        let (outer_bytes, inner_bytes) = slot.as_mut_slice()[..total].split_at_mut(split);
-        let mut may_stop = true;
-        let mut in_memory = |jobs: Vec<Job>| {
-            if may_stop && worker.is_cancelled() {
-                return Err(error!(Cancelled, "the transfer was cancelled"));
-            }
+        let mut window = worker.window(self.slot_bytes, self.slots * (1 + self.inner.iter().len()))?;
+        let (slots, inner_slots) = window.split_at_mut(self.slots);
+        let (mover, inner_slots) = (Mover::new(worker.engine, self.uses_gpu, self.bytes)?, RefCell::new(inner_slots));
+        worker.check_cancelled()?;
+        let with_memory = |jobs: Vec<Job>| {
             // A write voids its blocks as it begins, so stopping would leave them neither old nor new.
-            may_stop = self.outer.direction == Direction::Read;
-            mover.start(jobs)?.wait(mover.gpu()).map(|()| Failures::new())
-        };
-        let mut step = |jobs: Vec<Job>| {
-            let Some(inner) = &self.inner else { return in_memory(jobs) };
-            let mut failures = Failures::new();
-            for job in jobs {
-                let area = Area { buffer, offset: split, bytes: inner_bytes, window_bytes: inner.window_bytes };
-                failures.extend(inner.run(engine, &job, area, None, &mut in_memory)?);
+            if self.outer.direction == Direction::Read {
+                worker.check_cancelled()?;
             }
-            Ok(failures)
+            Ok((mover.start(jobs)?, Failures::new()))
         };
-        let job = self.job.narrow(&self.job.window().with(Axis::Token, self.cuts[piece]..self.cuts[piece + 1]));
-        let area = Area { buffer, offset: 0, bytes: outer_bytes, window_bytes: self.outer.window_bytes };
-        let first = self.job.src.selection.window.start(Axis::Token);
-        for (tokens, cause) in self.outer.run(engine, &job, area, self.inner.as_ref(), &mut step)? {
-            worker.fail(0, self.positions_of(tokens.start - first..tokens.end - first), cause);
+        let exchange = |jobs: Vec<Job>| {
+            let Some(end) = &self.inner else { return with_memory(jobs) };
+            let passage = Passage { worker, gpu: None, end, exchange: &with_memory, source: None };
+            let mut failures = Failures::new();
+            for job in &jobs {
+                failures.extend(passage.run(&mut inner_slots.borrow_mut(), &[job], &visits_of(end, job)?)?);
+            }
+            Ok((Fence::Passed, failures))
+        };
+        let (end, source) = (&self.outer, self.inner.as_ref());
+        let passage = Passage { worker, gpu: mover.gpu(), end, exchange: &exchange, source };
+
+        // Jobs that want other chunks go apart, so that none fails for a chunk that it does not need.
+        let mut numbers = try_collect(0..self.jobs.len(), "copies")?;
+        numbers.sort_unstable_by_key(|&job| self.chunks_of(job));
+        let first = self.jobs[0].src.selection.window.start(Axis::Token);
+        for alike in numbers.chunk_by(|&a, &b| self.chunks_of(a) == self.chunks_of(b)) {
+            let jobs = try_collect(alike.iter().map(|&job| &self.jobs[job]), "copies")?;
+            for (tokens, cause) in passage.run(slots, &jobs, self.visits_in(piece..piece + 1))? {
+                for &job in alike {
+                    worker.fail(job, self.positions_of(job, tokens.start - first..tokens.end - first), cause.clone());
+                }
+            }
         }
         Ok(())
     }

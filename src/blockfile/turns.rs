@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::pipeline::Access;
+use super::geometry::Access;
 use crate::sync::{Condvar, Mutex};
 
 /// Makes the writers of one block take turns. Side by side, each would overwrite some of the other's chunks and

@@ -10,13 +10,12 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::device::Channel;
-use super::geometry::{Chunk, Geometry, HEAD, LAYER, RECORD};
+use super::geometry::{Access, Chunk, Geometry, HEAD, LAYER, RECORD};
 use super::header::{HEADER_BYTES, Header};
-use super::pipeline::Access;
 use super::record::{Place, RawRecord, Record, Version};
 use super::turns::{Bursts, Turns};
 use crate::error::{Error, Result, error, require, try_collect, try_vec};
+use crate::io::channel::Channel;
 use crate::sync::Mutex;
 
 /// A listing reads about this many records at a time.

@@ -4,7 +4,6 @@ use std::cell::RefCell;
 
 use crate::cuda::Entered;
 use crate::error::{Result, error};
-use crate::memory::Tier;
 use crate::pipeline::fence::Fence;
 use crate::plan::{self, Direction, Facts, Setting};
 use crate::steps::cpu;
@@ -24,9 +23,13 @@ pub(crate) struct Mover<'a> {
 }
 
 impl<'a> Mover<'a> {
+    pub fn needs_gpu(job: &Job) -> bool {
+        job.direction() != Direction::Host
+    }
+
     /// Before a copy is accepted: loads the kernels and tables that its tiles may need.
     pub fn prepare(engine: &Engine, job: &Job) -> Result<()> {
-        if job.operands().iter().all(|side| side.tier() != Some(Tier::Device)) {
+        if !Self::needs_gpu(job) {
             return Ok(());
         }
         Launcher::prepare(engine, &engine.enter()?, job)

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use super::monitor::Watched;
 use super::pending::{Claims, Meaning, Pending};
 use super::scheduler::Scheduler;
-use super::task::{WorkQueue, Worker};
+use super::task::{Errand, Owner, WorkQueue, Worker};
 use super::work::PartWork;
 use super::workers::Offer;
 use crate::cuda::{self, Entered, Stream};
@@ -294,7 +294,7 @@ impl Progress {
         state.began.get_or_insert_with(Instant::now);
         let report =
             |job, positions, error| self.state.lock().machine.apply(Event::Missed { part, job, positions, error });
-        let worker = Worker { engine, is_abandoned: &self.is_abandoned, report: &report };
+        let worker = Worker { engine, owner: self.clone(), report: &report };
         // The work is dropped in here, before the machine can hear of its end.
         let run = || match work {
             Some(PartWork::Host(task)) => task.run(claim.pieces.start, &worker).map(|()| None),
@@ -382,6 +382,16 @@ impl State {
     fn close_gate(&mut self, gate: Gate, event: cuda::Event) {
         self.machine.apply(Event::GateClosed(gate));
         self.pending.add_gate(gate, event);
+    }
+}
+
+impl Owner for Progress {
+    fn is_abandoned(&self) -> bool {
+        self.is_abandoned.load(Relaxed)
+    }
+
+    fn send(&self, queue: WorkQueue, errand: Errand) {
+        self.scheduler.workers.send(queue, errand);
     }
 }
 

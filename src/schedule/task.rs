@@ -3,9 +3,9 @@
 use std::any::Any;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, error};
 use crate::memory::Tier;
 use crate::pipeline::slots::Window;
 use crate::plan::{Direction, Route};
@@ -24,6 +24,7 @@ pub(crate) struct WorkQueue {
 enum QueueKey {
     Errands,
     Starts,
+    Io,
     Host(Direction),
     Gpu(Direction),
     Own(u64),
@@ -34,6 +35,9 @@ impl WorkQueue {
     pub(super) const ERRANDS: Self = Self { key: QueueKey::Errands, threads: 8 };
     /// For queueing work behind a caller's stream, where the driver may hold a thread for as long as that is stalled.
     pub(super) const STARTS: Self = Self { key: QueueKey::Starts, threads: 64 };
+
+    /// For the reads and writes of all files, where io_uring is refused.
+    const IO: Self = Self { key: QueueKey::Io, threads: 32 };
 
     /// A queue that differs from every other, for one file or peer.
     pub fn new(threads: usize) -> Self {
@@ -85,8 +89,9 @@ pub(crate) trait Backend: Any + Send + Sync {
         None
     }
 
-    /// How many layers it reads or writes as one, from layer 0 on. Asking for fewer costs as much.
-    fn layer_grain(&self) -> u64 {
+    /// How many layers it reads as one, or if it `is_written` writes as one, from layer 0 on. Asking for fewer costs
+    /// as much, or is refused.
+    fn layer_grain(&self, _is_written: bool) -> u64 {
         1
     }
 
@@ -98,17 +103,37 @@ pub(crate) trait Backend: Any + Send + Sync {
     fn task(self: Arc<Self>, engine: &Arc<Engine>, jobs: Vec<Job>) -> Result<Arc<dyn Task>>;
 }
 
+/// Work that belongs to no queue of pieces, such as freeing memory.
+pub(crate) type Errand = Box<dyn FnOnce() + Send>;
+
+/// A transfer, as its pieces see it.
+pub(crate) trait Owner: Send + Sync {
+    fn is_abandoned(&self) -> bool;
+
+    fn send(&self, queue: WorkQueue, errand: Errand);
+}
+
 /// What a piece may ask of the thread that runs it.
 pub(crate) struct Worker<'a> {
     pub engine: &'a Arc<Engine>,
-    pub(super) is_abandoned: &'a AtomicBool,
+    /// A fence may keep it, but not past the piece's end.
+    pub owner: Arc<dyn Owner>,
     pub(super) report: &'a dyn Fn(usize, Range<usize>, Error),
 }
 
 impl Worker<'_> {
     /// Whether the transfer was cancelled or abandoned. A long piece may then stop with a `Cancelled` error.
     pub fn is_cancelled(&self) -> bool {
-        self.is_abandoned.load(Relaxed)
+        self.owner.is_abandoned()
+    }
+
+    pub fn check_cancelled(&self) -> Result<()> {
+        if self.is_cancelled() { Err(error!(Cancelled, "the transfer was cancelled")) } else { Ok(()) }
+    }
+
+    /// Has another of the context's threads wait for a disk, or does it here if none can be started.
+    pub fn send_io(&self, errand: Errand) {
+        self.owner.send(WorkQueue::IO, errand);
     }
 
     /// Waits for staging. Hold no other window meanwhile.

@@ -7,16 +7,13 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::task::WorkQueue;
+use super::task::{Errand, WorkQueue};
 use crate::error::Result;
 use crate::sync::{Condvar, Mutex, MutexGuard, Thread};
 use crate::transfer::machine::Claim;
 
 /// How long a thread waits for work before it ends.
 const IDLE: Duration = Duration::from_secs(10);
-
-/// Work that belongs to no queue of pieces, such as freeing memory.
-type Errand = Box<dyn FnOnce() + Send>;
 
 /// A transfer, as the workers see it.
 pub(super) trait Offer: Send + Sync {

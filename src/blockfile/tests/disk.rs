@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 
-use crate::blockfile::device::Device;
+use crate::io::channel::Device;
 use crate::sync::{Mutex, MutexGuard};
 
 const SECTOR: usize = 512;

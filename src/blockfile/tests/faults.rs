@@ -140,9 +140,7 @@ fn a_tag_that_returns_does_not_revive_its_old_parts() {
 fn writes_that_are_stopped_before_they_begin_lose_nothing() {
     let (_, volume) = filled(small(3));
     let accesses = [0, 1, 2].map(|block| whole(&volume, block, None));
-    let mut peer = |_: usize, _: &mut [u8], _: &[Cell], _: &mut Outcomes| Err(error!(Cancelled, "stop"));
-    let mut queue = Queue::new(volume.devices.payload.clone());
-    let outcomes = pipeline::run(&volume, &mut queue, Direction::Write, &accesses, vec![&mut [0; 8192]], &mut peer);
-    assert_eq!(outcomes, vec![Err(error!(Cancelled, "stop")); 3]);
+    let stop = |_: &Cell, _: &mut [u8]| Err(error!(Cancelled, "stop"));
+    assert_eq!(write_all(&volume, &accesses, &stop), Err(error!(Cancelled, "stop")));
     assert_eq!(failures(&volume), []);
 }

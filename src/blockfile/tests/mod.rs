@@ -9,19 +9,24 @@ mod transfers;
 
 use std::sync::Arc;
 
-use super::device::{Caching, Channel};
-use super::geometry::{Dimensions, Geometry, PAGE, Region};
+use super::geometry::{Access, Dimensions, Geometry, PAGE, Region};
 use super::header::Header;
-use super::pipeline::{self, Access, Cell, Outcomes, Peer};
-use super::queue::{Direction, Queue};
+use super::tiles::{Cell, Outcomes, Staging};
 use super::volume::{Devices, Volume};
+use super::write::Source;
 use crate::error::Result;
+use crate::io::channel::{Caching, Channel};
+use crate::io::queue::Queue;
 use crate::layout::Dtype;
+use crate::memory::Tier;
+use crate::pipeline::fence::Fence;
+use crate::pipeline::slots::{Slot, SlotPool};
 use disk::SimulatedDisk;
 
-impl<F: FnMut(usize, &mut [u8], &[Cell], &mut Outcomes) -> Result<()>> Peer for F {
-    fn exchange(&mut self, window: usize, bytes: &mut [u8], cells: &[Cell], outcomes: &mut Outcomes) -> Result<()> {
-        self(window, bytes, cells, outcomes)
+impl<F: Fn(&Cell, &mut [u8]) -> Result<()>> Source for F {
+    fn fill(&self, cells: &[Cell], slot: &mut Slot, _: &Outcomes) -> Result<Fence> {
+        cells.iter().try_for_each(|cell| self(cell, &mut slot.as_mut_slice()[cell.bytes.clone()]))?;
+        Ok(Fence::Passed)
     }
 }
 
@@ -55,28 +60,27 @@ fn content_bytes(content: u64, chunk: usize, length: usize) -> Vec<u8> {
     bytes
 }
 
-/// Runs accesses through three windows of two chunks each, showing `visit` each chunk.
-fn run(
-    volume: &Volume,
-    direction: Direction,
-    accesses: &[Access],
-    mut visit: impl FnMut(&Cell, &mut [u8]),
-) -> Vec<Result<()>> {
-    let window = 2 * volume.geometry.largest_chunk();
-    let mut memory = vec![0xa5; 3 * window + PAGE as usize];
-    let skip = memory.as_ptr().align_offset(PAGE as usize);
-    let windows = memory[skip..].chunks_exact_mut(window).collect();
-    let mut peer = |_: usize, bytes: &mut [u8], cells: &[Cell], _: &mut Outcomes| {
-        cells.iter().for_each(|cell| visit(cell, &mut bytes[cell.at..][..volume.geometry.chunks[cell.chunk].bytes]));
-        Ok(())
-    };
-    pipeline::run(volume, &mut Queue::new(volume.devices.payload.clone()), direction, accesses, windows, &mut peer)
+/// Lends `work` three slots of two chunks each, full of other bytes.
+fn with_staging<T>(volume: &Volume, work: impl FnOnce(Staging<'_>) -> T) -> T {
+    thread_local!(static POOL: Arc<SlotPool> = SlotPool::new(None, Tier::System, 64 << 20));
+    let mut slots = POOL.with(|pool| pool.try_take(2 * volume.geometry.largest_chunk() as u64, 3)).unwrap();
+    slots.iter_mut().for_each(|slot| slot.as_mut_slice().fill(0xa5));
+    let queue = Queue::new(volume.devices.payload.clone(), &|errand| errand());
+    work(Staging { queue: &queue, gpu: None, slots: &mut slots })
+}
+
+fn write_all(volume: &Volume, accesses: &[Access], source: &dyn Source) -> Result<Vec<Result<()>>> {
+    with_staging(volume, |staging| super::write::write(volume, staging, accesses, source, &mut 0))
 }
 
 fn write(volume: &Volume, access: &Access, content: u64) -> Result<()> {
     volume.geometry.check_write(&access.region, access.tag.is_some())?;
-    let fill = |cell: &Cell, bytes: &mut [u8]| bytes.copy_from_slice(&content_bytes(content, cell.chunk, bytes.len()));
-    run(volume, Direction::Write, std::slice::from_ref(access), fill).remove(0)
+    let fill = |cell: &Cell, stored: &mut [u8]| {
+        let length = volume.geometry.chunks[cell.chunk].bytes;
+        stored[..length].copy_from_slice(&content_bytes(content, cell.chunk, length));
+        Ok(())
+    };
+    write_all(volume, std::slice::from_ref(access), &fill)?.remove(0)
 }
 
 /// The chunks that a read returned, by number.
@@ -90,8 +94,15 @@ impl Found {
 
 fn read_all(volume: &Volume, accesses: &[Access]) -> Vec<Result<Found>> {
     let mut found: Vec<_> = accesses.iter().map(|_| Found(Vec::new())).collect();
-    let keep = |cell: &Cell, bytes: &mut [u8]| found[cell.access].0.push((cell.chunk, bytes.to_vec()));
-    let outcomes = run(volume, Direction::Read, accesses, keep);
+    let mut keep = |cells: &[Cell], slot: &mut Slot| {
+        for cell in cells {
+            let bytes = &slot.as_mut_slice()[cell.bytes.start..][..volume.geometry.chunks[cell.chunk].bytes];
+            found[cell.access].0.push((cell.chunk, bytes.to_vec()));
+        }
+        Ok(Fence::Passed)
+    };
+    let read = |staging: Staging<'_>| super::read::read(volume, staging, accesses, &Default::default(), &mut keep);
+    let outcomes = with_staging(volume, read).unwrap();
     let checked = outcomes.into_iter().zip(found).zip(accesses).map(|((outcome, found), access)| {
         outcome?;
         assert_eq!(found.0.len(), volume.geometry.chunks_in(&access.region).len(), "a read left chunks out");

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use super::*;
 use crate::ErrorKind;
-use crate::blockfile::device::Device;
 use crate::blockfile::{BlockFile, BlockState};
+use crate::io::channel::Device;
 
 /// A disk that calls `after` with the offset of each read or write, and the bytes of a read.
 struct Watched<F> {

@@ -1,4 +1,6 @@
 //! The file interface. Everything above it is the same for a real file and for the simulators that tests put here.
+//!
+//! Direct I/O is a wish. Once it is refused, at the open or at any read or write, the file uses the page cache for good.
 
 use std::fs::File;
 use std::io;
@@ -10,10 +12,11 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl};
 
 use crate::error::{Result, error};
+use crate::metrics::counters::Counter;
 use crate::sync::Mutex;
 
 /// An open file. Reads and writes may be short, as the system calls are.
-pub(super) trait Device: Send + Sync {
+pub(crate) trait Device: Send + Sync {
     fn read(&self, bytes: &mut [u8], offset: u64) -> io::Result<usize>;
     fn write(&self, bytes: &[u8], offset: u64) -> io::Result<usize>;
     fn sync(&self) -> io::Result<()>;
@@ -49,34 +52,42 @@ impl Device for File {
     }
 }
 
-/// A device whose reads and writes are whole, and which leaves direct I/O when that is refused.
-pub(super) struct Channel {
-    device: Arc<dyn Device>,
-    opened_direct: bool,
-    direct_refused: AtomicBool,
-    ring_refused: AtomicBool,
-    /// The kernel reports lost writes to one flush only, so the first failure is kept.
-    flushed: Mutex<Result<()>>,
-}
-
 /// How a device was opened.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Caching {
+pub(crate) enum Caching {
     Direct,
     Buffered,
     /// Buffered, because direct I/O was refused.
     Refused,
 }
 
+/// Whether direct I/O that failed so may work through the page cache. `EFAULT` is how memory that a disk's DMA cannot
+/// reach shows, as some drivers' pinned memory does.
+pub(super) fn is_refusal(errno: Option<i32>) -> bool {
+    matches!(errno, Some(libc::EINVAL | libc::EOPNOTSUPP | libc::EFAULT))
+}
+
+/// Opens a file for direct I/O if its file system has that. `open` adds the flags that it is given to its own.
+pub(crate) fn open_direct(open: impl Fn(OFlags) -> Result<File>) -> Result<(File, Caching)> {
+    match open(OFlags::DIRECT) {
+        Err(cause) if is_refusal(cause.raw_os_error()) => Ok((open(OFlags::empty())?, Caching::Refused)),
+        opened => Ok((opened?, Caching::Direct)),
+    }
+}
+
+/// A device whose reads and writes are whole, and which leaves direct I/O when that is refused.
+pub(crate) struct Channel {
+    device: Arc<dyn Device>,
+    opened_direct: bool,
+    direct_refused: AtomicBool,
+    /// The kernel reports lost writes to one flush only, so the first failure is kept.
+    flushed: Mutex<Result<()>>,
+}
+
 impl Channel {
     pub fn new(device: Arc<dyn Device>, caching: Caching) -> Self {
-        Self {
-            device,
-            opened_direct: caching == Caching::Direct,
-            direct_refused: (caching == Caching::Refused).into(),
-            ring_refused: false.into(),
-            flushed: Mutex::new(Ok(())),
-        }
+        let (opened_direct, direct_refused) = (caching == Caching::Direct, (caching == Caching::Refused).into());
+        Self { device, opened_direct, direct_refused, flushed: Mutex::new(Ok(())) }
     }
 
     pub fn device(&self) -> &dyn Device {
@@ -84,9 +95,14 @@ impl Channel {
     }
 
     pub fn read(&self, bytes: &mut [u8], offset: u64) -> io::Result<()> {
+        self.read_at_least(bytes.len(), bytes, offset)
+    }
+
+    /// For a direct read that was widened to whole pages, and so may reach past the end of the file.
+    pub fn read_at_least(&self, needed: usize, bytes: &mut [u8], offset: u64) -> io::Result<()> {
         let ended =
             |at| io::Error::new(io::ErrorKind::UnexpectedEof, format!("the file is truncated before byte {at}"));
-        self.repeat(bytes.len(), offset, |done, at| self.device.read(&mut bytes[done..], at), ended)
+        self.repeat(needed, offset, |done, at| self.device.read(&mut bytes[done..], at), ended)
     }
 
     pub fn write(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
@@ -110,7 +126,7 @@ impl Channel {
                 Ok(0) => return Err(ended(at)),
                 Ok(moved) => done += moved,
                 Err(cause) if cause.kind() == io::ErrorKind::Interrupted => {}
-                Err(cause) if cause.raw_os_error() == Some(libc::EINVAL) && may_fall_back => {
+                Err(cause) if may_fall_back && is_refusal(cause.raw_os_error()) => {
                     may_fall_back = false;
                     self.device.leave_direct()?;
                     self.direct_refused.store(true, Relaxed);
@@ -146,11 +162,8 @@ impl Channel {
         self.direct_refused.load(Relaxed)
     }
 
-    pub fn ring_refused(&self) -> bool {
-        self.ring_refused.load(Relaxed)
-    }
-
-    pub fn refuse_ring(&self) {
-        self.ring_refused.store(true, Relaxed);
+    /// What its bytes count as.
+    pub fn counter(&self) -> Counter {
+        if self.is_direct() { Counter::DirectIoBytes } else { Counter::BufferedIoBytes }
     }
 }
