@@ -5,46 +5,13 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::folder::{self, Source};
+use super::header::TensorInfo;
 use super::index::{self, Listed};
+use super::limits::MAX_TENSORS;
 use super::names::Names;
 use super::shard::{self, Shard};
 use super::text::Text;
-use super::{MAX_TENSORS, TensorDtype};
 use crate::error::{Result, error, try_collect, try_push};
-
-/// A tensor as a checkpoint stores it.
-#[derive(Clone, Debug)]
-pub struct TensorInfo {
-    pub(super) name: Text,
-    pub(super) dtype: TensorDtype,
-    pub(super) shape: Box<[u64]>,
-    pub(super) bytes: u64,
-    pub(super) shard: usize,
-    /// From the start of the file.
-    pub(super) offset: u64,
-}
-
-impl TensorInfo {
-    /// Its name.
-    pub fn name(&self) -> &str {
-        &self.name
-    }
-
-    /// The type of its elements.
-    pub fn dtype(&self) -> TensorDtype {
-        self.dtype
-    }
-
-    /// Its extents, outermost first. A scalar has none.
-    pub fn shape(&self) -> &[u64] {
-        &self.shape
-    }
-
-    /// The size of its data.
-    pub fn bytes(&self) -> u64 {
-        self.bytes
-    }
-}
 
 /// A validated index of safetensors files. It holds no payload and no open file, and clones share it.
 #[derive(Clone)]
@@ -65,7 +32,7 @@ impl Checkpoint {
         match folder::locate(path.as_ref())? {
             Source::Files(files) => files.iter().try_for_each(|file| catalog.add(file, None))?,
             Source::Index(path) => {
-                let in_index = |cause: crate::Error| cause.within(format_args!("{path:?}"));
+                let in_index = |cause: crate::error::Error| cause.within(format_args!("{path:?}"));
                 let text = shard::read_index(&path).and_then(index::decode).map_err(in_index)?;
                 for (file, listed) in index::parse(&text).map_err(in_index)? {
                     catalog.add(&path.with_file_name(file), Some(listed))?;
@@ -106,7 +73,7 @@ impl Checkpoint {
     }
 
     /// Says why a name may be absent: a tied weight is stored once, and wrappers add or drop a prefix.
-    fn absent(&self, name: &str) -> crate::Error {
+    fn absent(&self, name: &str) -> crate::error::Error {
         let prefixed = |long: &str, short: &str| long.strip_suffix(short).is_some_and(|prefix| prefix.ends_with('.'));
         let mut names = self.tensors().iter().map(TensorInfo::name);
         let advice = match names.find(|other| prefixed(other, name) || prefixed(name, other)) {
@@ -139,7 +106,7 @@ fn keep_listed(tensors: &mut Vec<TensorInfo>, listed: &Listed<'_>) -> Result<()>
 impl Catalog {
     /// Adds a file's tensors: all of them, or those that an index assigns to it.
     fn add(&mut self, path: &Path, assigned: Option<Listed<'_>>) -> Result<()> {
-        let in_file = |cause: crate::Error| cause.within(format_args!("{path:?}"));
+        let in_file = |cause: crate::error::Error| cause.within(format_args!("{path:?}"));
         let (shard, mut header) = Shard::open(path, self.shards.len()).map_err(in_file)?;
         if let Some(listed) = assigned {
             keep_listed(&mut header.tensors, &listed).map_err(in_file)?;

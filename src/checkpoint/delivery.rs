@@ -3,19 +3,20 @@
 use super::pieces::Piece;
 use super::select::{Dim, Selection};
 use super::tensors::Place;
-use crate::error::Result;
+use crate::error::{Result, try_push};
 use crate::layout::{Axis, Dtype, Layout, Stride};
 use crate::memory::{Buffer, Tier};
+use crate::pipeline::slots::Slot;
 use crate::plan;
+use crate::steps::engine::Engine;
 use crate::steps::job::{Job, Memory, Op, Operand};
+use crate::steps::kernel::Launcher;
 
 /// The axes that stand for a tensor's loops, which have no meaning of their own. Further loops become further jobs.
 const AXES: [Axis; 4] = [Axis::Layer, Axis::Kv, Axis::Head, Axis::Dim];
 
 /// A loop nest from staged bytes into a buffer.
 pub(super) struct Delivery<'a> {
-    /// The first entry that it serves.
-    pub entry: usize,
     from: u64,
     buffer: &'a Buffer,
     to: u64,
@@ -28,9 +29,9 @@ impl<'a> Delivery<'a> {
     pub fn of(piece: &Piece, selections: &[Selection], place: impl Fn(usize) -> &'a Place) -> Vec<Self> {
         let mut deliveries = Vec::<Self>::new();
         for step in &piece.moves {
-            let (Place { buffer, offset }, entry) = (place(step.entry), step.entry);
-            let dtypes = selections[entry].conversion.unwrap_or((Dtype::U8, Dtype::U8));
-            let next = Self { entry, from: step.from, buffer, to: offset + step.to, dims: step.dims.clone(), dtypes };
+            let Place { buffer, offset } = place(step.entry);
+            let dtypes = selections[step.entry].conversion.unwrap_or((Dtype::U8, Dtype::U8));
+            let next = Self { from: step.from, buffer, to: offset + step.to, dims: step.dims.clone(), dtypes };
             if !deliveries.last_mut().is_some_and(|last| last.absorb(&next)) {
                 deliveries.push(next);
             }
@@ -72,31 +73,43 @@ impl<'a> Delivery<'a> {
         self.dims.iter().map(|dim| dim.extent).product::<u64>() * self.dtypes.1.size()
     }
 
-    /// Hands `start` the jobs that do it, from bytes staged at `staged` in `slot`.
-    pub fn jobs(&self, slot: &Buffer, staged: u64, start: &mut impl FnMut(Job) -> Result<()>) -> Result<()> {
-        self.split(&self.dims, slot, (staged + self.from, self.address()), start)
+    /// Adds the jobs that do it, from bytes staged at `staged` in `slot`.
+    pub fn add_jobs(&self, slot: &Slot, staged: u64, jobs: &mut Vec<Job>) -> Result<()> {
+        self.split(&self.dims, slot, (staged + self.from, self.address()), jobs)
     }
 
-    fn split(
-        &self,
-        dims: &[Dim],
-        slot: &Buffer,
-        (from, address): (u64, u64),
-        start: &mut impl FnMut(Job) -> Result<()>,
-    ) -> Result<()> {
+    fn split(&self, dims: &[Dim], slot: &Slot, (from, address): (u64, u64), jobs: &mut Vec<Job>) -> Result<()> {
         if dims.len() > AXES.len() {
             let at = |index: u64| (from + index * dims[0].from, address + index * dims[0].to);
-            return (0..dims[0].extent).try_for_each(|index| self.split(&dims[1..], slot, at(index), start));
+            return (0..dims[0].extent).try_for_each(|index| self.split(&dims[1..], slot, at(index), jobs));
         }
         let (src, dst) = (layout(self.dtypes.0, dims, |dim| dim.from)?, layout(self.dtypes.1, dims, |dim| dim.to)?);
         let tier = self.buffer.tier();
         let memory = Memory::Flat { address, device_address: (tier == Tier::Device).then_some(address), tier };
-        start(Job {
+        let job = Job {
             op: Op::converting(&src, &dst),
-            src: Operand::within(plan::Selection::whole(src), slot, from),
+            src: Operand::in_slot(plan::Selection::whole(src), slot, from),
             dst: Operand::new(plan::Selection::whole(dst), memory),
-        })
+        };
+        try_push(jobs, job, "parts of a tensor")
     }
+}
+
+/// Before an upload is accepted: loads the kernels that these selections need to reach the GPU. A whole tensor that is
+/// not cast needs none.
+pub(super) fn prepare<'a>(engine: &Engine, selections: impl Iterator<Item = &'a Selection>) -> Result<()> {
+    let mut prepared = Vec::new();
+    for selection in selections.filter(|selection| selection.conversion.is_some() || selection.dims.len() > 1) {
+        let dtypes = selection.conversion.unwrap_or((Dtype::U8, Dtype::U8));
+        if !prepared.contains(&dtypes) {
+            prepared.push(dtypes);
+            let (src, dst) = (Layout::dense(dtypes.0, &[(Axis::Dim, 1)])?, Layout::dense(dtypes.1, &[(Axis::Dim, 1)])?);
+            let side = |layout| Operand::new(plan::Selection::whole(layout), Memory::Virtual);
+            let sample = Job { op: Op::converting(&src, &dst), src: side(src), dst: side(dst) };
+            Launcher::prepare(engine, &engine.enter()?, &sample)?;
+        }
+    }
+    Ok(())
 }
 
 fn layout(dtype: Dtype, dims: &[Dim], stride: impl Fn(&Dim) -> u64) -> Result<Layout> {

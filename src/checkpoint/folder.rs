@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use super::MAX_SHARDS;
+use super::limits::MAX_SHARDS;
 use crate::error::{Error, Result, error};
 
 /// Where a checkpoint's tensors are listed.

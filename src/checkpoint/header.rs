@@ -6,13 +6,48 @@ use std::fmt;
 use serde::Deserialize;
 use serde::de::{DeserializeSeed, Deserializer, Error as _, MapAccess, SeqAccess, Visitor};
 
+use super::dtype::TensorDtype;
 use super::json::{self, Members, Object, Str};
+use super::limits::{MAX_HEADER_BYTES, MAX_RANK, MAX_TENSORS};
 use super::text::Text;
-use super::{MAX_HEADER_BYTES, MAX_RANK, MAX_TENSORS, TensorDtype, TensorInfo};
 use crate::error::{Result, error};
 
 /// Bytes of the length that starts a file.
 pub(super) const PREFIX: u64 = 8;
+
+/// A tensor as a checkpoint stores it.
+#[derive(Clone, Debug)]
+pub struct TensorInfo {
+    pub(super) name: Text,
+    pub(super) dtype: TensorDtype,
+    pub(super) shape: Box<[u64]>,
+    pub(super) bytes: u64,
+    pub(super) shard: usize,
+    /// From the start of the file.
+    pub(super) offset: u64,
+}
+
+impl TensorInfo {
+    /// Its name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The type of its elements.
+    pub fn dtype(&self) -> TensorDtype {
+        self.dtype
+    }
+
+    /// Its extents, outermost first. A scalar has none.
+    pub fn shape(&self) -> &[u64] {
+        &self.shape
+    }
+
+    /// The size of its data.
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
+}
 
 /// What a header says. The tensors are in the order of their bytes.
 #[derive(Default)]

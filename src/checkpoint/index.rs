@@ -7,9 +7,10 @@ use std::path::{Component, Path, PathBuf};
 
 use serde::de::{Error as _, IgnoredAny, MapAccess};
 
+use super::header;
 use super::json::{self, Members, Object, Str};
+use super::limits::{MAX_SHARDS, MAX_TENSORS};
 use super::names::Names;
-use super::{MAX_SHARDS, MAX_TENSORS, header};
 use crate::error::{Result, error, require, try_vec};
 
 /// The names of the tensors that an index assigns to one shard.

@@ -6,7 +6,7 @@ use std::fmt;
 use serde::Deserialize;
 use serde::de::{self, Deserializer, MapAccess, Visitor};
 
-use super::{MAX_NESTING, MAX_TENSORS};
+use super::limits::{MAX_NESTING, MAX_TENSORS};
 use crate::error::{Error, Result, error};
 use crate::parsing;
 

@@ -5,10 +5,11 @@ use std::ops::Range;
 
 use fastrand::Rng;
 
+use super::dtype::TensorDtype;
+use super::header::TensorInfo;
 use super::overlap::{Footprint, find_overlap};
 use super::pieces::Schedule;
 use super::select::{Cast, Selection};
-use super::{TensorDtype, TensorInfo};
 
 fn tensor(dtype: TensorDtype, shape: &[u64], offset: u64) -> TensorInfo {
     let bytes = shape.iter().product::<u64>() * dtype.bits() / 8;

@@ -4,9 +4,7 @@ use std::fs::File;
 use std::io::ErrorKind;
 use std::num::NonZeroU64;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
-use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 
 use rustix::fs::{Advice, OFlags};
 
@@ -14,6 +12,7 @@ use super::pieces::Reads;
 use super::residency::Residency;
 use super::shard::Shard;
 use crate::error::{Error, Result, error};
+use crate::io::channel::{Caching, Channel, open_direct};
 
 /// Direct reads are aligned to this in the file and in memory. A disk that wants more refuses them, and is read
 /// through the cache.
@@ -27,11 +26,11 @@ const ELEMENT_ALIGN: usize = 8;
 
 /// An open shard. Many threads read through one.
 pub(super) struct Reader {
-    file: File,
+    file: Arc<File>,
+    cached: Channel,
     residency: Residency,
-    /// Opened at the first cold read.
-    direct: OnceLock<Option<File>>,
-    direct_refused: AtomicBool,
+    /// Opened at the first cold read. If that fails, the page cache serves.
+    direct: OnceLock<Option<Channel>>,
 }
 
 /// Where staged bytes start in their slot, and how they came.
@@ -43,10 +42,10 @@ pub(super) struct Staged {
 
 impl Reader {
     pub fn open(shard: &Shard) -> Result<Self> {
-        let file = shard.reopen(OFlags::empty())?;
+        let file = Arc::new(shard.reopen(OFlags::empty())?);
         let in_memory = rustix::fs::fstatfs(&file).is_ok_and(|system| system.f_type == libc::TMPFS_MAGIC);
         let residency = if in_memory { Residency::Unknown } else { Residency::new(shard, &file) };
-        Ok(Self { file, residency, direct: OnceLock::new(), direct_refused: AtomicBool::new(false) })
+        Ok(Self { cached: Channel::new(file.clone(), Caching::Buffered), file, residency, direct: OnceLock::new() })
     }
 
     /// Whether `reads` should bypass the page cache.
@@ -57,23 +56,18 @@ impl Reader {
 
     /// Whether the file system has refused direct I/O.
     pub fn direct_refused(&self) -> bool {
-        self.direct_refused.load(Relaxed)
+        self.direct.get().is_some_and(|direct| direct.as_ref().is_none_or(Channel::direct_refused))
     }
 
     /// Lays `reads` end to end in `slot`, which is page-aligned and has [`SLACK`] to spare.
     pub fn stage(&self, shard: &Shard, reads: &Reads, cold: bool, slot: &mut [u8]) -> Result<Staged> {
-        if cold {
-            let direct = self.direct.get_or_init(|| shard.reopen(OFlags::DIRECT).ok());
-            match direct.as_ref().map(|file| read_direct(file, reads, slot)) {
-                Some(Ok(start)) => return Ok(Staged { start, direct: true }),
-                // Some drivers' pinned memory cannot be the target of a disk's DMA, which shows as EFAULT.
-                Some(Err(cause))
-                    if !matches!(cause.raw_os_error(), Some(libc::EINVAL | libc::EOPNOTSUPP | libc::EFAULT)) =>
-                {
-                    return Err(self.failure(shard, cause));
-                }
-                _ => self.direct_refused.store(true, Relaxed),
-            }
+        let open = || {
+            let (file, caching) = open_direct(|flags| shard.reopen(flags)).ok()?;
+            Some(Channel::new(Arc::new(file), caching))
+        };
+        if cold && let Some(channel) = self.direct.get_or_init(open) {
+            let start = read_aligned(channel, reads, slot).map_err(|cause| self.failure(shard, cause))?;
+            return Ok(Staged { start, direct: channel.is_direct() });
         }
         self.read_buffered(shard, reads, slot)?;
         Ok(Staged { start: 0, direct: false })
@@ -83,7 +77,7 @@ impl Reader {
     pub fn read_buffered(&self, shard: &Shard, reads: &Reads, memory: &mut [u8]) -> Result<()> {
         let length = reads.length as usize;
         for (&offset, run) in reads.offsets.iter().zip(memory[..reads.offsets.len() * length].chunks_mut(length)) {
-            self.file.read_exact_at(run, offset).map_err(|cause| self.failure(shard, cause))?;
+            self.cached.read(run, offset).map_err(|cause| self.failure(shard, cause))?;
         }
         Ok(())
     }
@@ -110,31 +104,17 @@ impl Reader {
 }
 
 /// Returns where in `slot` the bytes start. A lone, aligned read stays where it lands, and others are moved up close.
-fn read_direct(file: &File, reads: &Reads, slot: &mut [u8]) -> std::io::Result<usize> {
+fn read_aligned(channel: &Channel, reads: &Reads, slot: &mut [u8]) -> std::io::Result<usize> {
     let length = reads.length as usize;
     for (index, &offset) in reads.offsets.iter().enumerate() {
         let head = (offset % DIRECT_ALIGN as u64) as usize;
         let landing = (index * length).next_multiple_of(DIRECT_ALIGN);
         let window = &mut slot[landing..][..(head + length).next_multiple_of(DIRECT_ALIGN)];
-        read_at_least(file, offset - head as u64, window, head + length)?;
+        channel.read_at_least(head + length, window, offset - head as u64)?;
         if reads.offsets.len() == 1 && head.is_multiple_of(ELEMENT_ALIGN) {
             return Ok(head);
         }
         slot.copy_within(landing + head..landing + head + length, index * length);
     }
     Ok(0)
-}
-
-/// An aligned window may reach past the end of the file, so it need not fill.
-fn read_at_least(file: &File, offset: u64, window: &mut [u8], needed: usize) -> std::io::Result<()> {
-    let mut done = 0;
-    while done < needed {
-        match file.read_at(&mut window[done..], offset + done as u64) {
-            Ok(0) => return Err(ErrorKind::UnexpectedEof.into()),
-            Ok(count) => done += count,
-            Err(cause) if cause.kind() == ErrorKind::Interrupted => {}
-            Err(cause) => return Err(cause),
-        }
-    }
-    Ok(())
 }

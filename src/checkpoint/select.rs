@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use super::{TensorDtype, TensorInfo};
+use super::dtype::TensorDtype;
+use super::header::TensorInfo;
 use crate::error::{Result, error, require};
 use crate::layout::Dtype;
 

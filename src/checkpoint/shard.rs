@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{Advice, Mode, OFlags};
 
-use super::MAX_HEADER_BYTES;
 use super::header::{self, Header, PREFIX};
+use super::limits::MAX_HEADER_BYTES;
 use crate::error::{Error, Result, error, try_vec};
 
 /// A safetensors file. It is open only while it is read, because models have more shards than some processes have

@@ -1,31 +1,33 @@
-//! Runs an upload on the context's workers. Each takes a pass of consecutive pieces and one staging slot, and reads
-//! into one half of the slot while the GPU empties the other.
+//! Runs an upload on the context's workers. Each takes a pass of consecutive pieces and a window of two slots, and
+//! reads into one while the GPU empties the other.
 
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use super::Checkpoint;
-use super::delivery::Delivery;
+use super::catalog::Checkpoint;
+use super::delivery::{self, Delivery};
 use super::pieces::{Piece, Schedule};
 use super::reader::{Reader, SLACK};
 use super::select::Selection;
 use super::tensors::Place;
-use crate::Route;
-use crate::error::{Error, Result, error, try_collect};
+use crate::error::{Error, Result, try_collect};
 use crate::metrics::counters::Counter;
 use crate::metrics::log::LogLevel;
+use crate::pipeline::chain::{self, Step};
 use crate::pipeline::fence::Fence;
-use crate::pipeline::slots::Window;
+use crate::pipeline::slots::Slot;
+use crate::plan::Route;
 use crate::routes::mover::Mover;
 use crate::schedule::task::{Task, WorkQueue, Worker};
 use crate::steps::engine::Engine;
 use crate::sync::{Inherited, Mutex};
 
-/// With halves of 1 MiB the threads queue for the driver's lock, and larger ones fall out of the cache (`load_tmpfs`).
-const SLOT_BYTES: u64 = 4 << 20;
+const SLOTS: usize = 2;
+/// With slots of 1 MiB the threads queue for the driver's lock, and larger ones fall out of the cache (`load_tmpfs`).
+const SLOT_BYTES: u64 = 2 << 20;
 /// A small budget or a small upload is cut finer, down to this, so that every thread has a share.
-const LEAST_SLOT_BYTES: u64 = 128 << 10;
+const LEAST_SLOT_BYTES: u64 = 64 << 10;
 /// A pass ends with a wait for the GPU, which this many pieces hide (`load_tmpfs`).
 const MOST_PIECES_PER_PASS: u64 = 8;
 const MOST_THREADS: usize = 64;
@@ -43,6 +45,7 @@ pub(super) struct LoadTask {
     schedule: Schedule,
     files: Vec<Mutex<Opened>>,
     slot_bytes: u64,
+    to_gpu: bool,
     pieces_per_pass: u64,
     release_cache: bool,
     queue: WorkQueue,
@@ -53,21 +56,6 @@ pub(super) struct LoadTask {
 struct Opened {
     reader: Option<Arc<Reader>>,
     pieces_left: u64,
-}
-
-/// A worker's slot. Fields drop in this order, so the slot outlives the GPU's reading of it.
-#[derive(Default)]
-struct Halves {
-    /// The queued moves, with their entries, of the half whose turn it is and of the other.
-    pending: [Vec<(Fence, usize)>; 2],
-    turn: usize,
-    slot: Option<Window>,
-}
-
-impl Drop for Halves {
-    fn drop(&mut self) {
-        self.pending.iter_mut().flatten().for_each(|(fence, _)| _ = fence.wait(None));
-    }
 }
 
 /// Uploads share their threads, but not with copies, which a stalled disk would hold up.
@@ -90,9 +78,12 @@ impl LoadTask {
         // A cast makes more driver calls a piece, so it takes fewer pieces.
         let casts = to_gpu && selections.iter().any(|selection| selection.conversion.is_some());
         let most = if casts { 2 * SLOT_BYTES } else { SLOT_BYTES };
-        let share = (bytes.min(engine.staging.budget()) / threads).clamp(LEAST_SLOT_BYTES, most);
+        let share = (bytes.min(engine.staging.budget()) / threads / SLOTS as u64).clamp(LEAST_SLOT_BYTES, most);
         let slot_bytes = 1 << share.ilog2();
-        let schedule = Schedule::new(&selections, checkpoint.shards().len(), slot_bytes / 2 - SLACK)?;
+        let schedule = Schedule::new(&selections, checkpoint.shards().len(), slot_bytes - SLACK)?;
+        engine.staging.reserve(slot_bytes, SLOTS)?;
+        let on_gpu = selections.iter().zip(&targets).filter(|(_, (_, place))| place.buffer.device().is_some());
+        delivery::prepare(engine, on_gpu.map(|(selection, _)| selection))?;
         let files =
             schedule.pieces_of_shard.iter().map(|&pieces_left| Mutex::new(Opened { reader: None, pieces_left }));
         Ok(Self {
@@ -105,6 +96,7 @@ impl LoadTask {
             targets,
             schedule,
             slot_bytes,
+            to_gpu,
             release_cache,
         })
     }
@@ -134,30 +126,35 @@ impl LoadTask {
     }
 
     /// Loads consecutive pieces of one shard.
-    fn load_all(&self, pieces: &[Piece], halves: &mut Halves, worker: &Worker<'_>) -> Result<()> {
+    fn load_all(&self, pieces: &[Piece], slots: &mut [Slot], mover: &Mover<'_>, worker: &Worker<'_>) -> Result<()> {
         let (first, last) = (&pieces[0], &pieces[pieces.len() - 1]);
-        let reader = self.open(first.reads.shard).map_err(|cause| self.blame(first.moves[0].entry, cause))?;
-        for piece in pieces {
-            if worker.is_cancelled() {
-                return Err(error!(Cancelled, "the upload was cancelled"));
+        // It is also the one that a failure of the GPU is laid to, which shows only at a later wait.
+        let mut latest = first;
+        let loaded = self.open(first.reads.shard).and_then(|reader| {
+            let mut load = |number: &mut usize, slot: &mut Slot| {
+                latest = &pieces[*number];
+                self.load(latest, &reader, slot, mover, worker.engine)
+            };
+            let numbers = (0..pieces.len()).map(|number| worker.check_cancelled().map(|()| number));
+            chain::run(mover.gpu(), slots, numbers, &mut [Step::Host(&mut load)])?;
+            if self.release_cache {
+                reader.release(first.reads.span().start..last.reads.span().end);
             }
-            halves.pending.swap(0, 1);
-            halves.turn ^= 1;
-            self.wait(&mut halves.pending[0])?;
-            self.load(piece, &reader, halves, worker).map_err(|cause| self.blame(piece.moves[0].entry, cause))?;
-        }
-        if self.release_cache {
-            reader.release(first.reads.span().start..last.reads.span().end);
-        }
-        self.retire(pieces, worker.engine).map_err(|cause| self.blame(last.moves[0].entry, cause))
+            self.retire(pieces, worker.engine)
+        });
+        loaded.map_err(|cause| self.blame(latest.moves[0].entry, cause))
     }
 
-    fn wait(&self, pending: &mut Vec<(Fence, usize)>) -> Result<()> {
-        pending.drain(..).try_for_each(|(mut step, entry)| step.wait(None).map_err(|cause| self.blame(entry, cause)))
-    }
-
-    fn load(&self, piece: &Piece, reader: &Reader, halves: &mut Halves, worker: &Worker<'_>) -> Result<()> {
-        let (engine, reads) = (worker.engine, &piece.reads);
+    /// Reads on this thread, since a read from the page cache is a copy by the CPU, and starts the delivery.
+    fn load(
+        &self,
+        piece: &Piece,
+        reader: &Reader,
+        slot: &mut Slot,
+        mover: &Mover<'_>,
+        engine: &Engine,
+    ) -> Result<Fence> {
+        let (reads, mut jobs) = (&piece.reads, Vec::new());
         let shard = &self.checkpoint.shards()[reads.shard];
         let deliveries = Delivery::of(piece, &self.selections, |entry| &self.targets[entry].1);
         let mut direct = reader.is_cold(reads);
@@ -169,29 +166,16 @@ impl LoadTask {
                 reader.read_buffered(shard, reads, memory)?;
             }
             _ => {
-                let slot = halves.slot.take().map_or_else(|| worker.window(self.slot_bytes, 1), Ok)?;
-                let (slot, half) = (halves.slot.insert(slot), self.slot_bytes as usize / 2);
-                let start = halves.turn * half;
-                // SAFETY: this half lies in the slot, and the GPU is done with it. The other half is not borrowed.
-                let memory = unsafe { std::slice::from_raw_parts_mut(slot[0].place().0.as_ptr().add(start), half) };
-                let staged = reader.stage(shard, reads, direct, memory)?;
+                let staged = reader.stage(shard, reads, direct, slot.as_mut_slice())?;
                 direct = staged.direct;
-                for delivery in &deliveries {
-                    delivery.jobs(slot[0].place().0, (start + staged.start) as u64, &mut |job| {
-                        halves.pending[0].push((
-                            Mover::new(engine, job.direction() != crate::plan::Direction::Host, u64::MAX)?
-                                .start([job])?,
-                            delivery.entry,
-                        ));
-                        Ok(())
-                    })?;
-                }
+                deliveries.iter().try_for_each(|delivery| delivery.add_jobs(slot, staged.start as u64, &mut jobs))?;
             }
         }
+        let fence = mover.start(jobs)?;
         let counter = if direct { Counter::DirectIoBytes } else { Counter::BufferedIoBytes };
         engine.counters.add(counter, Route::File, reads.bytes());
         self.tally.fetch_add(deliveries.iter().map(Delivery::bytes).sum(), Relaxed);
-        Ok(())
+        Ok(fence)
     }
 
     /// Counts pieces of a shard as read, and closes it after its last.
@@ -232,10 +216,9 @@ impl Task for LoadTask {
     fn run(&self, pass: usize, worker: &Worker<'_>) -> Result<()> {
         let numbers = self.pieces_of(pass..pass + 1);
         let pieces: Vec<Piece> = numbers.map(|number| self.schedule.piece(&self.selections, number)).collect();
-        let mut halves = Halves::default();
-        for of_one_shard in pieces.chunk_by(|a, b| a.reads.shard == b.reads.shard) {
-            self.load_all(of_one_shard, &mut halves, worker)?;
-        }
-        halves.pending.iter_mut().try_for_each(|pending| self.wait(pending))
+        let mut slots = worker.window(self.slot_bytes, SLOTS)?;
+        let mover = Mover::new(worker.engine, self.to_gpu, u64::MAX)?;
+        let mut by_shard = pieces.chunk_by(|a, b| a.reads.shard == b.reads.shard);
+        by_shard.try_for_each(|pieces| self.load_all(pieces, &mut slots, &mover, worker))
     }
 }

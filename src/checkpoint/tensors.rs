@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::TensorDtype;
+use super::dtype::TensorDtype;
 use super::select::Selection;
 use super::text::Text;
 use crate::api::context::Context;
@@ -124,7 +124,7 @@ pub(super) fn allocate(
 ) -> Result<Vec<Place>> {
     let tier = tier.unwrap_or(if context.device().is_some() { Tier::Device } else { Tier::System });
     let total: u64 = sizes.clone().sum();
-    let within = |cause: crate::Error| cause.within(format_args!("allocating {total} bytes for the tensors"));
+    let within = |cause: crate::error::Error| cause.within(format_args!("allocating {total} bytes for the tensors"));
     // Each slab alone would be granted, and the process killed as they filled.
     if tier != Tier::Device {
         check_room(total, tier, None).map_err(within)?;

@@ -7,20 +7,22 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
+use super::catalog::Checkpoint;
+use super::limits::MAX_TENSORS;
 use super::overlap::{Footprint, find_overlap};
 use super::select::{Cast, Selection};
 use super::task::{LoadTask, Tally};
 use super::tensors::{self, Place, Tensor, Tensors};
 use super::text::Text;
-use super::{Checkpoint, MAX_TENSORS};
 use crate::api::context::Context;
 use crate::api::request::{Order, TransferOptions};
 use crate::api::transfer::Transfer;
+use crate::cuda::Stream;
 use crate::error::{Error, ErrorKind, Result, error, require, try_vec};
 use crate::memory::{Buffer, Tier};
 use crate::metrics::flows::Flow;
+use crate::plan::Route;
 use crate::sync::Mutex;
-use crate::{Route, Stream};
 
 /// Often enough for a progress bar, and for Ctrl-C to feel immediate.
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(50);

@@ -10,7 +10,8 @@ use serde::de::{DeserializeOwned, Deserializer, SeqAccess, Visitor};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::error::{Result, error, require, try_vec};
+use crate::error::{Error, Result, error, require, try_vec};
+use crate::layout::Layout;
 use crate::parsing;
 
 const VERSION: u32 = 1;
@@ -217,10 +218,14 @@ fn list<'de, D: Deserializer<'de>, T: Deserialize<'de>>(input: D) -> Result<Vec<
     input.deserialize_seq(Items(Vec::new()))
 }
 
+pub(super) fn leaves_memory(layout: &Layout, buffer: usize) -> Error {
+    error!(Corrupt, "the descriptor's layout \"{layout}\" leaves its memory, in buffer {buffer}; export the cache anew")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::ErrorKind;
+    use crate::error::ErrorKind;
 
     const BODY: &str = r#"{"layout":"01ff","writable":true,"memory":{"Pools":{"pools":[{"device":1,"inode":2}],"buffers":[{"whole":0,"span":{"start":3,"len":4}}]}}}"#;
 

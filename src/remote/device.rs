@@ -9,10 +9,12 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use super::descriptor::{Allocation, Memory, OnDevice, Part, Span};
 use super::files::{self, Lease};
 use super::session::merged;
+use crate::api::cache::Cache;
+use crate::api::context::Context;
 use crate::cuda::ipc::{Imported, IpcHandle};
 use crate::cuda::{Device, Entered};
 use crate::error::{Error, ErrorKind, Result, error, try_collect, try_push, try_vec};
-use crate::{BorrowOptions, Buffer, Cache, Context, Tier};
+use crate::memory::{BorrowOptions, Buffer, Tier};
 
 pub(super) fn export(cache: &Cache, spans: &[Span]) -> Result<(Memory, Vec<OwnedFd>, Lease<Cache>)> {
     let device = Device::open(cache.device().unwrap_or_default())?;

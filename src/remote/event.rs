@@ -3,9 +3,10 @@
 use std::fmt;
 
 use super::descriptor::{Descriptor, EventDescriptor};
+use crate::api::context::Context;
+use crate::cuda::Stream;
 use crate::cuda::ipc::{IpcEvent, IpcHandle};
 use crate::error::Result;
-use crate::{Context, Stream};
 
 /// A point in one process's stream that another process's stream can wait for, with no host thread waiting.
 ///

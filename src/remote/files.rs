@@ -168,7 +168,7 @@ mod tests {
     fn an_ordinary_file_and_an_impossible_size_are_refused() {
         let file = tempfile::tempfile().unwrap();
         assert!(Pool::open(file.as_fd(), false).err().unwrap().message().contains("sealed"));
-        assert_eq!(Pool::create(u64::MAX, Tier::System).err().unwrap().kind(), crate::ErrorKind::OutOfMemory);
+        assert_eq!(Pool::create(u64::MAX, Tier::System).err().unwrap().kind(), crate::error::ErrorKind::OutOfMemory);
     }
 
     #[test]

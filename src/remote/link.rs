@@ -3,19 +3,17 @@
 use std::sync::Arc;
 
 use super::agent::Agent;
-use super::descriptor::{Served, Span};
-use super::leaves_memory;
+use super::descriptor::{Served, Span, leaves_memory};
 use super::nixl::{Peer, Place};
 use super::session::MAX_MESSAGE_BYTES;
-use super::task::RemoteTask;
+use crate::api::cache::Cache;
+use crate::api::transfer::Transfer;
 use crate::error::{Result, error, require, try_collect};
-use crate::schedule::task::{Backend, Task, WorkQueue};
-use crate::steps::engine::Engine;
-use crate::steps::job::Job;
-use crate::{Cache, Layout, Route, Tier, Transfer};
+use crate::layout::Layout;
+use crate::schedule::task::WorkQueue;
 
 /// Pieces in flight to one import, so that the link stays busy while some are being permuted (`remote`).
-const THREADS: usize = 4;
+pub(super) const THREADS: usize = 4;
 
 pub(super) struct Link {
     pub agent: Agent,
@@ -26,7 +24,7 @@ pub(super) struct Link {
     pub regions: Vec<Span>,
     /// Threads of its own, so that a stalled peer holds up no other.
     pub queue: WorkQueue,
-    writable: bool,
+    pub writable: bool,
 }
 
 pub(super) fn import(agent: Option<&Agent>, layout: &Layout, memory: Served, writable: bool) -> Result<Cache> {
@@ -66,26 +64,6 @@ fn check(layout: &Layout, memory: &Served) -> Result<()> {
         buffer.len >= layout.buffer_bytes() && region.is_some_and(|region| region.contains(*buffer))
     };
     memory.buffers.iter().position(|buffer| !inside(buffer)).map_or(Ok(()), |index| Err(leaves_memory(layout, index)))
-}
-
-impl Backend for Link {
-    fn tier(&self) -> Tier {
-        Tier::Remote
-    }
-
-    fn route(&self) -> Route {
-        Route::Remote
-    }
-
-    fn is_read_only(&self) -> bool {
-        !self.writable
-    }
-
-    fn task(self: Arc<Self>, _: &Arc<Engine>, mut jobs: Vec<Job>) -> Result<Arc<dyn Task>> {
-        let job = jobs.remove(0);
-        self.agent.session()?;
-        Ok(Arc::new(RemoteTask::new(self, job)?))
-    }
 }
 
 /// Sends `message` to the agent that exported `cache`, which gets it from [`Agent::receive`].

@@ -2,7 +2,7 @@
 //!
 //! [`export`] describes a cache, the caller carries the description over its own channel, and [`import`] gives a
 //! cache for it. On one machine that is ordinary memory (`pools`, `device`). Through an [`Agent`] it is a store
-//! (`link`) whose copies pass through staging (`pieces`, `task`) and NIXL (`session`, `nixl`).
+//! (`link`) whose copies pass through staging (`tiles`, `task`, `staging`) and NIXL (`session`, `nixl`).
 //!
 //! ```
 //! use kvferry::remote::{self, Access};
@@ -28,17 +28,18 @@ mod event;
 mod files;
 mod link;
 mod nixl;
-mod pieces;
 mod plain;
 mod pools;
 mod session;
+mod staging;
 mod task;
+mod tiles;
 
 use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 pub use agent::{Agent, AgentOptions};
-use descriptor::{CacheDescriptor, Descriptor, Memory, Part, Span};
+use descriptor::{CacheDescriptor, Descriptor, Memory, Part, Span, leaves_memory};
 pub use event::SharedEvent;
 use files::Lease;
 pub use link::notify;
@@ -46,8 +47,11 @@ pub use plain::plain_read;
 pub use pools::allocate_shared;
 pub use session::{MAX_MESSAGE_BYTES, Notification};
 
-use crate::error::{Result, error, require, try_collect, try_vec};
-use crate::{Buffer, Cache, Context, Layout, Tier};
+use crate::api::cache::Cache;
+use crate::api::context::Context;
+use crate::error::{ErrorKind, Result, error, require, try_collect, try_vec};
+use crate::layout::Layout;
+use crate::memory::{Buffer, Tier};
 
 /// What the holder of a descriptor may do. Each value is also the C ABI's constant for it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -140,11 +144,7 @@ fn bind(layout: &Layout, wholes: &[Buffer], parts: &[Part]) -> Result<Cache> {
         buffers.push((whole.ok_or_else(|| leaves_memory(layout, index))?.clone(), span.start));
     }
     Cache::bind(layout, &buffers).map_err(|cause| match cause.kind() {
-        crate::ErrorKind::OutOfMemory => cause,
+        ErrorKind::OutOfMemory => cause,
         _ => error!(Corrupt, "the descriptor's layout does not fit: {cause}"),
     })
-}
-
-fn leaves_memory(layout: &Layout, buffer: usize) -> crate::Error {
-    error!(Corrupt, "the descriptor's layout \"{layout}\" leaves its memory, in buffer {buffer}; export the cache anew")
 }

@@ -3,8 +3,9 @@
 use super::descriptor::Span;
 use super::link::Link;
 use super::nixl::{Direction, Move};
+use crate::api::cache::Cache;
 use crate::error::{Result, error, require};
-use crate::{Buffer, Cache};
+use crate::memory::Buffer;
 
 /// One contiguous NIXL read of the first `bytes` of a peer's memory, straight into host memory, which the agent keeps.
 ///

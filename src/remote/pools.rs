@@ -6,10 +6,13 @@ use std::sync::{Arc, Weak};
 
 use super::descriptor::{FileId, Memory, Part, Span};
 use super::files::{self, Pool};
+use crate::api::cache::Cache;
+use crate::api::context::Context;
 use crate::error::{Result, error, require, try_collect, try_vec};
-use crate::memory::pin_piece_bytes;
+use crate::layout::Layout;
+use crate::memory::{BorrowOptions, Buffer, Tier, pin_piece_bytes};
+use crate::metrics::log::LogLevel;
 use crate::sync::Inherited;
-use crate::{BorrowOptions, Buffer, Cache, Context, Layout, LogLevel, Tier};
 
 /// Keeps the widest accesses aligned in every buffer.
 const BUFFER_ALIGNMENT: u64 = 256;

@@ -84,7 +84,7 @@ functions! {
     notif_map_get_notif(Handle, *const c_char, usize, *mut *const u8, *mut usize);
 }
 
-fn forked() -> crate::Error {
+fn forked() -> crate::error::Error {
     error!(Unsupported, "NIXL cannot be used after a fork; start the process with exec or spawn")
 }
 

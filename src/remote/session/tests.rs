@@ -1,7 +1,7 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::*;
-use crate::ErrorKind;
+use crate::error::ErrorKind;
 use crate::remote::nixl::{Direction, Move};
 
 /// Runs `test` with two sessions whose mail is being read.

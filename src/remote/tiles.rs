@@ -1,6 +1,6 @@
-//! Cuts the remote side of a copy into slot-sized pieces, each a few long moves. Pure.
+//! Cuts the remote side of a copy into slot-sized tiles, each a few long moves. Pure.
 //!
-//! A slot holds its piece in the peer's own axis order, so whatever is contiguous there is one move, and the change
+//! A slot holds its tile in the peer's own axis order, so whatever is contiguous there is one move, and the change
 //! of layout happens locally.
 
 use std::ops::Range;
@@ -14,7 +14,7 @@ use crate::plan::{Nesting, SRC, Selection, Tiling, Window, nests};
 /// Reading through a gap this long costs less than one more move (`remote_short_runs`).
 const CHEAP_GAP_BYTES: u64 = 16 << 10;
 
-pub(super) struct Pieces {
+pub(super) struct Tiles {
     /// What the caller asked for, in the coordinates of `moved`.
     wanted: Window,
     moved: Selection,
@@ -22,7 +22,7 @@ pub(super) struct Pieces {
     staging: Layout,
 }
 
-pub(super) struct Piece {
+pub(super) struct Tile {
     /// Its part of the copy, in the copy's own coordinates.
     pub part: Window,
     /// Where that part lies in the slot.
@@ -31,7 +31,7 @@ pub(super) struct Piece {
     sides: [Selection; 2],
 }
 
-impl Pieces {
+impl Tiles {
     pub fn new(remote: &Selection, way: Direction, slot_bytes: u64) -> Result<Self> {
         let (mut moved, mut wanted) = (remote.clone(), remote.window.at_origin());
         // A write cannot be widened: the bytes between its runs belong to others.
@@ -52,13 +52,13 @@ impl Pieces {
         self.tiling.count()
     }
 
-    /// The positions of the copy's destination that these pieces reach.
-    pub fn positions(&self, pieces: Range<usize>, dst: &Selection) -> Range<usize> {
-        self.tiling.positions(pieces, dst)
+    /// The positions of the copy's destination that these tiles reach.
+    pub fn positions(&self, tiles: Range<usize>, dst: &Selection) -> Range<usize> {
+        self.tiling.positions(tiles, dst)
     }
 
     /// `None` if nothing in it is wanted.
-    pub fn get(&self, index: usize) -> Option<Piece> {
+    pub fn get(&self, index: usize) -> Option<Tile> {
         let tile = self.tiling.tile(index);
         let (mut part, mut inside) = (tile, tile);
         for axis in Axis::INNER {
@@ -68,11 +68,11 @@ impl Pieces {
             inside = inside.with(axis, both.start - have.start..both.end - have.start);
         }
         let whole = self.tiling.staged(&self.staging, &tile);
-        Some(Piece { part, staged: whole.narrow(&inside), sides: [self.moved.narrow(&tile), whole] })
+        Some(Tile { part, staged: whole.narrow(&inside), sides: [self.moved.narrow(&tile), whole] })
     }
 }
 
-impl Piece {
+impl Tile {
     /// The moves between the peer's buffers at `bases` and the slot at `slot`. None spans two of `regions`.
     pub fn moves(&self, bases: &[u64], regions: &[Span], slot: u64) -> Result<Vec<Move>> {
         let (sides, size) = (self.sides.each_ref(), self.staged.layout.dtype().size());
@@ -107,8 +107,8 @@ impl Piece {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::layout::{Dtype, Geometry};
     use crate::plan::IdList;
-    use crate::{Dtype, Geometry};
 
     /// How many moves, and how many bytes, heads `heads` of these blocks take. A block is 4 × 2 × 32 KiB.
     fn traffic(axes: &str, ids: &[u32], heads: Range<u64>, way: Direction) -> (usize, u64) {
@@ -117,9 +117,9 @@ mod tests {
         let bases: Vec<_> = (0..layout.buffer_count()).map(|buffer| buffer << 32).collect();
         let mut remote = Selection::new(layout, IdList::Host(ids.to_vec().into()), false);
         remote.restrict(Axis::Head, heads, "").unwrap();
-        let pieces = Pieces::new(&remote, way, 1 << 20).unwrap();
-        let moves = |piece: Piece| piece.moves(&bases, &[Span { start: 0, len: 1 << 60 }], 0).unwrap();
-        let moves: Vec<_> = (0..pieces.count()).filter_map(|index| pieces.get(index)).flat_map(moves).collect();
+        let tiles = Tiles::new(&remote, way, 1 << 20).unwrap();
+        let moves = |tile: Tile| tile.moves(&bases, &[Span { start: 0, len: 1 << 60 }], 0).unwrap();
+        let moves: Vec<_> = (0..tiles.count()).filter_map(|index| tiles.get(index)).flat_map(moves).collect();
         (moves.len(), moves.iter().map(|each| each.remote.len).sum::<u64>() >> 10)
     }
 
