@@ -20,7 +20,7 @@ fn random_range(rng: &mut Rng, extent: u64) -> Range<u64> {
     if rng.bool() { 0..extent } else { start..rng.u64(start + 1..=extent) }
 }
 
-fn shuffled(rng: &mut Rng, count: u64) -> Vec<i64> {
+pub fn shuffled(rng: &mut Rng, count: u64) -> Vec<i64> {
     let mut ids = Vec::from_iter(0..count as i64);
     rng.shuffle(&mut ids);
     ids
@@ -40,12 +40,12 @@ fn random_file(bench: &Bench, rng: &mut Rng, geometry: Geometry) -> BlockFile {
 }
 
 /// Copies all of one cache to another of the same geometry.
-fn mirror(bench: &Bench, src: &Cache, dst: &Cache) {
+pub fn mirror(bench: &Bench, src: &Cache, dst: &Cache) {
     let ids = Vec::from_iter(0..src.layout().geometry().blocks as i64);
     bench.copy(Side::blocks(src, &ids), Side::blocks(dst, &ids)).unwrap();
 }
 
-fn in_tier(bench: &Bench, pool: &Pool, tier: Tier) -> Cache {
+pub fn in_tier(bench: &Bench, pool: &Pool, tier: Tier) -> Cache {
     if tier == Tier::System {
         return Cache::clone(pool);
     }

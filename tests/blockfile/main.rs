@@ -2,9 +2,11 @@
 
 mod command;
 mod copies;
+mod costs;
 mod creation;
 mod descriptor;
 mod format;
+mod layers;
 mod lifecycle;
 mod misses;
 mod overlaps;
@@ -19,7 +21,9 @@ mod stand_ins;
 use std::path::PathBuf;
 
 use kvferry::blockfile::{BlockFile, CreateOptions, OpenOptions};
-use kvferry::{CacheCopy, Context, Dtype, ErrorKind, Geometry, Layout, Order, Pattern, Result, Side, Transfer};
+use kvferry::{
+    CacheCopy, Context, Counter, Dtype, ErrorKind, Geometry, Layout, Order, Pattern, Result, Side, Transfer,
+};
 use pool::Pool;
 
 const SMALL: Geometry = Geometry { blocks: 4, layers: 4, kv: 2, tokens: 4, heads: 4, dim: 16 };
@@ -84,6 +88,14 @@ impl Bench {
 
     fn copy(&self, src: Side<'_>, dst: Side<'_>) -> Result<()> {
         self.submit(src, dst)?.wait(None)
+    }
+
+    /// The payload bytes that this context has read from files and written to them.
+    fn io_bytes(&self) -> u64 {
+        [Counter::DirectIoBytes, Counter::BufferedIoBytes]
+            .map(|counter| self.context.counter(counter, None))
+            .iter()
+            .sum()
     }
 
     fn fill(&self, dst: &Side<'_>, pattern: Pattern) -> Result<()> {

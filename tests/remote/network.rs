@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use kvferry::remote::{self, Access, Agent, MAX_MESSAGE_BYTES};
-use kvferry::{Cache, CacheCopy, Context, Dtype, ErrorKind, Layout, Order, Pattern, Side, Tier};
+use kvferry::{Cache, CacheCopy, Context, Dtype, ErrorKind, Layout, Order, Pattern, Side, Tier, TransferOptions};
 
-use crate::model::{LAYOUTS, Shape, apply};
+use crate::model::{LAYOUTS, Shape, after_copy, apply};
 use crate::peer::{Kind, Peer, Request, is_rerun, rerun};
 use crate::pools::{assert_holds_first_contents, assert_refuses_writes, exchange};
 use crate::{PATIENCE, agent, assert_fails, copy, gpu, host, submit};
@@ -68,6 +68,37 @@ fn blocks_cross_between_a_peer_and_the_gpu() {
     let (Some(context), Some(agent)) = (gpu(), agent(None)) else { return };
     let (peer, far) = (Peer::start(), Shape::new(LAYOUTS[1], [12, 3, 2, 16, 4, 128], 1));
     exchange_at_random(&context, &agent, &peer, &far, Tier::Device, 3);
+}
+
+#[test]
+fn copies_by_layer_go_from_and_to_a_peer_held_or_not() {
+    let Some(agent) = agent(None) else { return };
+    let (peer, far) = (Peer::start(), Shape::new(LAYOUTS[0], [8, 6, 2, 16, 8, 256], 1));
+    let near = Shape::new(LAYOUTS[1], far.extents, 2);
+    let (there, here) = (far.blocks([5, 0, 7, 2, 3]), near.blocks([1, 2, 6, 0, 4]));
+    for (context, tier) in [(host(), Tier::System)].into_iter().chain(gpu().map(|context| (context, Tier::Device))) {
+        for (reads, held) in [(true, false), (true, true), (false, false), (false, true)] {
+            let imported = peer.export(&far, Kind::Served, Access::Writable).import(&context, Some(&agent)).unwrap();
+            let (local, mut options) = (near.allocate(&context, tier), TransferOptions::default());
+            options.held = held;
+            let (theirs, ours) = (there.of(&imported), here.of(&local));
+            let copy = if reads { CacheCopy::new(theirs, ours) } else { CacheCopy::new(ours, theirs) };
+            let transfer = context.submit(&[copy.by_layer()], Order::Unordered, &options).unwrap();
+            for layer in 0..6 {
+                if held {
+                    transfer.ready(layer, None).unwrap();
+                }
+                transfer.wait_stage(layer, PATIENCE).unwrap();
+            }
+            transfer.wait(PATIENCE).unwrap();
+            match reads {
+                true => {
+                    assert!(near.read(&context, &local) == after_copy(&far, &there, &near, &here), "{tier}, {held}")
+                }
+                false => assert!(peer.dump() == after_copy(&near, &here, &far, &there), "{tier}, {held}"),
+            }
+        }
+    }
 }
 
 #[test]
