@@ -37,6 +37,7 @@ pub(super) fn read(
     versions: &Versions,
     deliver: &mut dyn FnMut(&[Cell], &mut Slot) -> Result<Fence>,
 ) -> Result<Vec<Result<()>>> {
+    volume.prefetch_records(accesses.iter().map(|access| access.block));
     let outcomes = Outcomes::new(accesses.len());
     let tiles = pack(&volume.geometry, accesses, &outcomes, staging.slots[0].capacity(), |access, chunks| {
         let Access { block, tag, .. } = accesses[access];

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::geometry::{Access, Chunk, Geometry, HEAD, LAYER, RECORD};
+use super::geometry::{Access, Chunk, Geometry, HEAD, LAYER, PAGE, RECORD};
 use super::header::{HEADER_BYTES, Header};
 use super::record::{Place, RawRecord, Record, Version};
 use super::turns::{Bursts, Turns};
@@ -170,6 +170,18 @@ impl Volume {
     pub fn commit(&self, block: u64, version: Version, first: usize, sums: impl Iterator<Item = u64>) -> Result<()> {
         let records = (first + 1..).zip(sums).map(|(index, sum)| self.place(block, index).encode(version, sum));
         self.put(block, first + 1, &records.collect::<Vec<_>>())
+    }
+
+    /// Fetches the records of these blocks together. One by one, each that is not cached would wait behind the payloads
+    /// in flight, while its thread started no more (`file_read`).
+    pub fn prefetch_records(&self, blocks: impl Iterator<Item = u64>) {
+        let pages = |block| {
+            let (start, end) = (self.geometry.record_offset(block, 0), self.geometry.record_offset(block + 1, 0));
+            start - start % PAGE..end.next_multiple_of(PAGE)
+        };
+        let mut ranges: Vec<_> = blocks.map(pages).collect();
+        ranges.dedup();
+        ranges.into_iter().for_each(|range| self.devices.table.prefetch(range));
     }
 
     /// Starts a read: the version that a block holds.

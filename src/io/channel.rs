@@ -4,6 +4,7 @@
 
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
@@ -135,6 +136,15 @@ impl Channel {
             }
         }
         Ok(())
+    }
+
+    /// Has the page cache start to fetch a range. It is only a hint.
+    pub fn prefetch(&self, range: Range<u64>) {
+        if let Some(descriptor) = self.device.descriptor() {
+            let (offset, length) = (range.start as libc::off_t, (range.end - range.start) as libc::off_t);
+            // SAFETY: the device keeps the descriptor open, and no memory is passed.
+            unsafe { libc::posix_fadvise(descriptor, offset, length, libc::POSIX_FADV_WILLNEED) };
+        }
     }
 
     pub fn flush(&self) -> Result<()> {
