@@ -35,3 +35,10 @@ bundle-compare: bundle-core $(PEER_LIBRARIES)
 	for peer in $(PEER_LIBRARIES); do \
 		if [[ -f $$peer ]]; then gzip -9nc $$peer >$(BUNDLE)/lib/$${peer##*/}.gz; fi; \
 	done
+
+.PHONY: bench-submit
+bench-submit: simgpu ## Count the instructions of a warm one-block submit, on the simulated driver
+	$(MAKE) stage PROFILE=release
+	$(CC) -O2 -Wall -Werror benches/submit_cost/submit.c -I$(STAGE)/include -L$(STAGE)/lib -lkvferry \
+		-Wl,-rpath,$(STAGE)/lib -o build/submit_cost
+	$(ON_SIMGPU) scripts/with valgrind -- benches/submit_cost/count build/submit_cost

@@ -55,10 +55,14 @@ pub(super) fn choose(engine: &Engine, request: &Request, setting: Setting) -> Re
 
 /// Puts the ids in the order of those in host memory, where that may turn short spans into long ones. It gives the
 /// caller's position of each.
-pub(super) fn sort_ids(request: &mut Request) -> Result<Option<Vec<u32>>> {
+pub(super) fn sort_ids(request: &mut Request, setting: Setting) -> Result<Option<Vec<u32>>> {
     let (way, job) = (request.job.direction(), &mut request.job);
     let is_pinned = job.operands().iter().all(|side| side.cache().is_some_and(|cache| cache.device_bases.is_some()));
-    if !way.crosses_the_link() || !is_pinned || job.bytes() <= plan::SMALL || request.demand == Some(Route::Kernel) {
+    if !way.crosses_the_link()
+        || !is_pinned
+        || job.bytes() <= setting.small_bytes()
+        || request.demand == Some(Route::Kernel)
+    {
         return Ok(None);
     }
     let sides = job.selections();
@@ -77,7 +81,7 @@ fn entry(copy: usize, job: &Job, route: Route) -> Entry {
     };
     let shares =
         Shares { tokens: job.dst.selection.window.range(Axis::Token), per_id: job.dst.selection.tokens_per_id() };
-    Entry { copy, route, flow, bytes: job.bytes(), shares: (job.bytes() > 0).then_some(shares) }
+    Entry { copy, route, flow, bytes: job.bytes(), shares: Some(shares) }
 }
 
 impl<'a> Batch<'a> {
@@ -93,7 +97,7 @@ impl<'a> Batch<'a> {
             earlier.progress().map_err(|error| error.within("after"))?;
             require!(
                 !is_on_stream,
-                "a transfer that follows another runs on the context's streams; order it after the stream, not on it"
+                "after is set, but a transfer that follows another runs on the context's streams, not on the caller's"
             );
         }
         let (parts, shared_reads) = (Parts::new(), SharedReads::default());
@@ -133,10 +137,11 @@ impl<'a> Batch<'a> {
         if request.job.bytes() == 0 {
             return Ok(());
         }
-        if let Some(order) = sort_ids(&mut request)? {
+        let setting = self.setting()?;
+        if let Some(order) = sort_ids(&mut request, setting)? {
             self.parts.outcome.reorder(copy, order);
         }
-        let (choice, facts) = choose(self.engine, &request, self.setting()?)?;
+        let (choice, facts) = choose(self.engine, &request, setting)?;
         self.log_route(copy, request.job.bytes(), &choice);
         if choice.route.is_gpu_only() || !request.job.has_device_ids() {
             self.add_routed(copy, request, choice.route, facts)
@@ -254,28 +259,29 @@ impl<'a> Batch<'a> {
         Terms { priority: self.options.priority, on_stream, label: self.options.label.map(str::to_owned) }
     }
 
-    /// Submits a transfer of one copy. If that is small or inside the GPU, it is queued before anything else is done.
-    pub(super) fn submit_alone(mut self, request: Request, plans: &Plans) -> Result<Transfer> {
+    /// Submits a transfer of one copy that is small or inside the GPU, by queueing it before anything else is done. It
+    /// gives nothing, and does nothing, for any other copy.
+    pub(super) fn submit_directly(&mut self, request: &Request, plans: &Plans) -> Result<Option<Transfer>> {
+        let (engine, job, bytes) = (self.engine, &request.job, request.job.bytes());
         let has_room =
             matches!(self.order, Order::On(_)) || !matches!(self.scheduler.room(), Room::Limited { parts: 0, .. });
         let starts_now = !self.options.held && self.options.after.is_none() && has_room;
-        let (engine, job) = (self.engine, &request.job);
-        if starts_now && !request.by_layer && is_direct(job) && self.setting()? != Setting::Capture {
-            let setting = self.setting()?;
-            if let Some(plan) = plans.get(engine, self.enter()?, job, setting, request.demand)? {
-                self.log_route(0, job.bytes(), &plan.choice);
-                self.scheduler.start_monitor()?;
-                // SAFETY: it is the job's plan, and the transfer keeps the caches.
-                let queued = self.queue_directly(job, |gpu, stream| unsafe { plan.queue(engine, gpu, job, stream) });
-                let (entry, positions) = (entry(0, job, plan.choice.route), job.dst.selection.ids.len() as usize);
-                let (Memory::Cache(src), Memory::Cache(dst)) = (request.job.src.memory, request.job.dst.memory) else {
-                    unreachable!("a direct job is between two caches");
-                };
-                return Ok(self.follow(entry, request.stage, positions, Kept::Caches { _caches: [src, dst] }, queued));
-            }
+        let (Memory::Cache(src), Memory::Cache(dst)) = (&job.src.memory, &job.dst.memory) else { return Ok(None) };
+        if !starts_now || request.by_layer || bytes == 0 {
+            return Ok(None);
         }
-        self.add(request)?;
-        self.submit()
+        let setting = self.setting()?;
+        if !is_direct(job, setting) {
+            return Ok(None);
+        }
+        let Some(plan) = plans.get(engine, self.enter()?, job, setting, request.demand)? else { return Ok(None) };
+        self.log_route(0, bytes, &plan.choice);
+        self.scheduler.start_monitor()?;
+        // SAFETY: it is the job's plan, and the transfer keeps the caches.
+        let queued = self.queue_directly(job, |gpu, stream| unsafe { plan.queue(engine, gpu, job, stream) });
+        let (entry, positions) = (entry(0, job, plan.choice.route), job.dst.selection.ids.len() as usize);
+        let kept = Kept::Caches { _caches: [src.clone(), dst.clone()] };
+        Ok(Some(self.follow(entry, request.stage, positions, kept, queued)))
     }
 
     /// Has `queue` put a job's work on the stream that the order calls for, and gives the event behind it.

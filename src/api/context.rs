@@ -153,7 +153,12 @@ impl Context {
         if let [copy] = copies {
             let request = copy.check(engine)?;
             request.accesses(None).map_or(Ok(()), check_race_of_one)?;
-            return self.batch(order, options)?.submit_alone(request, &self.0.plans);
+            let mut batch = self.batch(order, options)?;
+            if let Some(transfer) = batch.submit_directly(&request, &self.0.plans)? {
+                return Ok(transfer);
+            }
+            batch.add(request)?;
+            return batch.submit();
         }
         require!(count as u64 <= MAX_COPIES, "there are {count} copies, but the limit is {MAX_COPIES}");
         let blame = |index: usize| move |error: Error| error.within(format_args!("copies[{index}]"));
@@ -181,7 +186,7 @@ impl Context {
             _ => Setting::ContextStreams,
         };
         let mut request = copy.check(engine)?;
-        sort_ids(&mut request)?;
+        sort_ids(&mut request, setting)?;
         Ok(choose(engine, &request, setting)?.0)
     }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use crate::cuda::{Entered, Stream};
 use crate::error::Result;
 use crate::layout::Axis;
-use crate::plan::{self, Direction, Facts, IdList, Nest, Route, RouteChoice, SMALL, Setting};
+use crate::plan::{self, Direction, Facts, IdList, Nest, Route, RouteChoice, Setting};
 use crate::steps::copy_engine;
 use crate::steps::engine::Engine;
 use crate::steps::job::{Job, Op};
@@ -38,19 +38,19 @@ enum Steps {
 pub(super) struct Plans(Mutex<Vec<Option<Arc<Plan>>>>);
 
 /// Whether the job is a plain copy between two caches that is queued whole: inside the GPU, or small.
-pub(super) fn is_direct(job: &Job) -> bool {
+pub(super) fn is_direct(job: &Job, setting: Setting) -> bool {
     let is_brief = match job.direction() {
         Direction::Host => false,
         Direction::Local => true,
-        Direction::Up | Direction::Down => job.bytes() <= SMALL,
+        Direction::Up | Direction::Down => job.bytes() <= setting.small_bytes(),
     };
     let is_reachable = job.operands().iter().all(|side| side.cache().is_some_and(|cache| cache.device_bases.is_some()));
-    matches!(job.op, Op::Copy) && is_brief && is_reachable && !job.has_device_ids() && job.bytes() > 0
+    matches!(job.op, Op::Copy) && is_brief && is_reachable && !job.has_device_ids() && setting != Setting::Capture
 }
 
 fn key_of(job: &Job, setting: Setting, demand: Option<Route>) -> Key {
     let mut key = [0; 25];
-    for (words, side) in key.chunks_exact_mut(12).zip(job.operands()) {
+    for (words, side) in key.as_chunks_mut::<12>().0.iter_mut().zip(job.operands()) {
         let selection = &side.selection;
         words[0] = side.cache().map_or(0, |cache| cache.placement.id());
         words[1] = u64::from(selection.slots) + 2 * u64::from(matches!(selection.ids, IdList::Host(_)));
@@ -62,8 +62,8 @@ fn key_of(job: &Job, setting: Setting, demand: Option<Route>) -> Key {
 }
 
 fn place_of(key: &Key) -> usize {
-    let hash = key.iter().fold(0u64, |hash, word| (hash.rotate_left(5) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15));
-    (hash >> 32) as usize % PLACES
+    let folded = key.iter().fold(0u64, |folded, word| folded.rotate_left(7) ^ word);
+    (folded.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 54) as usize % PLACES
 }
 
 impl Plans {
@@ -116,8 +116,8 @@ impl Plan {
     /// This must be the plan that [`Plans::get`] gave for `job`, whose caches must outlive the work.
     pub unsafe fn queue(&self, engine: &Engine, gpu: &Entered<'_>, job: &Job, stream: Stream) -> Result<()> {
         match &self.steps {
-            // SAFETY: jobs with equal keys differ only in the values of their ids.
             Steps::Launches(launches) => {
+                // SAFETY: jobs with equal keys differ only in the values of their ids.
                 launches.iter().try_for_each(|launch| unsafe { launch.queue(gpu, job, stream) })
             }
             Steps::Copies(nests) => copy_engine::queue_nests(engine, gpu, job, nests, &self.facts, stream),

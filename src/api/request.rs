@@ -85,11 +85,12 @@ impl From<DeviceIds> for Ids<'_> {
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Side<'a> {
-    pub(super) cache: &'a Cache,
-    ids: Ids<'a>,
-    pub(super) slots: bool,
-    pub(super) ranges: [Option<Range<u64>>; 4],
-    tags: Option<&'a [u64]>,
+    pub(crate) cache: &'a Cache,
+    pub(crate) ids: Ids<'a>,
+    pub(crate) slots: bool,
+    /// Of layers, kv, tokens and heads.
+    pub(crate) ranges: [Option<Range<u64>>; 4],
+    pub(crate) tags: Option<&'a [u64]>,
 }
 
 impl<'a> Side<'a> {
@@ -134,6 +135,7 @@ impl<'a> Side<'a> {
     }
 
     /// `names` are the start of this side's arguments in errors, and the names of its blocks and its slots.
+    #[inline(always)]
     pub(super) fn check(&self, engine: &Engine, names: [&str; 3]) -> Result<Operand> {
         let (layout, side) = (self.cache.layout(), names[0]);
         let (name, unit) = if self.slots { (names[2], "slots") } else { (names[1], "blocks") };
@@ -161,8 +163,10 @@ impl<'a> Side<'a> {
         });
         let tags = tags.transpose()?;
         let mut selection = Selection::new(layout.clone(), ids, self.slots);
-        for (axis, range) in Axis::INNER.into_iter().zip(&self.ranges) {
-            range.clone().map_or(Ok(()), |range| selection.restrict(axis, range, side))?;
+        for (place, range) in self.ranges.iter().enumerate() {
+            if let Some(range) = range {
+                selection.restrict(Axis::INNER[place], range.clone(), side)?;
+            }
         }
         selection.check_size(side)?;
         Ok(Operand { selection, memory: Memory::Cache(self.cache.bound.clone()), tags })
@@ -222,6 +226,7 @@ impl<'a> CacheCopy<'a> {
         Self { route: Some(route), ..self }
     }
 
+    #[inline(always)]
     pub(super) fn check(&self, engine: &Engine) -> Result<Request> {
         let src = self.src.check(engine, ["src_", "src_blocks", "src_slots"])?;
         let dst = self.dst.check(engine, ["dst_", "dst_blocks", "dst_slots"])?;

@@ -203,7 +203,7 @@ impl WalkKernel {
         self.entries().iter().filter(|_| missing).try_for_each(|(_, kernel)| gpu.load(kernel))
     }
 
-    /// `write` fills in `words` ids and scales, where the launch takes them from.
+    /// `write` completes the launch's own copy of the walk, and fills in `words` ids and scales.
     ///
     /// # Safety
     /// Every address that the walk can produce must be valid for this kernel until the stream has passed it.
@@ -213,7 +213,7 @@ impl WalkKernel {
         grid: Grid,
         walk: &Walk,
         words: usize,
-        write: &dyn Fn(&mut [u32]),
+        write: &dyn Fn(&mut Walk, &mut [u32]),
         stream: Stream,
     ) -> Result<()> {
         let entry = self.entries().iter().find(|(room, _)| *room >= words);
@@ -241,11 +241,11 @@ unsafe fn launch<const WORDS: usize>(
     kernel: &Kernel,
     grid: Grid,
     walk: &Walk,
-    write: &dyn Fn(&mut [u32]),
+    write: &dyn Fn(&mut Walk, &mut [u32]),
     stream: Stream,
 ) -> Result<()> {
     let mut params = Params { walk: *walk, words: [0; WORDS] };
-    write(&mut params.words);
+    write(&mut params.walk, &mut params.words);
     // SAFETY: the caller vouches for the kernel's count of words and for the addresses.
     unsafe { gpu.launch(kernel, grid, &params, stream) }
 }
@@ -257,13 +257,13 @@ unsafe fn launch_transpose(
     kernel: &Kernel,
     grid: Grid,
     walk: &Walk,
-    write: &dyn Fn(&mut [u32]),
+    write: &dyn Fn(&mut Walk, &mut [u32]),
     tile: Tile,
     stream: Stream,
 ) -> Result<()> {
     debug_assert_eq!(walk.segment * walk.sides[0].element, tile.bytes, "a row must be one whole tile");
     let mut params = TransposeParams { nest: Params { walk: *walk, words: [0; TRANSPOSE_WORDS] }, tile };
-    write(&mut params.nest.words);
+    write(&mut params.nest.walk, &mut params.nest.words);
     // SAFETY: the caller vouches for the kernel and for the addresses.
     unsafe { gpu.launch(kernel, grid, &params, stream) }
 }

@@ -2,6 +2,7 @@
 
 use std::ffi::{c_char, c_void};
 use std::mem::MaybeUninit;
+use std::ops::Range;
 
 use super::args::{self, Growable, array, check_flags, check_reserved, fill, given, optional, read, write_text};
 use super::cache::kvf_cache;
@@ -112,12 +113,14 @@ unsafe impl Growable for kvf_route_info {
 
 /// # Safety
 /// `side` and its pointers must be NULL or valid for as long as the result is used.
+#[inline(always)]
 pub(super) unsafe fn side<'a>(side: *const kvf_side, name: &str) -> Result<Side<'a>> {
     require!(!side.is_null(), "{name} is NULL");
     // SAFETY: the caller vouches for the struct and its pointers.
     unsafe { convert_side(&read(side, name)?).map_err(|error| error.within(name)) }
 }
 
+#[inline(always)]
 unsafe fn convert_side<'a>(given_side: &kvf_side) -> Result<Side<'a>> {
     let &kvf_side { cache, ids, id_count: count, id_dtype, id_flags, layers, kv, heads, tokens, tags, .. } = given_side;
     check_flags(id_flags, KVF_IDS_SLOTS | KVF_IDS_ON_DEVICE, "id_flags")?;
@@ -131,25 +134,23 @@ unsafe fn convert_side<'a>(given_side: &kvf_side) -> Result<Side<'a>> {
             (KVF_DTYPE_I64, true) => DeviceIds::from_i64(ids.cast(), count as u64).into(),
             _ => return Err(error!(InvalidArgument, "id_dtype is {id_dtype}; pass KVF_DTYPE_I32 or KVF_DTYPE_I64")),
         };
-        let mut side = if id_flags & KVF_IDS_SLOTS != 0 { Side::slots(cache, ids) } else { Side::blocks(cache, ids) };
-        let setters = [Side::layers, Side::kv, Side::heads, Side::tokens];
-        for ((range, name), set) in
-            [(layers, "layers"), (kv, "kv"), (heads, "heads"), (tokens, "tokens")].into_iter().zip(setters)
-        {
-            if let Some(&kvf_range { start, count }) = range.as_ref() {
-                require!(
-                    start.checked_add(count).is_some(),
-                    "{name} starts at {start} and counts {count}, which overflows"
-                );
-                side = set(side, start..start + count);
-            }
-        }
-        Ok(if tags.is_null() { side } else { side.tags(array(tags, count, "tags")?) })
+        let [layers, kv, heads, tokens] = [layers, kv, heads, tokens].map(|range| range.as_ref());
+        let ranges = [range(layers, "layers")?, range(kv, "kv")?, range(tokens, "tokens")?, range(heads, "heads")?];
+        let tags = if tags.is_null() { None } else { Some(array(tags, count, "tags")?) };
+        Ok(Side { cache, ids, slots: id_flags & KVF_IDS_SLOTS != 0, ranges, tags })
     }
+}
+
+#[inline(always)]
+fn range(given: Option<&kvf_range>, name: &str) -> Result<Option<Range<u64>>> {
+    let Some(&kvf_range { start, count }) = given else { return Ok(None) };
+    require!(start.checked_add(count).is_some(), "{name} starts at {start} and counts {count}, which overflows");
+    Ok(Some(start..start + count))
 }
 
 /// # Safety
 /// The pointers in `copy` must be NULL or valid for as long as the result is used.
+#[inline(always)]
 pub(super) unsafe fn convert<'a>(copy: &kvf_copy) -> Result<CacheCopy<'a>> {
     let &kvf_copy { src, dst, scales, scale_count, flags, stage, route, reserved, .. } = copy;
     check_reserved(reserved, "reserved")?;

@@ -125,10 +125,18 @@ pub(crate) enum Setting {
     Capture,
 }
 
+impl Setting {
+    /// Up to this size one kernel ends sooner than the ring's two steps (the sweep). On the context's streams the limit
+    /// is lower, since there that kernel slows the model beside it.
+    pub fn small_bytes(self) -> u64 {
+        if self == Self::CallersStream { 32 << 20 } else { 8 << 20 }
+    }
+}
+
 impl Facts {
     /// Whether the copy ends so soon that latency matters more than its effect on a model.
     pub fn is_small(&self) -> bool {
-        self.whole_bytes <= SMALL
+        self.whole_bytes <= self.setting.small_bytes()
     }
 
     /// Whether the ring's steps for the whole copy can be queued on a caller's stream without holding that caller.
@@ -144,8 +152,6 @@ impl Facts {
     }
 }
 
-/// Up to this size one kernel ends sooner than the ring's two steps, and is too brief to slow a model (the sweep).
-pub(crate) const SMALL: u64 = 8 << 20;
 /// Inside the GPU, one kernel beats a plain copy for each run unless runs are this long (`permute`).
 const LONG_LOCAL_RUN: u64 = 256 << 20;
 /// The driver makes a caller wait once about a thousand commands are pending on a stream.

@@ -23,6 +23,9 @@ use crate::transfer::machine::Machine;
 /// Is told how a transfer or a stage ended.
 pub(crate) type Notice = Box<dyn FnOnce(&Result<()>) + Send>;
 
+/// Parts, each behind its first stage, with the lowest on top.
+type Offered = BinaryHeap<Reverse<(usize, usize)>>;
+
 /// What stays the same through a transfer's life.
 pub(crate) struct Terms {
     pub priority: i32,
@@ -48,8 +51,8 @@ pub(crate) struct Progress {
 pub(super) struct State {
     pub machine: Machine<PartWork>,
     pub pending: Pending,
-    /// For each queue, the parts that its workers may take pieces of, by first stage.
-    offers: Vec<(WorkQueue, BinaryHeap<Reverse<(usize, usize)>>)>,
+    /// For each queue, the parts that its workers may take pieces of.
+    offers: Vec<(WorkQueue, Offered)>,
     pub listeners: Listeners,
     /// When its first piece was claimed.
     pub began: Option<Instant>,
@@ -110,6 +113,7 @@ pub(crate) fn profiled<T>(label: Option<&str>, work: impl FnOnce() -> Result<T>)
 
 impl Progress {
     /// Accepts a transfer. Its parts follow `gate`, once it is started.
+    #[inline(always)]
     pub fn new(
         scheduler: &Arc<Scheduler>,
         terms: Terms,

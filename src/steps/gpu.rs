@@ -163,6 +163,8 @@ impl GpuJob {
             }
         };
         let feeder = match overlap {
+            // The two steps of a copy's only tile have nothing to overlap with.
+            _ if self.tiling.count() == 1 && self.facts.bytes == self.facts.whole_bytes => stream,
             Overlap::WithinLane(gates) => {
                 gates.iter().try_for_each(|gate| gpu.hold(ring.feeder.get(), gate))?;
                 ring.feeder.get()

@@ -81,15 +81,16 @@ impl Launch {
     /// # Safety
     /// `job` must have the memory, windows and kinds of ids that this was planned for, and outlive the launch.
     pub unsafe fn queue(&self, gpu: &Entered<'_>, job: &Job, stream: Stream) -> Result<()> {
-        let mut walk = self.walk;
-        for (described, side) in walk.sides.iter_mut().zip(job.selections()) {
-            if let IdList::Counting { first, .. } = side.ids {
-                described.ids = first;
+        let write = |walk: &mut Walk, words: &mut [u32]| {
+            for (described, side) in walk.sides.iter_mut().zip(job.selections()) {
+                if let IdList::Counting { first, .. } = side.ids {
+                    described.ids = first;
+                }
             }
-        }
-        let write = |words: &mut [u32]| self.words.write(job, words);
+            self.words.write(job, words);
+        };
         // SAFETY: the job was checked against its caches, and the caller keeps them.
-        unsafe { self.kernel.launch(gpu, self.grid, &walk, self.words.count, &write, stream) }
+        unsafe { self.kernel.launch(gpu, self.grid, &self.walk, self.words.count, &write, stream) }
     }
 }
 
@@ -195,7 +196,7 @@ impl<'a> Launcher<'a> {
             // Small groups keep the GPU within a narrow window of memory (`permute`).
             Reach::Local => (256, u64::MAX, 4 << 10),
             // Over too soon to slow a model, so it spreads out to end sooner (`routes`).
-            Reach::Link { brief: true, .. } => (512, 64, 8 << 10),
+            Reach::Link { brief: true, .. } => (256, 128, 8 << 10),
             // A cast has a quarter of a copy's bytes in flight for each thread, or less.
             Reach::Link { .. } if kernel == WalkKernel::Cast => (512, 32, 32 << 10),
             // Just enough to fill the link: more only slows the kernels beside it (`beside_decode`).

@@ -18,8 +18,9 @@ use crate::sync::{Mutex, MutexGuard};
 
 /// Large enough that the cost of passing a slot between streams vanishes (`offload`).
 pub(super) const RING_SLOT_BYTES: u64 = 16 << 20;
-/// One is filled while the other is emptied.
-const RING_SLOTS: usize = 2;
+/// One is filled while another is emptied. The third keeps the copy engine busy while the ring's kernel waits for a
+/// model's to make room (`by_layer_beside`).
+const RING_SLOTS: usize = 3;
 /// Workers take turns on these, one piece each. A copy engine stays with a stream that never runs dry, so with one
 /// lane a long transfer would shut out every other copy, the caller's too.
 pub(crate) const SHARED_LANES: usize = 2;
@@ -161,6 +162,16 @@ fn urgency(way: Direction, is_urgent: bool) -> Urgency {
     }
 }
 
+/// The place of the first lane that is wanted, and is clear for `gates`.
+fn find_clear(
+    gpu: &Entered<'_>,
+    lanes: &mut [Option<Box<Lane>>],
+    gates: &[Event],
+    is_wanted: impl Fn(&mut Lane) -> bool,
+) -> Option<usize> {
+    lanes.iter_mut().position(|lane| lane.as_mut().is_some_and(|lane| is_wanted(lane) && lane.is_clear_for(gpu, gates)))
+}
+
 impl Lanes {
     pub(super) fn new(device: Option<Arc<Device>>) -> Self {
         // The number of lanes with a ring bounds it already.
@@ -189,14 +200,10 @@ impl Lanes {
         let shelf = &self.ordered[request.way as usize][usize::from(request.is_urgent)];
         let mut lanes = shelf.lock();
         let has_every_ring = lanes.len() >= ORDERED_RINGS;
-        let mut find = |is_wanted: &dyn Fn(&mut Lane) -> bool| {
-            let suits = |lane: &mut Box<Lane>| is_wanted(lane) && lane.is_clear_for(gpu, request.gates);
-            lanes.iter_mut().position(|lane| lane.as_mut().is_some_and(suits))
-        };
-        let found =
-            find(&|lane| lane.long_transfer.as_ref().is_some_and(|(owner, _)| Some(*owner) == request.transfer))
-                .or_else(|| find(&|lane| lane.is_idle(gpu)))
-                .or_else(|| find(&|_| has_every_ring));
+        let is_own = |lane: &mut Lane| lane.long_transfer.as_ref().map(|(owner, _)| *owner) == request.transfer;
+        let found = (request.transfer.and_then(|_| find_clear(gpu, &mut lanes, request.gates, is_own)))
+            .or_else(|| find_clear(gpu, &mut lanes, request.gates, |lane| lane.is_idle(gpu)))
+            .or_else(|| find_clear(gpu, &mut lanes, request.gates, |_| has_every_ring));
         let place = found.unwrap_or_else(|| {
             let ring_pool = (!has_every_ring).then(|| self.ring_pool.clone());
             lanes.push(Some(Box::new(Lane::new(urgency(request.way, request.is_urgent), ring_pool))));

@@ -121,6 +121,7 @@ impl<W: Work> Machine<W> {
 
     /// A transfer of one copy whose one piece is claimed already. It is the state that [`Self::new`], a start and a
     /// claim lead to, reached in a tenth of the instructions and with no allocation.
+    #[inline(always)]
     pub fn of_one_claimed(work: W, entry: Entry, stage: u32, positions: usize) -> (Self, Claim) {
         let part = Part {
             unclaimed: 1..1,
