@@ -135,10 +135,13 @@ impl Driver {
         unsafe { self.library.get::<F>(symbol) }.ok().map(|function| *function)
     }
 
+    #[inline(always)]
     pub fn check(&self, code: c_uint, what: impl std::fmt::Display) -> Result<()> {
-        if code == 0 {
-            return Ok(());
-        }
+        if code == 0 { Ok(()) } else { Err(self.error_of(code, &what)) }
+    }
+
+    #[cold]
+    fn error_of(&self, code: c_uint, what: &dyn std::fmt::Display) -> Error {
         let [name, meaning] = [self.get_error_name, self.get_error_string].map(|describe| {
             let mut text = std::ptr::null();
             // SAFETY: the driver leaves `text` NULL, or points it at a static string.
@@ -148,7 +151,7 @@ impl Driver {
             .unwrap_or("unknown".into())
         });
         let kind = if code == OUT_OF_MEMORY { ErrorKind::OutOfMemory } else { ErrorKind::Cuda };
-        Err(Error::new(kind, format!("{what}: {meaning} ({name}, {code}){}", remedy(code))))
+        Error::new(kind, format!("{what}: {meaning} ({name}, {code}){}", remedy(code)))
     }
 }
 

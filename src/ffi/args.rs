@@ -117,11 +117,16 @@ unsafe fn checked_size<T: Growable>(pointer: *const T, name: &str) -> Result<usi
 ///
 /// # Safety
 /// Unless it is NULL, `pointer` must be valid for as many bytes as its `size` field says.
+#[inline(always)]
 pub(super) unsafe fn read<T: Growable>(pointer: *const T, name: &str) -> Result<T> {
     let mut value = MaybeUninit::<T>::zeroed();
     // SAFETY: the caller vouches for `size` bytes, and any bytes make a valid `T`.
     unsafe {
         if !pointer.is_null() {
+            check_array(pointer, 1, name)?;
+            if pointer.cast::<usize>().read() == size_of::<T>() {
+                return Ok(pointer.read());
+            }
             let bytes = std::slice::from_raw_parts(pointer.cast::<u8>(), checked_size(pointer, name)?);
             let (known, newer) = bytes.split_at(bytes.len().min(size_of::<T>()));
             if newer.iter().any(|&byte| byte != 0) {

@@ -37,7 +37,8 @@ impl Progress {
             _ => None,
         };
         let end = End { result, arrived_bytes: tallies.iter().map(|tally| tally.arrived_bytes).sum(), queued, running };
-        let ending = Ending { end, fault, hooks: std::mem::take(&mut state.listeners.hooks) };
+        let hooks = state.listeners.as_mut().map(|listeners| std::mem::take(&mut listeners.hooks));
+        let ending = Ending { end, fault, hooks: hooks.unwrap_or_default() };
         MutexGuard::unlocked(state, || {
             let memory = Deferred::from_dropping(work);
             if memory.is_empty() || patience == Patience::Any {
@@ -62,10 +63,14 @@ impl Progress {
         let (successors, was_last) = {
             let mut state = self.state.lock();
             state.end = Some(end);
-            state.listeners.signals.drain(..).for_each(|signal| signal(&result));
+            let mut successors = Vec::new();
+            if let Some(listeners) = &mut state.listeners {
+                listeners.signals.drain(..).for_each(|signal| signal(&result));
+                successors.append(&mut listeners.successors);
+            }
             self.changed.notify_all();
             // Under the lock, so that whoever sees the end finds the context drained of this transfer too.
-            (std::mem::take(&mut state.listeners.successors), self.scheduler.transfer_ended())
+            (successors, self.scheduler.transfer_ended())
         };
         successors.into_iter().for_each(|successor| successor(&result));
         if was_last {

@@ -53,7 +53,8 @@ pub(super) struct State {
     pub pending: Pending,
     /// For each queue, the parts that its workers may take pieces of.
     offers: Vec<(WorkQueue, Offered)>,
-    pub listeners: Listeners,
+    /// Most transfers have none.
+    pub listeners: Option<Box<Listeners>>,
     /// When its first piece was claimed.
     pub began: Option<Instant>,
     is_watched: bool,
@@ -137,7 +138,7 @@ impl Progress {
                 machine,
                 pending: Pending::default(),
                 offers: Vec::new(),
-                listeners: Listeners::default(),
+                listeners: None,
                 began: None,
                 is_watched: false,
                 is_ending: false,
@@ -258,7 +259,7 @@ impl Progress {
                     MutexGuard::unlocked(state, || self.scheduler.workers.send(WorkQueue::STARTS, errand));
                 }
                 Some(Action::StageEnded(stage)) => {
-                    if let Some(signals) = state.listeners.stage_signals.remove(&stage) {
+                    if let Some(signals) = state.listeners().stage_signals.remove(&stage) {
                         let result = self.result_of(state, Some(stage));
                         signals.into_iter().for_each(|signal| signal(&result));
                     }
@@ -336,7 +337,7 @@ impl Progress {
             return;
         }
         let is_new = !std::mem::replace(&mut state.is_watched, true);
-        let hurry = hurry || is_new && state.listeners.is_urgent;
+        let hurry = hurry || is_new && state.has_urgent_listener();
         if is_new || hurry {
             self.scheduler.monitor.watch(is_new.then(|| self.clone() as Arc<dyn Watched>), hurry);
         }
@@ -382,6 +383,14 @@ impl Progress {
 }
 
 impl State {
+    pub fn listeners(&mut self) -> &mut Listeners {
+        self.listeners.get_or_insert_default()
+    }
+
+    fn has_urgent_listener(&self) -> bool {
+        self.listeners.as_ref().is_some_and(|listeners| listeners.is_urgent)
+    }
+
     fn close_gate(&mut self, gate: Gate, event: cuda::Event) {
         self.machine.apply(Event::GateClosed(gate));
         self.pending.add_gate(gate, event);
@@ -436,6 +445,6 @@ impl Watched for Progress {
         let mut state = self.state.lock();
         self.poll(&mut state);
         state.is_watched = !state.pending.is_empty();
-        state.is_watched.then(|| state.listeners.is_urgent || state.machine.awaits_gates())
+        state.is_watched.then(|| state.has_urgent_listener() || state.machine.awaits_gates())
     }
 }

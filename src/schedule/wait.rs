@@ -149,7 +149,7 @@ impl Progress {
             let result = self.result_of(&state, None);
             return MutexGuard::unlocked(&mut state, || hook(&result));
         }
-        state.listeners.hooks.push(hook);
+        state.listeners().hooks.push(hook);
         if is_urgent {
             self.watch_closely(&mut state);
         }
@@ -162,9 +162,9 @@ impl Progress {
         let stage = number.map(|number| self.need(&mut state, number, None)).transpose()?;
         match (stage, &state.end) {
             (None, Some(end)) => signal(&end.result),
-            (None, None) => state.listeners.signals.push(signal),
+            (None, None) => state.listeners().signals.push(signal),
             (Some(stage), _) if state.machine.has_stage_ended(stage) => signal(&self.result_of(&state, Some(stage))),
-            (Some(stage), _) => state.listeners.stage_signals.entry(stage).or_default().push(signal),
+            (Some(stage), _) => state.listeners().stage_signals.entry(stage).or_default().push(signal),
         }
         self.watch_closely(&mut state);
         Ok(())
@@ -175,14 +175,14 @@ impl Progress {
         match state.end.clone() {
             Some(end) => MutexGuard::unlocked(&mut state, || successor(&end.result)),
             None => {
-                state.listeners.successors.push(successor);
+                state.listeners().successors.push(successor);
                 self.watch_closely(&mut state);
             }
         }
     }
 
     fn watch_closely(self: &Arc<Self>, state: &mut Locked<'_>) {
-        let was_urgent = std::mem::replace(&mut state.listeners.is_urgent, true);
+        let was_urgent = std::mem::replace(&mut state.listeners().is_urgent, true);
         self.watch(state, !was_urgent);
     }
 

@@ -181,8 +181,8 @@ impl Job {
     }
 
     pub fn direction(&self) -> Direction {
-        let (src, dst) = (self.src.tier().or(self.dst.tier()), self.dst.tier().or(self.src.tier()));
-        match (src == Some(Tier::Device), dst == Some(Tier::Device)) {
+        let (src, dst) = (self.src.tier(), self.dst.tier());
+        match (src.or(dst) == Some(Tier::Device), dst.or(src) == Some(Tier::Device)) {
             (false, false) => Direction::Host,
             (false, true) => Direction::Up,
             (true, false) => Direction::Down,
