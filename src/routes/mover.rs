@@ -12,6 +12,9 @@ use crate::steps::gpu::GpuJob;
 use crate::steps::job::Job;
 use crate::steps::kernel::Launcher;
 
+/// Bounds the list of plans, and how long a stream is kept from other threads, where a slot holds many tiny jobs.
+const MOST_JOBS: usize = 128;
+
 /// Serves one thread for one piece.
 pub(crate) struct Mover<'a> {
     engine: &'a Engine,
@@ -55,8 +58,18 @@ impl<'a> Mover<'a> {
     /// Starts jobs whose ids are on the host, and gives the fence behind them all. Their memory must last until then.
     /// After an error, none of them is still running.
     pub fn start(&self, jobs: impl IntoIterator<Item = Job>) -> Result<Fence> {
+        let (mut jobs, mut fence) = (jobs.into_iter().filter(|job| job.bytes() > 0).peekable(), Fence::Passed);
+        while jobs.peek().is_some() {
+            // The next jobs may go on another stream, so their fence would not cover these.
+            fence.wait(self.gpu())?;
+            fence = self.start_together(jobs.by_ref().take(MOST_JOBS))?;
+        }
+        Ok(fence)
+    }
+
+    fn start_together(&self, jobs: impl Iterator<Item = Job>) -> Result<Fence> {
         let mut on_gpu = Vec::new();
-        for job in jobs.into_iter().filter(|job| job.bytes() > 0) {
+        for job in jobs {
             if job.direction() == Direction::Host {
                 // A slot gets ordinary stores, since whatever reads it next can do so from the CPU's cache.
                 cpu::run(&job, job.dst.cache().is_some())?;

@@ -91,7 +91,7 @@ fn a_peer_killed_at_full_speed_leaves_exact_bytes_wherever_the_transfer_says_so(
         let block = |place| local.locate(place, 0, 0).unwrap().cast::<u16>();
         let transfer = submit(&context, Side::blocks(&imported, &ids), Side::blocks(&local, &places)).unwrap();
         // SAFETY: the address is inside the cache.
-        while unsafe { block(16).cast::<u64>().read_volatile() } == 0 && transfer.poll() == Ok(false) {
+        while unsafe { block(64).cast::<u64>().read_volatile() } == 0 && transfer.poll() == Ok(false) {
             std::thread::yield_now();
         }
         drop(peer);
