@@ -18,7 +18,7 @@ ON_SIMGPU := env LD_LIBRARY_PATH=$(SIMGPU)$(if $(LD_LIBRARY_PATH),:$(LD_LIBRARY_
 VERSION := $(shell scripts/version)
 
 TEST_TARGETS := test-rust test-rust-simgpu
-LINT_TARGETS := lint-rust lint-rustdoc lint-ruff lint-header check-header check-ptx
+LINT_TARGETS := lint-rust lint-rustdoc lint-imports lint-ruff lint-header check-header check-ptx
 BUNDLE_TARGETS :=
 DIST_TARGETS :=
 
@@ -54,6 +54,9 @@ lint-rust:
 # With the private items, because most comments are on those, and all that the header is made from.
 lint-rustdoc:
 	RUSTDOCFLAGS="-D warnings" $(CARGO) doc --no-deps --document-private-items
+
+lint-imports:
+	python3 scripts/check_imports.py src
 
 lint-ruff:
 	scripts/with python -- ruff check .

@@ -14,7 +14,7 @@ HEADER = "include/kvferry.h"
 TRANSFER_HPP = "include/kvferry/transfer.hpp"
 TRANSFER_PY = "bindings/python/kvferry/_transfer.py"
 TRANSFER_GO = "bindings/go/transfer.go"
-TRANSFER_RS = "src/exec/transfer.rs"
+TRANSFER_RS = "src/api/transfer.rs"
 LOAD_RS = "src/bin/kvferry/load.rs"
 
 # By make target: the file, what to replace there and by what, and what the check must then print.

@@ -1,5 +1,6 @@
 //! The public types, and the checks and choices that turn a request into the parts of a transfer.
 
+mod allocation;
 pub(crate) mod batch;
 mod bytes;
 pub mod cache;

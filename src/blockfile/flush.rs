@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::BlockFile;
-use super::store::{Backing, Lease};
+use super::store::Lease;
 use crate::api::context::Context;
 use crate::api::request::{Order, TransferOptions};
 use crate::api::transfer::Transfer;
@@ -45,11 +45,6 @@ impl Task for FlushTask {
     }
 
     fn run(&self, _piece: usize, _worker: &Worker<'_>) -> Result<()> {
-        let flushed = match &*self.0.backing {
-            Backing::Chunked(volume) => volume.flush(),
-            Backing::Plain(plain) if plain.writable => plain.channel.flush(),
-            Backing::Plain(_) => Ok(()),
-        };
-        flushed.map_err(|cause| cause.within(&self.0.store().name))
+        self.0.backing.flush().map_err(|cause| cause.within(&self.0.store().name))
     }
 }

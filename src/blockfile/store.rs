@@ -36,7 +36,7 @@ impl Backing {
         }
     }
 
-    fn flush(&self) -> Result<()> {
+    pub fn flush(&self) -> Result<()> {
         match self {
             Self::Chunked(volume) => volume.flush(),
             Self::Plain(plain) if plain.writable => plain.channel.flush(),

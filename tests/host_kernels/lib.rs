@@ -1,1 +1,1 @@
-//! Links the kernels' address arithmetic, built for the host. `src/exec/host_kernel_tests.rs` declares and calls it.
+//! Links the kernels' address arithmetic, built for the host. `src/steps/host_kernel_tests.rs` declares and calls it.

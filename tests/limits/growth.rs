@@ -7,7 +7,7 @@ use std::ops::ControlFlow;
 use kvferry::blockfile::{BlockFile, CreateOptions};
 use kvferry::checkpoint::{Checkpoint, Entry, Upload};
 use kvferry::remote::{self, Access};
-use kvferry::{Cache, CacheCopy, Dtype, Order, Pattern, Side, Tier};
+use kvferry::{Cache, CacheCopy, Dtype, Order, Pattern, Side, Tier, TransferOptions};
 
 use crate::cost::{Cost, Meter, counts_instructions};
 use crate::{cache, framed, host, layout, run};
@@ -98,6 +98,29 @@ fn ids() {
             let copy = |id| CacheCopy::new(Side::blocks(&src, id), Side::blocks(&dst, id));
             let copies: Vec<_> = ids.chunks(1).map(|id| copy(id).stage(stages * id[0] as u32)).collect();
             meter.cost(|| run(&context, &copies).unwrap())
+        });
+    }
+}
+
+#[test]
+fn stages() {
+    let (mut meter, context) = (Meter::take(), host());
+    let mut held = TransferOptions::default();
+    held.held = true;
+    for (name, waits_for_each) in [("layers that are let go", false), ("layers that are let go and awaited", true)] {
+        meter.grows_evenly(name, 300, |meter, layers| {
+            let [src, dst] = [0, 1].map(|_| cache(&context, "universal", Dtype::U8, [1, layers, 2, 2, 2, 8]));
+            let copy = CacheCopy::new(Side::blocks(&src, &[0]), Side::blocks(&dst, &[0])).by_layer();
+            meter.cost(|| {
+                let transfer = context.submit(std::slice::from_ref(&copy), Order::Unordered, &held).unwrap();
+                for layer in 0..layers as u32 {
+                    transfer.ready(layer, None).unwrap();
+                    if waits_for_each {
+                        transfer.wait_stage(layer, None).unwrap();
+                    }
+                }
+                transfer.wait(None).unwrap();
+            })
         });
     }
 }

@@ -10,7 +10,7 @@ use crate::common::cases::for_seeds;
 use crate::common::driver::{Lane, sim};
 use crate::common::oracle::{HEAD, Pick, Shape};
 use crate::common::pool::{Pool, layout_of, run, submit};
-use crate::common::rig::{PATIENCE, Rig, context, invalid, is_brief, refused, scaled, tiers};
+use crate::common::rig::{PATIENCE, Rig, context, invalid, is_brief, refused, scaled, skip, tiers};
 use crate::support::{Pair, TINY, UNIVERSAL, every_route, held, lend, mebibytes, options, stall_worker};
 
 #[test]
@@ -253,6 +253,9 @@ fn threads_share_one_context_and_its_ring() {
 
 #[test]
 fn eight_contexts_share_one_pinned_pool() {
+    if std::env::var_os("KVFERRY_SANITIZER").is_some_and(|tool| tool == "racecheck") {
+        return skip("racecheck loses track of kernels that several threads launch at once").unwrap_or(());
+    }
     let rig = Rig::shared();
     let (host, device) =
         if rig.device().is_some() { (Tier::Pinned, Tier::Device) } else { (Tier::System, Tier::System) };
