@@ -10,7 +10,7 @@ use super::request::{Order, Request, TransferOptions};
 use super::shared_reads::{SharedRead, SharedReads, reads_part_of_a_grain};
 use super::transfer::Transfer;
 use crate::cuda::{Capture, Entered, Event, Stream};
-use crate::error::{Result, error, require, try_collect};
+use crate::error::{Error, Result, error, require, try_collect};
 use crate::layout::Axis;
 use crate::metrics::flows::Flow;
 use crate::metrics::log::LogLevel;
@@ -154,10 +154,11 @@ impl<'a> Batch<'a> {
         if self.options.nonblocking {
             return Err(error!(Busy, "route {route} would wait for the GPU to fetch the ids; pass them from the host"));
         }
+        let early = "reads ids on the GPU at once, so it cannot";
+        require!(!self.options.held, "route {route} {early} be held; pass them from the host");
         require!(
-            !self.options.held && self.options.after.is_none(),
-            "route {route} reads ids on the GPU at once, so it cannot be held or follow another transfer; pass them from \
-             the host"
+            self.options.after.is_none(),
+            "route {route} {early} follow another transfer; pass them from the host"
         );
         // These stand for the copy even if nothing is left of it.
         self.parts.add_entry(Entry { bytes: 0, shares: None, ..entry(copy, &request.job, route) })?;
@@ -297,7 +298,8 @@ impl<'a> Batch<'a> {
             Order::Unordered => None,
         };
         let (way, is_urgent, gates) = (job.direction(), self.options.priority > 0, gate.as_slice());
-        let mut lane = self.engine.lanes.ordered(gpu, &LaneRequest { way, is_urgent, transfer: None, gates });
+        let mut lane =
+            self.engine.lanes.ordered(gpu, &LaneRequest { way, is_urgent, transfer: None, wants_ring: false, gates });
         queue_on(lane.stream_behind(gpu, gates)?)
     }
 
@@ -339,7 +341,11 @@ impl<'a> Batch<'a> {
 
     pub fn submit(mut self) -> Result<Transfer> {
         for SharedRead { backend, jobs, owners } in std::mem::take(&mut self.shared_reads.reads) {
-            let work = PartWork::Host(backend.task(self.engine, jobs)?);
+            let blame = |error: Error| match self.parts.outcome.copies().len() {
+                1 => error,
+                _ => error.within(format_args!("copies[{}]", owners[0].0)),
+            };
+            let work = PartWork::Host(backend.task(self.engine, jobs).map_err(blame)?);
             let (copies, stages) = (owners.iter().map(|owner| owner.0), owners.iter().map(|owner| owner.1));
             self.parts.add_part(work, Role::Plain, copies, stages)?;
         }

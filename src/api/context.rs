@@ -55,6 +55,10 @@ struct Open {
 impl Drop for Open {
     fn drop(&mut self) {
         self.scheduler.close();
+        if self.scheduler.engine.check_process().is_err() {
+            // One of the parent's threads may have been changing them.
+            std::mem::forget(std::mem::take(&mut self.plans));
+        }
     }
 }
 

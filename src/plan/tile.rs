@@ -104,7 +104,11 @@ impl Tiling {
         let tile = self.staging_layout(guide)?;
         let mut parts: Vec<(Axis, u64, Step)> = Vec::new();
         for axis in Axis::ALL {
-            let like = if axis == Axis::Block && guide.slots { Axis::Token } else { axis };
+            let like = if axis == Axis::Block && guide.slots && guide.layout.extent(Axis::Token) > 1 {
+                Axis::Token
+            } else {
+                axis
+            };
             let (map, extent) = (guide.layout.map(like), tile.extent(axis));
             match map.period {
                 Some(period) if axis != Axis::Block && extent == guide.layout.extent(axis) => {
@@ -115,7 +119,8 @@ impl Tiling {
         }
         let mut strides: Vec<_> = parts.iter().map(|&(axis, extent, _)| Stride { axis, extent, bytes: 0 }).collect();
         let mut order: Vec<_> = (0..parts.len()).collect();
-        order.sort_by_key(|&at| (parts[at].2.buffers, parts[at].2.bytes));
+        // An axis that the guide never steps along goes outside, where it breaks no run.
+        order.sort_by_key(|&at| (parts[at].2 == Step::default(), parts[at].2.buffers, parts[at].2.bytes));
         let mut bytes = tile.dtype().size();
         for at in order {
             strides[at].bytes = bytes;
@@ -130,5 +135,25 @@ impl Tiling {
         let skip = if blocks > 1 { (tile.start(Axis::Token) + self.lead) % self.per_block } else { 0 };
         let window = tile.at_origin().with(Axis::Token, skip..skip + tile.count(Axis::Token));
         Selection { layout: layout.clone(), ids: IdList::Counting { first: 0, count: blocks }, slots: false, window }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::layout::{Dtype, Geometry};
+    use crate::plan::nest::{Nesting, nests};
+
+    #[test]
+    fn a_mirrored_tile_keeps_the_guides_runs_whole() {
+        for (blocks, tokens, slots) in [(8, 1, true), (8, 1, false), (1, 1, false), (8, 4, false)] {
+            let geometry = Geometry { blocks, layers: 3, kv: 2, tokens, heads: 2, dim: 16 };
+            let layout = Layout::parse("universal", Dtype::U8, geometry).unwrap();
+            let guide = Selection::new(layout.clone(), IdList::Host(vec![0; 5].into()), slots);
+            let tiling = Tiling::new(&guide, 1 << 20);
+            let staged = tiling.staged(&tiling.mirrored_layout(&guide).unwrap(), &tiling.tile(0));
+            let planned = nests([&guide, &staged], Nesting::Any, [0; 2]).unwrap();
+            assert_eq!(planned[0].run, layout.block_bytes(), "{geometry:?}, slots: {slots}");
+        }
     }
 }

@@ -13,8 +13,7 @@ use crate::transfer::events::{Claim, Gate};
 const FIRST: Origin = Origin { stream: (0, 0), serial: 0 };
 
 pub(super) type Claims = SmallVec<[Claim; 1]>;
-/// Events of which none implies another.
-pub(super) type Latest = SmallVec<[Event; 2]>;
+pub(super) type Events = SmallVec<[Event; 2]>;
 
 /// What an event stands for.
 pub(super) enum Meaning {
@@ -31,7 +30,7 @@ pub(super) struct Pending {
     by_part: BTreeSet<(usize, Origin)>,
 }
 
-fn keep_latest(latest: &mut Latest, event: &Event) {
+fn keep_latest(latest: &mut Events, event: &Event) {
     match latest.iter_mut().find(|other| other.origin.stream == event.origin.stream) {
         Some(other) if other.implies(event) => {}
         Some(other) => *other = event.clone(),
@@ -58,16 +57,15 @@ impl Pending {
         self.events.insert(event.origin, (event, Meaning::Pieces(claims)));
     }
 
-    /// The events of those of these gates that are still closed.
-    pub fn of_gates(&self, gates: impl Iterator<Item = Gate>) -> Latest {
-        let mut latest = Latest::new();
-        gates.filter_map(|gate| self.gates.get(&gate)).for_each(|at| keep_latest(&mut latest, &self.events[at].0));
-        latest
+    /// The events of those of these gates that are still closed. None is taken to imply another, since a caller may
+    /// have destroyed a stream, and got its handle again for a new one.
+    pub fn of_gates(&self, gates: impl Iterator<Item = Gate>) -> Events {
+        gates.filter_map(|gate| self.gates.get(&gate)).map(|origin| self.events[origin].0.clone()).collect()
     }
 
-    /// The events behind the queued pieces of these parts.
-    pub fn of_parts(&self, parts: impl Iterator<Item = usize>) -> Latest {
-        let mut latest = Latest::new();
+    /// The last event on each stream behind the queued pieces of these parts.
+    pub fn of_parts(&self, parts: impl Iterator<Item = usize>) -> Events {
+        let mut latest = Events::new();
         for part in parts {
             if let Some((event, _)) = self.single.as_ref().filter(|(_, claim)| claim.part == part) {
                 keep_latest(&mut latest, event);

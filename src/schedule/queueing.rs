@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::pending::{Claims, Latest};
+use super::pending::{Claims, Events};
 use super::progress::{Locked, Patience, Progress, profiled};
 use super::work::PartWork;
 use crate::cuda::{self, Entered, Stream};
@@ -22,7 +22,7 @@ const LONG_BYTES: u64 = 32 << 20;
 struct Bundle {
     claims: Claims,
     jobs: Vec<Arc<GpuJob>>,
-    gates: Latest,
+    gates: Events,
     is_long: bool,
 }
 
@@ -95,7 +95,8 @@ impl Progress {
         let mut lanes_stream: Option<Stream> = None;
         if let Some(job) = bundle.jobs.iter().find(|job| needs_lane(job)) {
             let (way, is_urgent) = (job.direction(), self.terms.priority > 0);
-            let request = LaneRequest { way, is_urgent, transfer: Some(self.number), gates: &bundle.gates };
+            let wants_ring = bundle.jobs.iter().any(|job| job.uses_the_ring());
+            let request = LaneRequest { way, is_urgent, transfer: Some(self.number), wants_ring, gates: &bundle.gates };
             lanes_stream = Some(lent.insert(engine.lanes.ordered(gpu, &request)).stream_behind(gpu, &bundle.gates)?);
         }
         let overlap = Overlap::WithinLane(&bundle.gates);

@@ -26,6 +26,8 @@ const RING_SLOTS: usize = 3;
 pub(crate) const SHARED_LANES: usize = 2;
 /// Ordered lanes of one kind past this many have no ring, which bounds the GPU memory that stalled streams can take.
 const ORDERED_RINGS: usize = 4;
+/// Past this many, work shares a lane with what waits for a later event of the same streams.
+const PLENTY_OF_LANES: usize = 8;
 /// A lane is held for some microseconds, and a thread that sleeps on it takes far longer to wake (`pageable`).
 const LANE_SPIN: Duration = Duration::from_micros(300);
 
@@ -98,6 +100,20 @@ impl Lane {
         self.gates.iter().all(is_ours)
     }
 
+    /// Whether all that it waits for is on the streams of `gates`.
+    fn follows_the_streams_of(&self, gates: &[Event]) -> bool {
+        self.gates.iter().all(|theirs| gates.iter().any(|gate| gate.origin.stream == theirs.origin.stream))
+    }
+
+    fn add_gates(&mut self, gates: &[Event]) {
+        for gate in gates {
+            self.gates.retain(|theirs| !gate.implies(theirs));
+            if !self.gates.iter().any(|theirs| theirs.implies(gate)) {
+                self.gates.push(gate.clone());
+            }
+        }
+    }
+
     fn is_idle(&mut self, gpu: &Entered<'_>) -> bool {
         self.long_transfer.take_if(|(_, event)| event.is_done(gpu) != Ok(false));
         self.long_transfer.is_none()
@@ -142,6 +158,7 @@ pub(crate) struct LaneRequest<'a> {
     pub is_urgent: bool,
     /// The number of a transfer that may have work on a lane already.
     pub transfer: Option<u64>,
+    pub wants_ring: bool,
     pub gates: &'a [Event],
 }
 
@@ -199,11 +216,16 @@ impl Lanes {
     pub fn ordered(&self, gpu: &Entered<'_>, request: &LaneRequest<'_>) -> LentLane<'_> {
         let shelf = &self.ordered[request.way as usize][usize::from(request.is_urgent)];
         let mut lanes = shelf.lock();
-        let has_every_ring = lanes.len() >= ORDERED_RINGS;
+        let (gates, has_every_ring) = (request.gates, lanes.len() >= ORDERED_RINGS);
         let is_own = |lane: &mut Lane| lane.long_transfer.as_ref().map(|(owner, _)| *owner) == request.transfer;
-        let found = (request.transfer.and_then(|_| find_clear(gpu, &mut lanes, request.gates, is_own)))
-            .or_else(|| find_clear(gpu, &mut lanes, request.gates, |lane| lane.is_idle(gpu)))
-            .or_else(|| find_clear(gpu, &mut lanes, request.gates, |_| has_every_ring));
+        let is_equipped = |lane: &Lane| !request.wants_ring || lane.ring_pool.is_some();
+        let shares_streams =
+            |lane: &Option<Box<Lane>>| lane.as_ref().is_some_and(|lane| lane.follows_the_streams_of(gates));
+        let found = (request.transfer.and_then(|_| find_clear(gpu, &mut lanes, gates, is_own)))
+            .or_else(|| find_clear(gpu, &mut lanes, gates, |lane| is_equipped(lane) && lane.is_idle(gpu)))
+            .or_else(|| find_clear(gpu, &mut lanes, gates, |lane| has_every_ring && is_equipped(lane)))
+            .or_else(|| find_clear(gpu, &mut lanes, gates, |_| has_every_ring))
+            .or_else(|| lanes.iter().position(shares_streams).filter(|_| lanes.len() >= PLENTY_OF_LANES));
         let place = found.unwrap_or_else(|| {
             let ring_pool = (!has_every_ring).then(|| self.ring_pool.clone());
             lanes.push(Some(Box::new(Lane::new(urgency(request.way, request.is_urgent), ring_pool))));
@@ -211,9 +233,7 @@ impl Lanes {
         });
         let mut lane = LentLane { lane: lanes[place].take(), shelf, place };
         drop(lanes);
-        // Those that it had are implied by these.
-        lane.gates.clear();
-        lane.gates.extend_from_slice(request.gates);
+        lane.add_gates(gates);
         lane
     }
 }

@@ -45,7 +45,11 @@ pub(crate) struct Machine<W> {
     /// Each stage with each of its parts, in order.
     links: SmallVec<[(u32, u32); 2]>,
     entries: SmallVec<[Entry; 1]>,
+    /// The stage number and the number of each copy that shares a part with others, in order.
+    sharers: Vec<(u32, u32)>,
     outcome: Outcome,
+    /// Why it never started. It tells the end of a transfer that has no position to fail.
+    refusal: Option<Box<Error>>,
     to_queue: Fifo<[ToQueue; 2]>,
     actions: Fifo<[Action; 3]>,
     counts: Counts,
@@ -74,9 +78,10 @@ struct Flags {
 
 impl<W: Work> Machine<W> {
     pub fn new(parts: Parts<W>, held: bool) -> Result<Self> {
-        let Parts { mut parts, work, stage_numbers: mut numbers, entries, outcome, .. } = parts;
+        let Parts { mut parts, work, stage_numbers: mut numbers, entries, mut sharers, outcome, .. } = parts;
         numbers.sort_unstable();
         numbers.dedup();
+        sharers.sort_unstable();
         let mut links = SmallVec::<[(u32, u32); 2]>::new();
         try_grow(&mut links, parts.iter().map(|part| part.stages.len()).sum(), "stages")?;
         for (index, part) in parts.iter_mut().enumerate() {
@@ -115,7 +120,9 @@ impl<W: Work> Machine<W> {
             stages,
             links,
             entries,
+            sharers,
             outcome,
+            refusal: None,
         })
     }
 
@@ -140,7 +147,9 @@ impl<W: Work> Machine<W> {
             stages: SmallVec::from_buf([stage]),
             links: SmallVec::from_buf_and_len([(0, 0); 2], 1),
             entries: SmallVec::from_buf([entry]),
+            sharers: Vec::new(),
             outcome: Outcome::of_one(positions),
+            refusal: None,
             to_queue: Fifo::default(),
             actions: Fifo::default(),
             counts: Counts { unqueued: 1, unfinished: 1, ..Counts::default() },
@@ -397,6 +406,7 @@ impl<W: Work> Machine<W> {
 
     fn abandon(&mut self, error: &Error) {
         if !std::mem::replace(&mut self.flags.is_abandoned, true) {
+            self.refusal = (!self.flags.has_started).then(|| Box::new(error.clone()));
             (0..self.parts.len()).for_each(|part| self.drop_unclaimed(part, error));
         }
     }
@@ -496,14 +506,21 @@ impl<W> Machine<W> {
 
     /// What is known so far about one stage, or about all.
     pub fn result(&self, stage: Option<usize>) -> Result<()> {
-        let Some(stage) = stage else { return self.outcome.summary(self.outcome.copies()) };
-        let may_have_failed = |part: usize| self.parts[part].may_have_failed;
-        if !self.parts_of(stage).any(may_have_failed) {
+        let Some(stage) = stage else {
+            self.outcome.summary(self.outcome.copies())?;
+            return self.refusal.as_deref().cloned().map_or(Ok(()), Err);
+        };
+        let parts = self.parts_of(stage).map(|part| &self.parts[part]);
+        if !parts.clone().any(|part| part.may_have_failed) {
             return Ok(());
         }
         let mut last = None;
-        let copies = self.parts_of(stage).flat_map(|part| self.parts[part].copies.iter().map(|&copy| copy as usize));
-        self.outcome.summary(copies.filter(move |&copy| last.replace(copy) != Some(copy)))
+        let alone = parts.filter(|part| part.copies.len() == 1).map(|part| part.copies[0]);
+        let alone = alone.filter(move |&copy| last.replace(copy) != Some(copy));
+        let number = self.stages[stage].number;
+        let sharers = self.sharers[self.sharers.partition_point(|sharer| sharer.0 < number)..].iter();
+        let sharers = sharers.take_while(|sharer| sharer.0 == number).map(|sharer| sharer.1);
+        self.outcome.summary(alone.chain(sharers).map(|copy| copy as usize))
     }
 
     /// Says whether waiters should look again, once for each change.

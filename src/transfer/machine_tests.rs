@@ -221,6 +221,27 @@ fn a_stage_that_is_let_go_and_needed_ends_though_its_neighbours_are_held() {
 }
 
 #[test]
+fn a_transfer_with_nothing_to_move_still_tells_that_it_never_started() {
+    let mut machine = Machine::new(Parts::<Layers>::new(), false).unwrap();
+    machine.apply(Event::Abandoned(error!(Cancelled, "planned")));
+    assert_eq!((machine.next_action(), machine.result(None)), (Some(Action::End), Err(error!(Cancelled, "planned"))));
+}
+
+#[test]
+fn copies_that_share_a_part_fail_only_their_own_stages() {
+    let mut parts = Parts::new();
+    [7, 3].into_iter().for_each(|stage| _ = parts.add_copy(once(stage), 1).unwrap());
+    parts
+        .add_part(Layers { layers: 0..1, pieces: 1, link_bytes: None }, Role::Plain, 0..2, [7, 3].into_iter())
+        .unwrap();
+    let mut machine = Machine::new(parts, false).unwrap();
+    machine.apply(Event::Missed { part: 0, job: 1, positions: 0..1, error: error!(Corrupt, "planned") });
+    let result_of = |number| machine.result(Some(machine.stage(number).unwrap()));
+    assert_eq!(result_of(7), Ok(()));
+    assert_eq!(result_of(3), Err(error!(Corrupt, "planned (copy 1, position 0; 1 of 1 positions did not arrive)")));
+}
+
+#[test]
 fn what_was_let_go_arrives_when_the_rest_is_orphaned() {
     for_seeds(|run| {
         (0..4)

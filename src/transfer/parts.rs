@@ -9,7 +9,7 @@ use smallvec::{SmallVec, smallvec};
 
 use super::ledger::Entry;
 use super::outcome::Outcome;
-use crate::error::{Result, require, try_grow};
+use crate::error::{Result, require, try_grow, try_push};
 use crate::limits::MAX_COPIES;
 
 /// What the machine asks of a part's work.
@@ -90,6 +90,8 @@ pub(crate) struct Parts<W> {
     /// With repeats.
     pub(super) stage_numbers: SmallVec<[u32; 2]>,
     pub(super) entries: SmallVec<[Entry; 1]>,
+    /// The stage number and the number of each copy that shares a part with others.
+    pub(super) sharers: Vec<(u32, u32)>,
     pub outcome: Outcome,
     /// Pairs of a stage and a part that is not a spare.
     live_links: u64,
@@ -98,7 +100,7 @@ pub(crate) struct Parts<W> {
 impl<W: Work> Parts<W> {
     pub fn new() -> Self {
         let (parts, work, stage_numbers, entries) = (smallvec![], smallvec![], smallvec![], smallvec![]);
-        Self { parts, work, stage_numbers, entries, outcome: Outcome::default(), live_links: 0 }
+        Self { parts, work, stage_numbers, entries, sharers: Vec::new(), outcome: Outcome::default(), live_links: 0 }
     }
 
     /// Adds a copy that has these stages and this many destination ids, and gives its number.
@@ -119,7 +121,7 @@ impl<W: Work> Parts<W> {
         Ok(())
     }
 
-    /// `copies` has the number of each of the work's jobs.
+    /// `copies` has the number of each of the work's jobs. If there are several, `stages` has the stage of each.
     pub fn add_part(
         &mut self,
         work: W,
@@ -138,6 +140,9 @@ impl<W: Work> Parts<W> {
         try_grow(&mut part.stages, stages.len(), "stages")?;
         part.copies.extend(copies);
         part.stages.extend(stages);
+        for (&stage, &copy) in part.stages.iter().zip(&part.copies).filter(|_| part.copies.len() > 1) {
+            try_push(&mut self.sharers, (stage, copy), "copies")?;
+        }
         part.stages.sort_unstable();
         part.stages.dedup();
         try_grow(&mut self.parts, 1, "copies")?;

@@ -143,6 +143,23 @@ fn transfers_behind_stalled_streams_hold_up_no_other() {
 }
 
 #[test]
+fn stages_that_are_let_go_backwards_behind_a_stall_take_few_streams() {
+    let Some(rig) = Rig::alone().simulated() else { return };
+    let (mut pair, lane) = (Pair::new(&rig, [Tier::Device; 2], [300, 1, 1, 1, 1, 16]), Lane::new());
+    let copy =
+        |at: usize| CacheCopy::new(pair.src.blocks(&pair.ids[0][at..=at]), pair.dst.blocks(&pair.ids[1][at..=at]));
+    let copies: Vec<_> = (0..300).map(|at| copy(at).stage(at as u32)).collect();
+    let transfer = rig.submit(&copies, Order::Unordered, &held()).unwrap();
+    let (gate, before) = (lane.gate(), sim::live(c"streams"));
+    (0..300).rev().for_each(|stage| transfer.ready(stage, Some(lane.stream())).unwrap());
+    transfer.wait_stream(lane.stream(), PATIENCE).unwrap();
+    assert!(sim::live(c"streams") - before <= 8);
+    gate.open();
+    transfer.wait(PATIENCE).unwrap();
+    pair.check_arrived("backwards");
+}
+
+#[test]
 fn after_a_cancel_in_flight_the_statuses_tell_what_arrived() {
     let _rig = Rig::shared();
     let context = context(|options| options.threads = 1);
