@@ -95,11 +95,13 @@ class Transfer(Handle):
     cancels, except that stages which are still held are cancelled.
     """
 
-    __slots__ = ("_context", "_counts", "_delayed", "_holders", "_memories", "_unready")
+    __slots__ = ("_context", "_counts", "_delayed", "_frameworks", "_holders", "_memories", "_unready")
     _context: Context
     # The number of destination ids of each copy.
     _counts: Sequence[int]
     _memories: Sequence[Memory]
+    # Those of its GPU memories. It is set at first need, and kept, since each stage may need it.
+    _frameworks: set[str]
     # The stages that are still held, each with the anchors of its memory.
     _unready: dict[int, list[Anchors]] | None
     # The held transfers that it starts after, at any remove.
@@ -117,8 +119,9 @@ class Transfer(Handle):
         if stream is not None:
             return stream_pointer(stream)
         device = self._context.device
-        frameworks = [memory._framework for memory in self._memories if memory._gpu is not None]
-        return None if device is None else current_stream(device, frameworks)
+        if not hasattr(self, "_frameworks"):
+            self._frameworks = {memory._framework for memory in self._memories if memory._gpu is not None}
+        return None if device is None else current_stream(device, self._frameworks)
 
     def poll(self) -> bool:
         """Whether everything has arrived. If the transfer has ended otherwise, raises its error."""

@@ -5,6 +5,7 @@ import gc
 import os
 import select
 import signal
+import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -84,6 +85,26 @@ def test_by_layer_runs_beside_the_stream_by_default():
     kf.copy(source, target, [0], [1], by_layer=True, nonblocking=True).wait()
     kf.submit([kf.Copy(source, target, [1], [2], by_layer=True)], nonblocking=True).wait()
     np.testing.assert_array_equal(contents(target)[1:3], numbered()[:2])
+
+
+def test_letting_a_stage_go_costs_no_more_in_a_transfer_of_many():
+    def lines_run_by_ready(count):
+        src, dst = (kf.wrap(np.zeros((count, 8), np.uint8), "block dim") for _ in range(2))
+        transfer = kf.submit([kf.Copy(src, dst, [at], [at], stage=at) for at in range(count)], held=True)
+        transfer.ready(0)
+        events = []
+
+        def trace(frame, event, argument):
+            events.append(event)
+            return trace
+
+        gc.collect()
+        sys.settrace(trace)
+        transfer.ready(1)
+        sys.settrace(None)
+        return len(events)
+
+    assert lines_run_by_ready(1000) <= lines_run_by_ready(10) + 100
 
 
 def test_calls_release_the_gil():
