@@ -215,7 +215,8 @@ impl<'a> Queue<'a> {
         let wanted = if self.needs_threads(&state) { state.waiting.len().min(MOST_HELPERS - state.helpers) } else { 0 };
         state.helpers += wanted;
         drop(state);
-        for shared in std::iter::repeat_n(&self.shared, wanted).cloned() {
+        for _ in 0..wanted {
+            let shared = self.shared.clone();
             (self.send)(Box::new(move || shared.help()));
         }
         (Fence::Io(Box::new(InFlight { shared: self.shared.clone(), batch: batch.clone() })), batch)

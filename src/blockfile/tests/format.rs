@@ -83,3 +83,25 @@ fn chunks_hold_each_row_once_and_keep_within_parts_and_the_limit() {
         assert_eq!(rows.len() as u64, block.iter().product::<u64>(), "seed {seed}");
     }
 }
+
+#[test]
+fn a_widened_region_is_the_rows_of_its_chunks_and_the_read_grain_cuts_none() {
+    for seed in 0..500 {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let block = [rng.u64(1..12), rng.u64(1..3), rng.u64(1..9), rng.u64(1..7)];
+        let (part_layers, part_heads) = (rng.u64(1..=block[0]), rng.u64(1..=block[3]));
+        let dimensions = Dimensions { block, dim: 8, part_layers, part_heads, ..small(1) };
+        let geometry = Geometry::new(dimensions.with_chunks_of(1 << rng.u32(3..12))).unwrap();
+        let region = Region(block.map(|extent| {
+            let start = rng.u64(..extent);
+            start..rng.u64(start + 1..=extent)
+        }));
+        let chunks = geometry.chunks_in(&region);
+        let [first, last] = [chunks[0], chunks[chunks.len() - 1]].map(|chunk| &geometry.chunks[chunk].region.0);
+        let expected = Region(std::array::from_fn(|axis| first[axis].start..last[axis].end));
+        assert_eq!(geometry.dimensions.widen(&region), expected, "seed {seed}");
+        let grain = geometry.dimensions.read_layers();
+        let mut layers = geometry.chunks.iter().map(|chunk| &chunk.region.0[0]);
+        assert!(layers.all(|layers| layers.start / grain == (layers.end - 1) / grain), "seed {seed}");
+    }
+}
