@@ -15,7 +15,7 @@ use std::sync::Arc;
 
 use rustix::fs::{AtFlags, CWD, RenameFlags};
 use rustix::io::Errno;
-use xxhash_rust::xxh3::xxh3_64;
+use twox_hash::XxHash3_64;
 
 use super::lock::{LockedFile, check_regular, check_same};
 use crate::error::{Error, ErrorKind, Result, error};
@@ -135,7 +135,7 @@ fn being_created() -> Error {
 /// A hash, because the target's own name may be as long as a name can be.
 fn hidden_name(target: &Path) -> PathBuf {
     let name = target.file_name().unwrap_or_default();
-    target.with_file_name(format!(".kvferry-{:016x}", xxh3_64(name.as_bytes())))
+    target.with_file_name(format!(".kvferry-{:016x}", XxHash3_64::oneshot(name.as_bytes())))
 }
 
 fn path_of_descriptor(file: &File) -> PathBuf {

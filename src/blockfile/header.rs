@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use xxhash_rust::xxh3::xxh3_64;
+use twox_hash::XxHash3_64;
 
 use super::geometry::{Dimensions, PAGE};
 use crate::error::{Result, error, require};
@@ -57,7 +57,7 @@ impl Header {
             put(NUMBERS_AT + 8 * index, &number.to_le_bytes());
         }
         put(IDENTITY_AT, self.identity.as_bytes());
-        let checksum = xxh3_64(&page[..CHECKSUM_AT]);
+        let checksum = XxHash3_64::oneshot(&page[..CHECKSUM_AT]);
         page[CHECKSUM_AT..].copy_from_slice(&checksum.to_le_bytes());
         page
     }
@@ -81,7 +81,7 @@ impl Header {
                 "its format is version {version}, but this kvferry reads up to version {VERSION}; upgrade kvferry"
             ));
         }
-        if version == 0 || u64_at(CHECKSUM_AT) != xxh3_64(&page[..CHECKSUM_AT]) {
+        if version == 0 || u64_at(CHECKSUM_AT) != XxHash3_64::oneshot(&page[..CHECKSUM_AT]) {
             return Err(error!(Corrupt, "its header is damaged; create the file again"));
         }
         if groups != 1 {

@@ -1,6 +1,6 @@
 //! The records that say what each block holds, specified in `docs/file-format.md`.
 
-use xxhash_rust::xxh3::xxh3_64;
+use twox_hash::XxHash3_64;
 
 use super::geometry::RECORD;
 use super::header::array_at;
@@ -78,6 +78,6 @@ impl Place {
 
     fn seal(self, [generation, tag, checksum]: [u64; 3]) -> u64 {
         let words = [self.file_id, self.block, self.index as u64, generation, tag, checksum];
-        xxh3_64(words.map(u64::to_le_bytes).as_flattened())
+        XxHash3_64::oneshot(words.map(u64::to_le_bytes).as_flattened())
     }
 }

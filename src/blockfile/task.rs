@@ -38,8 +38,8 @@ impl Pace {
             // A slot is long enough for a disk's full speed. More or larger ones would fall out of the CPU's cache
             // between the sum and the copy (`file_read`).
             Direction::Read => Self { slot_bytes: 1 << 20, slots: 4, piece_bytes: 32 << 20 },
-            // A write needs the depth to ride out the disk's pauses (`file_write`).
-            Direction::Write => Self { slot_bytes: 1 << 20, slots: 8, piece_bytes: 64 << 20 },
+            // A write needs more depth, to ride out the disk's pauses (`file_write`).
+            Direction::Write => Self { slot_bytes: 1 << 20, slots: 6, piece_bytes: 64 << 20 },
         }
     }
 }

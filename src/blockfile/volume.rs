@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use xxhash_rust::xxh3::xxh3_64;
+use twox_hash::XxHash3_64;
 
 use super::geometry::{Access, Chunk, Geometry, HEAD, LAYER, PAGE, RECORD};
 use super::header::{HEADER_BYTES, Header};
@@ -214,7 +214,7 @@ impl Volume {
         if self.without == Some(Check::Payload) {
             return Ok(());
         }
-        if xxh3_64(stored) == expected {
+        if XxHash3_64::oneshot(stored) == expected {
             return Ok(());
         }
         // A writer voids a record before it changes the bytes behind it. So if the records stand, the disk is at fault.
@@ -239,7 +239,7 @@ impl Volume {
 
     /// A number that changes whenever one of the block's records does.
     pub fn revision(&self, block: u64) -> Result<u64> {
-        Ok(xxh3_64(self.get(block, 0, self.geometry.entry_records())?.as_flattened()))
+        Ok(XxHash3_64::oneshot(self.get(block, 0, self.geometry.entry_records())?.as_flattened()))
     }
 
     fn state(entry: &[Record]) -> BlockState {

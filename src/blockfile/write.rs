@@ -1,6 +1,6 @@
 //! Writes chunks and records them. While the disk empties some slots, this thread has another filled, and sums it.
 
-use xxhash_rust::xxh3::xxh3_64;
+use twox_hash::XxHash3_64;
 
 use super::geometry::Access;
 use super::tiles::{Cell, Outcomes, Staging, Tile, pack};
@@ -78,7 +78,7 @@ impl Writer<'_> {
         for cell in &mut tile.cells {
             let stored = &mut slot.as_mut_slice()[cell.bytes.clone()];
             stored[self.volume.geometry.chunks[cell.chunk].bytes..].fill(0);
-            cell.checksum = xxh3_64(stored);
+            cell.checksum = XxHash3_64::oneshot(stored);
         }
         let (Some(first), Some(last)) = (tile.cells.first(), tile.cells.last()) else { return };
         if self.begun[last.access].is_none() {

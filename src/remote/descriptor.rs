@@ -8,7 +8,7 @@ use std::{fmt, io};
 
 use serde::de::{DeserializeOwned, Deserializer, SeqAccess, Visitor};
 use serde::{Deserialize, Serialize};
-use xxhash_rust::xxh3::xxh3_64;
+use twox_hash::XxHash3_64;
 
 use crate::error::{Error, Result, error, require, try_vec};
 use crate::layout::Layout;
@@ -136,7 +136,7 @@ pub(super) trait Descriptor: Serialize + DeserializeOwned {
         let mut bytes = try_vec(count, "bytes of descriptor")?;
         bytes.extend([Self::MAGIC, &VERSION.to_le_bytes()[..], &(measure.0 as u64).to_le_bytes()].concat());
         serde_json::to_writer(&mut bytes, self).map_err(unfit)?;
-        bytes.extend(xxh3_64(&bytes).to_le_bytes());
+        bytes.extend(XxHash3_64::oneshot(&bytes).to_le_bytes());
         Ok(bytes)
     }
 
@@ -157,7 +157,7 @@ pub(super) trait Descriptor: Serialize + DeserializeOwned {
             let whole = stated.saturating_add((HEADER + TRAILER) as u64);
             return Err(damaged(format!("is truncated or altered: it has {count} bytes, but says {whole}")));
         }
-        if xxh3_64(&bytes[..count - TRAILER]) != u64::from_le_bytes(*sum) {
+        if XxHash3_64::oneshot(&bytes[..count - TRAILER]) != u64::from_le_bytes(*sum) {
             return Err(damaged("fails its checksum".into()));
         }
         let version = u32::from_le_bytes([v0, v1, v2, v3]);
@@ -231,7 +231,7 @@ mod tests {
 
     fn frame(magic: &[u8; 8], version: u32, body: &[u8]) -> Vec<u8> {
         let mut bytes = [magic, &version.to_le_bytes()[..], &(body.len() as u64).to_le_bytes(), body].concat();
-        bytes.extend(xxh3_64(&bytes).to_le_bytes());
+        bytes.extend(XxHash3_64::oneshot(&bytes).to_le_bytes());
         bytes
     }
 
