@@ -84,7 +84,7 @@ fn a_warm_submit_neither_allocates_from_the_driver_nor_waits_for_it() {
                 copies.push(CacheCopy::new(listed.side(&pair.src.cache), pair.sides().1));
             }
             // How many events a submit holds at once depends on timing, so the pool is filled with more than that.
-            drop([(); 4].map(|()| rig.submit(&copies[..1], Order::After(lane.stream()), &held()).unwrap()));
+            drop([(); 8].map(|()| rig.submit(&copies[..1], Order::After(lane.stream()), &held()).unwrap()));
             let slow = slow_calls_once_warm(|| {
                 for order in [Order::Unordered, Order::On(lane.stream()), Order::After(lane.stream())] {
                     for copy in copies.chunks(1) {
