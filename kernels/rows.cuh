@@ -24,9 +24,6 @@ template <typename Work>
 __device__ inline void for_each_group(const Walk &walk, const uint32_t *words, Work work) {
     uint64_t warps = uint64_t(gridDim.x) * (blockDim.x / WARP);
     uint64_t warp = uint64_t(blockIdx.x) * (blockDim.x / WARP) + threadIdx.x / WARP;
-    // A row's place depends on parameters all over the walk, and each miss in the constant cache would wait for the one
-    // before. So each warp first touches another line. `unused` is 0.
-    warp += reinterpret_cast<const uint32_t *>(&walk)[threadIdx.x / WARP % 8 * 24] & walk.unused;
     for (uint64_t first = warp * walk.rows_per_warp; first < walk.rows; first += warps * walk.rows_per_warp) {
         uint64_t left = walk.rows - first;
         uint32_t count = left < walk.rows_per_warp ? uint32_t(left) : walk.rows_per_warp;

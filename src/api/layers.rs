@@ -22,9 +22,12 @@ pub(super) fn cut(job: &Job, route: Route, facts: Option<&Facts>, grain: u64, he
         None => &job.src,
     };
     let is_carried = |facts: &&Facts| facts.direction.crosses_the_link() && matches!(route, Route::Plain | Route::Ring);
-    let mut sizes = GroupSizes::of(&guide.selection, facts.filter(is_carried).map(|facts| facts.spans))?;
+    let spans = facts.filter(is_carried).map(|facts| facts.spans);
+    let mut sizes = GroupSizes::of(&guide.selection, spans)?;
     if held {
-        // Nobody is waiting for the first layers of a save.
+        // Nobody is waiting for the first layers of a save. And beside a model, a copy engine needs spans twice as long
+        // on the way down as on the way up (`by_layer_beside`).
+        sizes.full *= if spans.is_some() { 2 } else { 1 };
         sizes.first = sizes.full;
     }
     let groups = sizes.groups(guide.selection.window.range(Axis::Layer), grain)?;

@@ -12,6 +12,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl};
 
+use super::ring::IdleRings;
 use crate::error::{Result, error};
 use crate::metrics::counters::Counter;
 use crate::sync::Mutex;
@@ -83,12 +84,13 @@ pub(crate) struct Channel {
     direct_refused: AtomicBool,
     /// The kernel reports lost writes to one flush only, so the first failure is kept.
     flushed: Mutex<Result<()>>,
+    pub(super) idle_rings: IdleRings,
 }
 
 impl Channel {
     pub fn new(device: Arc<dyn Device>, caching: Caching) -> Self {
         let (opened_direct, direct_refused) = (caching == Caching::Direct, (caching == Caching::Refused).into());
-        Self { device, opened_direct, direct_refused, flushed: Mutex::new(Ok(())) }
+        Self { device, opened_direct, direct_refused, flushed: Mutex::new(Ok(())), idle_rings: IdleRings::default() }
     }
 
     pub fn device(&self) -> &dyn Device {

@@ -197,7 +197,7 @@ impl<'a> Queue<'a> {
     /// `send` hands an errand to another thread.
     pub fn new(channel: Arc<Channel>, send: &'a dyn Fn(Errand)) -> Self {
         let shared = Arc::<Shared>::default();
-        shared.state.lock().ring = channel.device().descriptor().and_then(|_| Ring::take());
+        shared.state.lock().ring = channel.device().descriptor().and_then(|_| Ring::take(&channel.idle_rings));
         Self { channel, shared, send }
     }
 
@@ -241,7 +241,7 @@ impl Drop for Queue<'_> {
         let mut state = self.shared.state.lock();
         // After a panic, a fence may outlive the queue, and needs the ring.
         if let Some(ring) = state.ring.take_if(|ring| ring.is_idle()) {
-            ring.give_back();
+            ring.give_back(&self.channel.idle_rings);
         }
     }
 }

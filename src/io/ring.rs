@@ -1,18 +1,18 @@
-//! An io_uring, which each thread keeps from one use to the next and closes when it ends.
+//! An io_uring, which a file keeps from one use to the next, and closes with itself.
 
-use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::io;
 use std::time::Duration;
 
 use io_uring::{IoUring, squeue};
 
+use crate::sync::Mutex;
+
 /// The most operations that the kernel has at once. Only small, scattered extents reach it.
 const DEPTH: usize = 64;
 
-thread_local! {
-    static IDLE: RefCell<Vec<IoUring>> = const { RefCell::new(Vec::new()) };
-}
+#[derive(Default)]
+pub(super) struct IdleRings(Mutex<Vec<IoUring>>);
 
 pub(super) struct Ring<T> {
     ring: IoUring,
@@ -24,10 +24,11 @@ pub(super) struct Ring<T> {
 
 impl<T> Ring<T> {
     /// `None` where io_uring is refused.
-    pub fn take() -> Option<Self> {
+    pub fn take(idle: &IdleRings) -> Option<Self> {
         // This feature came with the read and write operations, in Linux 5.6. An older ring would refuse each one.
         let create = || IoUring::new(DEPTH as u32).ok().filter(|ring| ring.params().is_feature_rw_cur_pos());
-        let ring = IDLE.with_borrow_mut(Vec::pop).or_else(create)?;
+        let kept = idle.0.lock().pop();
+        let ring = kept.or_else(create)?;
         Some(Self { ring, flying: [const { None }; DEPTH], is_broken: false })
     }
 
@@ -35,10 +36,10 @@ impl<T> Ring<T> {
         self.flying.iter().all(Option::is_none)
     }
 
-    /// Keeps an idle ring for this thread's next use.
-    pub fn give_back(self) {
+    /// Keeps an idle ring for the next use.
+    pub fn give_back(self, idle: &IdleRings) {
         if !self.is_broken {
-            IDLE.with_borrow_mut(|idle| idle.push(self.ring));
+            idle.0.lock().push(self.ring);
         }
     }
 

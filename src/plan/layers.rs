@@ -29,7 +29,7 @@ impl GroupSizes {
         while full < layers {
             let group = side.narrow(&side.window.at_origin().with(Axis::Layer, 0..full));
             let spans = whole.map(|whole| Spans::of(&group, whole.batched)).transpose()?;
-            if group.bytes() >= LEAST_BYTES && spans.is_none_or(|spans| spans.suit_a_copy_engine()) {
+            if group.bytes() >= LEAST_BYTES && spans.zip(whole).is_none_or(|(spans, whole)| spans.keep_up(&whole)) {
                 first.get_or_insert(full);
                 let is_ample = spans.zip(whole).is_none_or(|(spans, whole)| spans.are_as_good_as(&whole));
                 if is_ample && group.bytes() >= AMPLE_BYTES {
@@ -71,7 +71,7 @@ mod tests {
 
     #[test]
     fn groups_are_as_small_as_their_spans_and_bytes_allow() {
-        assert_eq!(sizes("universal", 128), (4, 16));
+        assert_eq!(sizes("universal", 128), (8, 16));
         assert_eq!(sizes("operational", 128), (1, 2));
         assert_eq!(sizes("operational", 4), (4, 32));
         // More layers make no span longer.

@@ -8,9 +8,11 @@ use crate::layout::Axis;
 
 /// A copy of its own leaves the engine idle for about 3 µs, which a span this long makes up for (`routes`).
 pub(super) const LONG_SPAN: u64 = 512 << 10;
-/// A span in the driver's batch call costs a thread 0.4 µs, so with these it still keeps ahead of the link
+/// A span in the driver's batch call costs a thread 0.4 µs, so with these it about keeps up with the link
 /// (`by_layer`).
 const BATCHED_SPAN: u64 = 32 << 10;
+/// With these it keeps ahead of the link on every host that was tried (`by_layer`).
+const BRISK_SPAN: u64 = 64 << 10;
 /// Spans this long are within 0.02 of the link in a batch, and take a sixth of a thread's time (`by_layer`).
 const AMPLE_SPAN: u64 = 128 << 10;
 /// A pitched copy this large hides its 3 µs as well as a batch would, and spares the thread (`short_runs_beside`).
@@ -51,6 +53,11 @@ impl Spans {
 
     pub fn suit_a_copy_engine(&self) -> bool {
         self.are_long() || self.are_pitched()
+    }
+
+    /// Whether these, of a part of a copy, keep the link full where those of the `whole` can.
+    pub fn keep_up(&self, whole: &Self) -> bool {
+        self.suit_a_copy_engine() && (self.are_pitched() || self.bytes >= whole.bytes.min(BRISK_SPAN))
     }
 
     /// Whether these, of a part of a copy, travel about as well as those of the `whole`.

@@ -246,8 +246,9 @@ fn transfers_outlive_their_handles_and_their_context_and_leave_no_thread() {
 #[test]
 fn marks_and_gates_are_retired_once_whoever_polls_them() {
     const BYTES: usize = 64;
-    // This keeps the primary context from one schedule to the next.
-    std::mem::forget(crate::cuda::Device::open(0).expect("`make test-models` gives it the simulated driver"));
+    // The checker's threads are one to the driver, so the context stays current under them all, in every schedule.
+    let device = crate::cuda::Device::open(0).expect("`make test-models` gives it the simulated driver");
+    std::mem::forget(Box::leak(Box::new(device)).enter().unwrap());
     check(SCHEDULES / 5, Pauses::Expire, || {
         let (context, released, cancelled) = (context(Some(0)), Arc::new(AtomicBool::new(false)), flip());
         let geometry = Geometry { blocks: STAGES as u64, layers: 1, kv: 1, tokens: 1, heads: 1, dim: BYTES as u64 };

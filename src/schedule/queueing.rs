@@ -102,7 +102,7 @@ impl Progress {
         let overlap = Overlap::WithinLane(&bundle.gates);
         for (job, claim) in bundle.jobs.iter().zip(&bundle.claims) {
             match (lent.as_mut().filter(|_| needs_lane(job)), callers) {
-                (Some(lane), _) => job.queue_on_lane(engine, gpu, claim.pieces.clone(), lane, overlap)?,
+                (Some(lane), _) => _ = job.queue_on_lane(engine, gpu, claim.pieces.clone(), lane, overlap)?,
                 (None, Some(stream)) => job.queue_on_stream(engine, gpu, claim.pieces.clone(), stream)?,
                 (None, None) => unreachable!("work without a caller's stream has a lane"),
             }

@@ -121,11 +121,20 @@ impl GpuJob {
     /// Queues pieces on a shared lane, for a thread that will sleep until they are done.
     pub fn queue_shared(&self, engine: &Engine, gpu: &Entered<'_>, pieces: Range<usize>) -> Result<Event> {
         // Kernels that cross the link stay on one lane, so that their cap on thread blocks holds.
-        let mut lane =
-            engine.lanes.shared(self.direction(), if self.route == Route::Kernel { 1 } else { SHARED_LANES });
-        let stream = lane.stream(gpu)?;
-        let queued = self.queue_on_lane(engine, gpu, pieces, &mut lane, Overlap::WithinLane(&[]));
-        queued.and_then(|()| gpu.record_for_sleep(stream)).inspect_err(|_| lane.drain(gpu))
+        let lanes = if self.route == Route::Kernel { 1 } else { SHARED_LANES };
+        let takes_turns = self.direction() == Direction::Up && lanes > 1;
+        let mut last_upload = takes_turns.then(|| engine.lanes.last_upload.lock());
+        let mut lane = engine.lanes.shared(self.direction(), lanes);
+        let queue = || {
+            let earlier = last_upload.as_mut().and_then(|last| last.take());
+            let stream = lane.stream_behind(gpu, earlier.as_slice())?;
+            let filler = self.queue_on_lane(engine, gpu, pieces, &mut lane, Overlap::WithinLane(earlier.as_slice()))?;
+            if let Some(last) = &mut last_upload {
+                **last = Some(gpu.record(filler)?);
+            }
+            gpu.record_for_sleep(stream)
+        };
+        queue().inspect_err(|_| lane.drain(gpu))
     }
 
     /// The same for the whole of some small jobs, and for a thread that sleeps or `spins`.
@@ -138,13 +147,14 @@ impl GpuJob {
     ) -> Result<Event> {
         let mut lane = engine.lanes.shared(way, SHARED_LANES);
         let stream = lane.stream(gpu)?;
-        let queue = |job: &Self| job.queue_on_lane(engine, gpu, 0..job.pieces(), &mut lane, Overlap::AcrossLanes);
+        let queue =
+            |job: &Self| job.queue_on_lane(engine, gpu, 0..job.pieces(), &mut lane, Overlap::AcrossLanes).map(drop);
         let queued = jobs.iter().try_for_each(queue);
         let record = |()| if spins { gpu.record(stream) } else { gpu.record_for_sleep(stream) };
         queued.and_then(record).inspect_err(|_| lane.drain(gpu))
     }
 
-    /// Queues pieces so that they end on the lane's stream.
+    /// Queues pieces so that they end on the lane's stream. It gives the stream that has the first step of each.
     pub fn queue_on_lane(
         &self,
         engine: &Engine,
@@ -152,14 +162,16 @@ impl GpuJob {
         pieces: Range<usize>,
         lane: &mut Lane,
         overlap: Overlap<'_>,
-    ) -> Result<()> {
+    ) -> Result<Stream> {
         let stream = lane.stream(gpu)?;
-        let Some(layout) = &self.ring_layout else { return self.queue_on_stream(engine, gpu, pieces, stream) };
+        let Some(layout) = &self.ring_layout else {
+            return self.queue_on_stream(engine, gpu, pieces, stream).map(|()| stream);
+        };
         let ring = match lane.ring(gpu) {
             Ok(ring) => ring,
             Err(cause) => {
                 engine.log(LogLevel::Warning, format_args!("a kernel takes the place of the ring: {cause}"));
-                return self.queue_on_stream(engine, gpu, pieces, stream);
+                return self.queue_on_stream(engine, gpu, pieces, stream).map(|()| stream);
             }
         };
         let feeder = match overlap {
@@ -184,7 +196,7 @@ impl GpuJob {
         let mut empty = |tile: &mut Window, slot: &mut Slot| queue_side(DST, tile, slot, stream);
         let tiles = self.tiles(pieces).map(|tile| Ok(self.tiling.tile(tile)));
         let steps = &mut [Step::Stream(feeder, &mut fill), Step::Stream(stream, &mut empty)];
-        chain::start(Some(gpu), &mut ring.slots, tiles, steps)
+        chain::start(Some(gpu), &mut ring.slots, tiles, steps).map(|()| feeder)
     }
 
     /// Queues pieces on one stream, without the ring.

@@ -166,6 +166,10 @@ pub(crate) struct LaneRequest<'a> {
 pub(crate) struct Lanes {
     shared: [[Mutex<Lane>; SHARED_LANES]; 4],
     shared_turns: [AtomicUsize; 4],
+    /// The event behind the copies of the latest piece that a worker sent up the link, which the next piece waits for.
+    /// Two uploads at once are no faster, and slow the launches of a model's kernels (`beside_decode`). Its lock is
+    /// taken before a lane's.
+    pub(super) last_upload: Mutex<Option<Event>>,
     /// Ordinary, then urgent.
     ordered: [[Shelf; 2]; 4],
     ring_pool: Arc<SlotPool>,
@@ -195,7 +199,8 @@ impl Lanes {
         let ring_pool = SlotPool::new(device, Tier::Device, u64::MAX / 2);
         let lane = |way| Mutex::new(Lane::new(urgency(way, false), Some(ring_pool.clone())));
         let shared = Direction::ALL.map(|way| std::array::from_fn(|_| lane(way)));
-        Self { shared, shared_turns: Default::default(), ordered: Default::default(), ring_pool }
+        let (shared_turns, last_upload, ordered) = Default::default();
+        Self { shared, shared_turns, last_upload, ordered, ring_pool }
     }
 
     /// The next in turn among the first `lanes` shared lanes of a direction.

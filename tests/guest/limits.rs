@@ -61,6 +61,16 @@ fn every_limit_on_descriptors_gives_the_right_bytes_or_names_the_cause() {
 }
 
 #[test]
+fn a_closed_file_leaves_no_descriptor_with_the_workers() {
+    in_child(&[], || {
+        let (folder, context) = (tempfile::tempdir().unwrap(), host_context());
+        let (mut work, before) = (Work::new(&context, [Tier::System; 2], folder.path()), descriptors());
+        work.through_a_file(&context).unwrap();
+        assert_eq!(descriptors(), before);
+    });
+}
+
+#[test]
 fn no_lockable_memory_is_needed() {
     in_child(&[], || {
         // The driver is started first, since its device files may be root's.

@@ -85,7 +85,8 @@ fn a_held_layer_that_is_awaited_goes_alone() {
 fn a_saved_group_waits_for_the_kernels_of_all_its_layers() {
     let Some(rig) = Rig::alone().gpu().and_then(Rig::unwatched) else { return };
     let lanes = [Lane::new(), Lane::new()];
-    for (tiers, route) in every_route().filter(|(tiers, _)| tiers[0] == Tier::Device) {
+    // A plain copy for each short run would overfill the stalled stream, and the driver would then hold this thread.
+    for (tiers, route) in every_route().filter(|&(tiers, route)| tiers[0] == Tier::Device && route != Route::Plain) {
         let mut pair = Pair::warm(&rig, tiers, EXTENTS, route);
         let fresh = allocate(&rig, Tier::Device, pair.src.memory.bytes());
         pair.src.mirror = noise(fresh.bytes() as usize);

@@ -106,13 +106,13 @@ fn small_requests_do_not_overtake_a_large_one() {
     });
 }
 
-/// No slot comes back after the first, so only the waiter before it can wake the second.
+/// No slot comes back after the first two, so only the waiter before it can wake the second.
 #[test]
 fn room_for_two_waiters_serves_both() {
     check(SCHEDULES / 10, Pauses::NeedNotice, || {
         let (staging, both) =
             (SlotPool::new(None, Tier::System, GRAINS * GRAIN), Arc::new(shuttle::sync::Barrier::new(2)));
-        let whole = staging.take(GRAINS * GRAIN, 1, || false).unwrap();
+        let halves = [(); 2].map(|()| staging.take(GRAINS / 2 * GRAIN, 1, || false).unwrap());
         let threads = [(); 2].map(|()| {
             let (staging, both) = (staging.clone(), both.clone());
             thread::spawn(move || {
@@ -120,7 +120,7 @@ fn room_for_two_waiters_serves_both() {
                 both.wait();
             })
         });
-        drop(whole);
+        drop(halves);
         threads.into_iter().for_each(|thread| thread.join().unwrap());
     });
 }
