@@ -34,7 +34,7 @@ PLANTS = {
         (TRANSFER_HPP, "Result<bool> poll() const", "Result<bool> poll()", BREAK),
         (TRANSFER_HPP, "wait(Timeout timeout = {})", "wait(Timeout timeout)", BREAK),
         (TRANSFER_HPP, "int32_t priority = 0;", "int first = 0;\nint32_t priority = 0;", BREAK),
-        (TRANSFER_HPP, "Text label = {};", "Text label = {};\nint last = 0;", ADDITION),
+        (TRANSFER_HPP, "*after = nullptr;", "*after = nullptr;\nint last = 0;", ADDITION),
         (TRANSFER_HPP, "cancel() const", "cancel(bool = false) const", ADDITION),
     ],
     "check-api-python": [
