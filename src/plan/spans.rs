@@ -11,7 +11,7 @@ pub(super) const LONG_SPAN: u64 = 512 << 10;
 /// A span in the driver's batch call costs a thread 0.4 µs, so with these it about keeps up with the link
 /// (`by_layer`).
 const BATCHED_SPAN: u64 = 32 << 10;
-/// With these it keeps ahead of the link on every host that was tried (`by_layer`).
+/// With these the thread stays well ahead of the link (`by_layer`).
 const BRISK_SPAN: u64 = 64 << 10;
 /// Spans this long are within 0.02 of the link in a batch, and take a sixth of a thread's time (`by_layer`).
 const AMPLE_SPAN: u64 = 128 << 10;
