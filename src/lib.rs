@@ -23,6 +23,7 @@
 mod api;
 pub mod blockfile;
 pub mod checkpoint;
+mod codec;
 mod cuda;
 mod error;
 mod ffi;
@@ -48,6 +49,7 @@ pub use api::context::{Context, ContextOptions};
 pub use api::queue::{Completion, CompletionQueue};
 pub use api::request::{CacheCopy, DeviceIds, Ids, Order, Side, TransferOptions};
 pub use api::transfer::{Transfer, TransferInfo};
+pub use codec::Codec;
 pub use cuda::{DeviceInfo, DriverInfo, Stream};
 pub use error::{Error, ErrorKind, Result};
 pub use layout::{Axis, Dtype, Geometry, Layout, Region, Stride};

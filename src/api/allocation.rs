@@ -2,6 +2,7 @@
 
 use super::cache::Cache;
 use super::context::Context;
+use crate::codec::Codec;
 use crate::error::{Result, error, require};
 use crate::layout::Layout;
 use crate::memory::{AllocateOptions, BorrowOptions, Bound, Detector, Releaser, Tier, tail};
@@ -12,6 +13,11 @@ const BUFFER_ALIGNMENT: u64 = 256;
 impl Cache {
     /// Allocates every buffer of `layout`, in one allocation.
     pub fn allocate(context: &Context, layout: &Layout, tier: Tier, options: &AllocateOptions) -> Result<Self> {
+        if options.codec != Codec::None {
+            require!(tier != Tier::Device, "tier is device, but a packed pool is system or pinned memory");
+            let raw = AllocateOptions { codec: Codec::None, ..*options };
+            return Self::pack(layout, options.codec, |storage| Self::allocate(context, storage, tier, &raw));
+        }
         let count = layout.buffer_count();
         let pitch = layout.buffer_bytes().checked_next_multiple_of(options.alignment.max(BUFFER_ALIGNMENT));
         let bytes = pitch.and_then(|pitch| pitch.checked_mul(count - 1)?.checked_add(layout.buffer_bytes()));

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+use crate::codec::Codec;
 use crate::error::{Result, error, try_collect};
 use crate::layout::{Layout, Placement};
 use crate::memory::{Bound, Buffer, Tier, tail};
@@ -60,8 +61,19 @@ impl Cache {
         self.bound.read_only
     }
 
+    /// How it keeps its values.
+    pub fn codec(&self) -> Codec {
+        self.bound.codec
+    }
+
     /// The address of a (block, layer, kv) region's first element.
     pub fn locate(&self, block: u64, layer: u64, kv: u64) -> Result<*mut u8> {
+        if self.codec() != Codec::None {
+            return Err(error!(
+                Unsupported,
+                "a packed pool's values have no addresses; copy its blocks into a raw cache"
+            ));
+        }
         let region = self.layout().locate(block, layer, kv)?;
         let base = self.placement().bases().get(region.buffer as usize).ok_or_else(|| {
             error!(Unsupported, "a {} cache cannot be addressed directly; copy its blocks into memory", self.tier())

@@ -9,6 +9,7 @@ use super::batch::{Batch, choose, sort_ids};
 use super::direct::Plans;
 use super::request::{CacheCopy, Order, TransferOptions};
 use super::transfer::Transfer;
+use crate::codec::Codec;
 use crate::error::{Error, Result, require, try_vec};
 use crate::layout::Layout;
 use crate::limits::{MAX_COPIES, MAX_THREADS};
@@ -114,6 +115,7 @@ impl Context {
     ///
     /// Pinned memory that the cgroup's limit or the machine has no room for is refused with `OutOfMemory`.
     pub fn allocate(&self, bytes: u64, tier: Tier, options: &AllocateOptions) -> Result<Buffer> {
+        require!(options.codec == Codec::None, "a codec is set, but only a cache can be packed, not a buffer");
         self.allocate_for(None, bytes, tier, options)
     }
 

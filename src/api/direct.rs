@@ -45,7 +45,8 @@ pub(super) fn is_direct(job: &Job, setting: Setting) -> bool {
         Direction::Up | Direction::Down => job.bytes() <= setting.small_bytes(),
     };
     let is_reachable = job.operands().iter().all(|side| side.cache().is_some_and(|cache| cache.device_bases.is_some()));
-    matches!(job.op, Op::Copy) && is_brief && is_reachable && !job.has_device_ids() && setting != Setting::Capture
+    let is_plain = matches!(job.op, Op::Copy) && !job.has_packed_side();
+    is_plain && is_brief && is_reachable && !job.has_device_ids() && setting != Setting::Capture
 }
 
 fn key_of(job: &Job, setting: Setting, demand: Option<Route>) -> Key {

@@ -23,7 +23,8 @@ pub(super) fn cut(job: &Job, route: Route, facts: Option<&Facts>, grain: u64, he
     };
     let is_carried = |facts: &&Facts| facts.direction.crosses_the_link() && matches!(route, Route::Plain | Route::Ring);
     let spans = facts.filter(is_carried).map(|facts| facts.spans);
-    let mut sizes = GroupSizes::of(&guide.selection, spans)?;
+    let carried = if spans.is_some() { guide.carried()? } else { guide.clone() };
+    let mut sizes = GroupSizes::of(&carried.selection, spans)?;
     if held {
         // Nobody is waiting for the first layers of a save. And beside a model, a copy engine needs spans twice as long
         // on the way down as on the way up (`by_layer_beside`).

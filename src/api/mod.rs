@@ -7,6 +7,7 @@ pub mod cache;
 pub mod context;
 mod direct;
 mod layers;
+pub mod packed;
 mod probe;
 pub mod queue;
 pub mod request;

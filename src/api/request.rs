@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::cache::Cache;
 use super::transfer::Transfer;
+use crate::codec::Codec;
 use crate::cuda::Stream;
 use crate::error::{Result, error, require, try_collect};
 use crate::layout::Axis;
@@ -169,12 +170,20 @@ impl<'a> Side<'a> {
             }
         }
         selection.check_size(side)?;
-        Ok(Operand { selection, memory: Memory::Cache(self.cache.bound.clone()), tags })
+        Ok(Operand {
+            selection,
+            memory: Memory::Cache(self.cache.bound.clone()),
+            tags,
+            is_packed: self.cache.bound.is_packed,
+        })
     }
 
-    pub(super) fn check_writable(&self) -> Result<()> {
+    pub(super) fn check_writable(&self, written: &Selection) -> Result<()> {
         let layout = self.cache.layout();
         require!(!self.cache.is_read_only(), "the destination is read-only");
+        if self.cache.codec() != Codec::None {
+            check_packed_write(written)?;
+        }
         layout.overlapping_axis().map_or(Ok(()), |axis| {
             Err(error!(
                 InvalidArgument,
@@ -182,6 +191,23 @@ impl<'a> Side<'a> {
             ))
         })
     }
+}
+
+/// A packed pool takes any layers and heads, but of those everything.
+fn check_packed_write(written: &Selection) -> Result<()> {
+    let (per_block, kv) = (written.layout.extent(Axis::Token), written.layout.extent(Axis::Kv));
+    let (tokens, written_kv) = (written.window.range(Axis::Token), written.window.range(Axis::Kv));
+    let packed = "but a packed pool is written with";
+    if written.bytes() == 0 {
+        return Ok(());
+    }
+    require!(written.tokens_per_id() == per_block, "the destination has slots, {packed} block ids");
+    require!(
+        tokens.start.is_multiple_of(per_block) && tokens.end.is_multiple_of(per_block),
+        "the destination's tokens are {tokens:?}, {packed} whole blocks of {per_block} tokens"
+    );
+    require!(written_kv == (0..kv), "the destination's kv is {written_kv:?}, {packed} all {kv} kv");
+    Ok(())
 }
 
 /// One copy of a transfer.
@@ -230,7 +256,7 @@ impl<'a> CacheCopy<'a> {
     pub(super) fn check(&self, engine: &Engine) -> Result<Request> {
         let src = self.src.check(engine, ["src_", "src_blocks", "src_slots"])?;
         let dst = self.dst.check(engine, ["dst_", "dst_blocks", "dst_slots"])?;
-        self.dst.check_writable()?;
+        self.dst.check_writable(&dst.selection)?;
         let op = check_cast(&src.selection, &dst.selection, self.scales)?;
         src.selection.check_same_shape(&dst.selection)?;
         let Self { stage, by_layer, route: demand, .. } = *self;

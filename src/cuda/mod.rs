@@ -7,6 +7,7 @@ mod graph;
 pub(crate) mod ipc;
 mod kernel;
 mod memory;
+pub(crate) mod packing;
 mod params;
 mod stream;
 

@@ -13,7 +13,7 @@ use super::error::{guard, kvf_error};
 use super::layout::kvf_layout;
 use crate::Cache;
 use crate::error::{require, try_vec};
-use crate::remote::allocate_shared;
+use crate::remote::allocate_shared_with;
 
 /// A layout bound to memory, checked once so that no index in range can leave it.
 pub struct kvf_cache(pub(super) Cache);
@@ -67,7 +67,7 @@ pub unsafe extern "C" fn kvf_cache_allocate(
         let ((options, shared), tier) = (allocate_options(options)?, tier.try_into()?);
         store_new(cache, "cache", || {
             if shared {
-                allocate_shared(context, layout, tier)
+                allocate_shared_with(context, layout, tier, &options)
             } else {
                 Cache::allocate(context, layout, tier, &options)
             }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use super::buffer::{Buffer, Releaser, Tier};
 use super::detect::Extent;
 use super::scratch::Scratch;
+use crate::codec::Codec;
 use crate::error::{Result, require, try_collect, try_push, try_vec};
 use crate::layout::{Layout, Placement};
 use crate::sync::{Mutex, Process};
@@ -16,6 +17,11 @@ pub(crate) struct Bound {
     pub tier: Tier,
     pub device: Option<u32>,
     pub read_only: bool,
+    pub codec: Codec,
+    /// Whether its one buffer holds packets. A codec keeps some dtypes and shapes raw.
+    pub is_packed: bool,
+    /// Held to change part of a packet, since two threads may each have a part of one.
+    pub partial_writes: Mutex<()>,
     pub placement: Placement,
     /// Each buffer as kernels address it, where they can address all.
     pub device_bases: Option<Vec<u64>>,
@@ -65,6 +71,9 @@ impl Bound {
             tier,
             device: None,
             read_only: false,
+            codec: Codec::None,
+            is_packed: false,
+            partial_writes: Mutex::default(),
             placement: Placement::new(layout, bases)?,
             device_bases: None,
             tables: Mutex::default(),

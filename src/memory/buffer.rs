@@ -8,6 +8,7 @@ use std::sync::Arc;
 use super::host::Mapping;
 use super::room::{check_room, check_room_to_pin};
 use super::{Deferred, Detector, Extent};
+use crate::codec::Codec;
 use crate::cuda::{Entered, Registration};
 use crate::error::{Error, Result, error, require, try_push};
 use crate::limits::MAX_BYTES;
@@ -57,6 +58,8 @@ pub struct AllocateOptions {
     pub alignment: u64,
     /// The NUMA node that host memory comes from. Where the system forbids the choice, the context logs a warning.
     pub numa_node: Option<u32>,
+    /// How a cache in host memory keeps its values. A buffer takes none.
+    pub codec: Codec,
 }
 
 /// Runs once, after the last use of borrowed memory, on any thread. It does not run if the borrow is refused.
@@ -144,7 +147,7 @@ impl Buffer {
         threads: usize,
         piece_bytes: u64,
     ) -> Result<Self> {
-        let AllocateOptions { alignment, numa_node } = *options;
+        let AllocateOptions { alignment, numa_node, .. } = *options;
         require!((1..=MAX_BYTES).contains(&bytes), "size is {bytes}, but a buffer has 1 to {MAX_BYTES} bytes");
         require!(
             alignment == 0 || alignment.is_power_of_two() && alignment <= MAX_ALIGNMENT,

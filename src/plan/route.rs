@@ -99,6 +99,7 @@ pub(crate) struct Facts {
     pub direction: Direction,
     /// Whether there is a GPU and it can address both sides.
     pub reachable: bool,
+    pub packing: Packing,
     /// Whether bytes move unchanged: no cast, fill or scan.
     pub verbatim: bool,
     /// Whether only the GPU can read some ids or pointers.
@@ -112,6 +113,17 @@ pub(crate) struct Facts {
     /// Of the host side alone, where the copy crosses the link.
     pub spans: Spans,
     pub setting: Setting,
+}
+
+/// What a copy takes of a packed pool.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Packing {
+    /// It has no packed side.
+    None,
+    /// Whole sheets, whose primary places a copy engine can carry. The facts' bytes and spans are theirs.
+    Sheets,
+    /// Packets that only a kernel or the CPU can find.
+    Scattered,
 }
 
 /// Where a copy is submitted.
@@ -219,7 +231,16 @@ fn best(facts: &Facts) -> (Route, &'static str) {
 
 fn obstacle(facts: &Facts, route: Route) -> Option<&'static str> {
     let crosses = facts.direction.crosses_the_link();
+    let is_packed = facts.packing != Packing::None;
     Some(match route {
+        _ if is_packed && facts.setting == Setting::Capture => {
+            "a copy with a packed pool cannot be captured in a graph"
+        }
+        Route::Plain if is_packed => "a plain copy cannot pack or unpack",
+        Route::Kernel if is_packed && !crosses => "only the CPU packs and unpacks within host memory",
+        Route::Ring if crosses && facts.packing == Packing::Scattered => {
+            "it carries a packed pool's whole blocks, so not slots, nor a head's block of more than 16 MiB"
+        }
         Route::File | Route::Remote => "both sides are in this process's memory",
         Route::Cpu if facts.direction != Direction::Host => "a side is in GPU memory",
         Route::Staged | Route::Ring if !crosses => "it serves only copies between host and GPU memory",

@@ -1,6 +1,6 @@
 //! Walks a loop nest on the host, giving the addresses of its runs.
 
-use super::nest::{DST, Loop, Nest, SRC};
+use super::nest::{DST, Loop, Nest, Nesting, SRC, nests};
 use super::selection::Selection;
 use crate::error::Result;
 use crate::layout::{Axis, Step};
@@ -25,6 +25,17 @@ impl Runs {
     pub fn pairs(self) -> impl Iterator<Item = [u64; 2]> {
         (0..self.count).map(move |turn| [SRC, DST].map(|side| self.addresses[side] + turn * self.strides[side]))
     }
+}
+
+/// For two sides of one buffer each: gives each run's offset on both, and its bytes, in the order of the source.
+pub(crate) fn each_run(sides: [&Selection; 2], mut visit: impl FnMut([u64; 2], usize) -> Result<()>) -> Result<()> {
+    let size = sides[SRC].layout.dtype().size();
+    for nest in nests(sides, Nesting::Following(SRC), [0; 2])? {
+        nest.walk(sides, [&[0]; 2], |runs| {
+            runs.pairs().try_for_each(|offsets| visit(offsets, (runs.elements * size) as usize))
+        })?;
+    }
+    Ok(())
 }
 
 #[derive(Clone, Copy)]

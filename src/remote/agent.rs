@@ -115,7 +115,8 @@ impl Agent {
         let device = gpu.map(crate::cuda::Device::open).transpose()?;
         let _current = device.as_ref().map(|device| device.enter()).transpose()?;
         // SAFETY: a cache keeps its memory.
-        let regions = unsafe { session.register(gpu, if one { &hull } else { &buffers }, cache.clone()) }?;
+        let regions =
+            unsafe { session.register(gpu, if one && buffers.len() > 1 { &hull } else { &buffers }, cache.clone()) }?;
         let keys = session.nixl().metadata(gpu, &regions)?;
         Ok(Served { address: session.address.clone(), keys, gpu, regions, buffers })
     }

@@ -14,7 +14,8 @@ use crate::error::{Error, Result, error, require, try_vec};
 use crate::layout::Layout;
 use crate::parsing;
 
-const VERSION: u32 = 1;
+/// Version 2 brought packed pools. Nothing else is written with it, so that older readers refuse only those.
+const VERSION: u32 = 2;
 const HEADER: usize = 20;
 const TRAILER: usize = 8;
 /// Far above the 60 bytes or so that each buffer of a cache takes.
@@ -115,6 +116,9 @@ pub(super) struct CacheDescriptor {
     pub layout: Vec<u8>,
     pub writable: bool,
     pub memory: Memory,
+    /// The version of the packed format, for a packed pool.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub packed: Option<u32>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -127,6 +131,10 @@ pub(super) trait Descriptor: Serialize + DeserializeOwned {
     const MAGIC: &[u8; 8];
     const OF: &str;
 
+    fn version(&self) -> u32 {
+        1
+    }
+
     fn to_bytes(&self) -> Result<Vec<u8>> {
         let mut measure = Measure(0);
         let unfit = |cause| error!(Internal, "cannot encode a descriptor: {cause}");
@@ -134,7 +142,7 @@ pub(super) trait Descriptor: Serialize + DeserializeOwned {
         let count = HEADER + measure.0 + TRAILER;
         require!(count <= MAX_BYTES, "the descriptor would take {count} bytes, over {MAX_BYTES}; export fewer buffers");
         let mut bytes = try_vec(count, "bytes of descriptor")?;
-        bytes.extend([Self::MAGIC, &VERSION.to_le_bytes()[..], &(measure.0 as u64).to_le_bytes()].concat());
+        bytes.extend([Self::MAGIC, &self.version().to_le_bytes()[..], &(measure.0 as u64).to_le_bytes()].concat());
         serde_json::to_writer(&mut bytes, self).map_err(unfit)?;
         bytes.extend(XxHash3_64::oneshot(&bytes).to_le_bytes());
         Ok(bytes)
@@ -161,10 +169,10 @@ pub(super) trait Descriptor: Serialize + DeserializeOwned {
             return Err(damaged("fails its checksum".into()));
         }
         let version = u32::from_le_bytes([v0, v1, v2, v3]);
-        if version != VERSION {
+        if !(1..=VERSION).contains(&version) {
             return Err(error!(
                 Unsupported,
-                "the descriptor has version {version}, but this kvferry reads version {VERSION}; upgrade it"
+                "the descriptor has version {version}, but this kvferry reads up to version {VERSION}; upgrade it"
             ));
         }
         let malformed = |cause: serde_json::Error| damaged(format!("is malformed ({:?})", cause.to_string()));
@@ -175,6 +183,10 @@ pub(super) trait Descriptor: Serialize + DeserializeOwned {
 impl Descriptor for CacheDescriptor {
     const MAGIC: &[u8; 8] = b"KVFCACHE";
     const OF: &str = "a cache";
+
+    fn version(&self) -> u32 {
+        if self.packed.is_some() { 2 } else { 1 }
+    }
 }
 
 impl Descriptor for EventDescriptor {
@@ -243,7 +255,7 @@ mod tests {
     fn version_1_keeps_its_meaning() {
         let buffers = vec![Part { whole: 0, span: Span { start: 3, len: 4 } }];
         let memory = Memory::Pools { pools: vec![FileId { device: 1, inode: 2 }], buffers };
-        let descriptor = CacheDescriptor { layout: vec![1, 255], writable: true, memory };
+        let descriptor = CacheDescriptor { layout: vec![1, 255], writable: true, memory, packed: None };
         assert_eq!(descriptor.to_bytes().unwrap(), sample());
         assert_eq!(CacheDescriptor::from_bytes(&sample()).unwrap(), descriptor);
     }
@@ -264,9 +276,9 @@ mod tests {
 
     #[test]
     fn a_newer_version_and_another_kind_are_named() {
-        let newer = CacheDescriptor::from_bytes(&frame(b"KVFCACHE", 2, b"anything")).unwrap_err();
+        let newer = CacheDescriptor::from_bytes(&frame(b"KVFCACHE", 3, b"anything")).unwrap_err();
         assert_eq!(newer.kind(), ErrorKind::Unsupported);
-        assert!(newer.message().contains("version 2"));
+        assert!(newer.message().contains("version 3"));
         assert!(EventDescriptor::from_bytes(&sample()).unwrap_err().message().contains("an event"));
     }
 

@@ -28,6 +28,7 @@ mod event;
 mod files;
 mod link;
 mod nixl;
+mod packed;
 mod plain;
 mod pools;
 mod session;
@@ -39,16 +40,18 @@ use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 pub use agent::{Agent, AgentOptions};
-use descriptor::{CacheDescriptor, Descriptor, Memory, Part, Span, leaves_memory};
+use descriptor::{CacheDescriptor, Descriptor, Memory, Part, Served, Span, leaves_memory};
 pub use event::SharedEvent;
 use files::Lease;
 pub use link::notify;
 pub use plain::plain_read;
-pub use pools::allocate_shared;
+pub use pools::{allocate_shared, allocate_shared_with};
 pub use session::{MAX_MESSAGE_BYTES, Notification};
 
 use crate::api::cache::Cache;
 use crate::api::context::Context;
+use crate::api::packed::layouts_of_pool;
+use crate::codec::{Codec, format};
 use crate::error::{ErrorKind, Result, error, require, try_collect, try_vec};
 use crate::layout::Layout;
 use crate::memory::{Buffer, Tier};
@@ -102,7 +105,8 @@ pub fn export(cache: &Cache, agent: Option<&Agent>, access: Access) -> Result<Ex
         !(writable && cache.is_read_only()),
         "access is writable, but the cache is read-only; export it read-only"
     );
-    let len = cache.layout().buffer_bytes();
+    let packed = (cache.codec() != Codec::None).then_some(format::VERSION);
+    let len = if packed.is_some() { layouts_of_pool(cache.layout())?.1 } else { cache.layout().clone() }.buffer_bytes();
     let buffers = try_collect(cache.placement().bases().iter().map(|&start| Span { start, len }), "buffers")?;
     let (memory, files, _lease) = match (agent, tier) {
         (Some(agent), _) => (Memory::Served(agent.serve(cache, buffers)?), Vec::new(), None),
@@ -111,7 +115,7 @@ pub fn export(cache: &Cache, agent: Option<&Agent>, access: Access) -> Result<Ex
         }
         (None, _) => pools::export(&buffers, writable).map(|(memory, files)| (memory, files, None))?,
     };
-    let bytes = CacheDescriptor { layout: cache.layout().to_bytes(), writable, memory }.to_bytes()?;
+    let bytes = CacheDescriptor { layout: cache.layout().to_bytes(), writable, memory, packed }.to_bytes()?;
     Ok(Export { bytes, files, _lease })
 }
 
@@ -119,19 +123,31 @@ pub fn export(cache: &Cache, agent: Option<&Agent>, access: Access) -> Result<Ex
 ///
 /// A descriptor made through an agent needs one here too, and the call waits for the peer to answer.
 pub fn import(context: &Context, agent: Option<&Agent>, bytes: &[u8], fds: &[BorrowedFd<'_>]) -> Result<Cache> {
-    let CacheDescriptor { layout, writable, memory } = CacheDescriptor::from_bytes(bytes)?;
+    let CacheDescriptor { layout, writable, memory, packed } = CacheDescriptor::from_bytes(bytes)?;
     let layout = Layout::from_bytes(&layout)?;
     let (given, needed) = (fds.len(), memory.file_count());
     require!(
         given == needed,
         "{given} file descriptors were given, but the export has {needed}; send them all, over a Unix socket"
     );
-    match memory {
+    if matches!((&memory, packed), (Memory::Device(_) | Memory::Served(Served { gpu: Some(_), .. }), Some(_))) {
+        return Err(error!(Corrupt, "the descriptor puts a packed pool in device memory; export the cache anew"));
+    }
+    let open = |layout: &Layout| match memory {
         Memory::Pools { pools, buffers } => {
-            bind(&layout, &pools::import(context, &layout, &pools, fds, writable)?, &buffers)
+            bind(layout, &pools::import(context, layout, &pools, fds, writable)?, &buffers)
         }
-        Memory::Device(memory) => bind(&layout, &device::import(context, &memory, fds, writable)?, &memory.buffers),
-        Memory::Served(memory) => link::import(agent, &layout, memory, writable),
+        Memory::Device(memory) => bind(layout, &device::import(context, &memory, fds, writable)?, &memory.buffers),
+        Memory::Served(memory) => link::import(agent, layout, memory, writable),
+    };
+    match packed {
+        None => open(&layout),
+        Some(format::VERSION) => Cache::pack(&layout, Codec::Lossless, open),
+        Some(version) => Err(error!(
+            Unsupported,
+            "the pool has packed format {version}, but this kvferry reads format {}; upgrade it",
+            format::VERSION
+        )),
     }
 }
 

@@ -8,9 +8,10 @@ use super::descriptor::{FileId, Memory, Part, Span};
 use super::files::{self, Pool};
 use crate::api::cache::Cache;
 use crate::api::context::Context;
+use crate::codec::Codec;
 use crate::error::{Result, error, require, try_collect, try_vec};
 use crate::layout::Layout;
-use crate::memory::{BorrowOptions, Buffer, Tier, pin_piece_bytes};
+use crate::memory::{AllocateOptions, BorrowOptions, Buffer, Tier, pin_piece_bytes};
 use crate::metrics::log::LogLevel;
 use crate::sync::Inherited;
 
@@ -30,6 +31,23 @@ pub fn allocate_shared(context: &Context, layout: &Layout, tier: Tier) -> Result
     let pool = Arc::new(Pool::create(pitch.saturating_mul(count), tier)?);
     let whole = buffer(context, &pool, layout, tier == Tier::Pinned)?;
     Cache::bind(layout, &try_collect((0..count as usize).map(|at| (whole.clone(), at as u64 * pitch)), "buffers")?)
+}
+
+/// The same with options, of which a shared pool takes only the codec.
+pub fn allocate_shared_with(
+    context: &Context,
+    layout: &Layout,
+    tier: Tier,
+    options: &AllocateOptions,
+) -> Result<Cache> {
+    require!(
+        options.alignment == 0 && options.numa_node.is_none(),
+        "a shared pool takes no alignment and no numa_node"
+    );
+    match options.codec {
+        Codec::None => allocate_shared(context, layout, tier),
+        codec => Cache::pack(layout, codec, |storage| allocate_shared(context, storage, tier)),
+    }
 }
 
 /// The distance from one buffer of a pool to the next.

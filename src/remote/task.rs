@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::link::{Link, THREADS};
 use super::nixl::Direction;
+use super::packed::PackedTiles;
 use super::staging::{Requests, slot_bytes};
 use super::tiles::{Tile, Tiles};
 use crate::cuda::Device;
@@ -40,13 +41,27 @@ impl Backend for Link {
     }
 }
 
+enum AnyTiles {
+    Raw(Box<Tiles>),
+    Packed(PackedTiles),
+}
+
+impl AnyTiles {
+    fn count(&self) -> usize {
+        match self {
+            Self::Raw(tiles) => tiles.count(),
+            Self::Packed(tiles) => tiles.count(),
+        }
+    }
+}
+
 struct RemoteTask {
     link: Arc<Link>,
     job: Job,
     way: Direction,
     /// That of the local side, if it is on one.
     gpu: Option<Arc<Device>>,
-    tiles: Tiles,
+    tiles: AnyTiles,
     tiles_per_piece: usize,
 }
 
@@ -65,7 +80,10 @@ impl RemoteTask {
             (None, _) => (Direction::Write, &job.dst),
         };
         let gpu = engine.device.clone().filter(|_| Mover::needs_gpu(&job));
-        let tiles = Tiles::new(&far.selection, way, slot_bytes(gpu.is_some()))?;
+        let tiles = match far.is_packed {
+            true => AnyTiles::Packed(PackedTiles::new(&job, way, slot_bytes(gpu.is_some()))?),
+            false => AnyTiles::Raw(Box::new(Tiles::new(&far.selection, way, slot_bytes(gpu.is_some()))?)),
+        };
         let tiles_per_piece = (tiles.count() / THREADS).clamp(1, MOST_TILES_PER_PIECE);
         staging.reserve(gpu.as_ref())?;
         Mover::prepare(engine, &job)?;
@@ -78,6 +96,11 @@ impl RemoteTask {
 
     fn carry(&self, piece: usize, engine: &Engine, slots: &mut [Slot], requests: &Arc<Requests>) -> Result<()> {
         let (link, mover) = (&self.link, Mover::new(engine, self.gpu.is_some(), self.job.bytes())?);
+        let indexes = self.tiles_of(piece..piece + 1);
+        let tiles = match &self.tiles {
+            AnyTiles::Raw(tiles) => tiles,
+            AnyTiles::Packed(tiles) => return tiles.carry(indexes, link, &mover, slots, requests),
+        };
         let (far, near) = if self.way == Direction::Read { (SRC, DST) } else { (DST, SRC) };
         let mut send = |tile: &mut Tile, slot: &mut Slot| {
             let moves = tile.moves(&link.bases, &link.regions, slot.as_ptr() as u64)?;
@@ -92,8 +115,7 @@ impl RemoteTask {
             Direction::Read => [Step::Host(&mut send), Step::Host(&mut permute)],
             Direction::Write => [Step::Host(&mut permute), Step::Host(&mut send)],
         };
-        let tiles = self.tiles_of(piece..piece + 1).filter_map(|index| self.tiles.get(index)).map(Ok);
-        chain::run(mover.gpu(), slots, tiles, &mut steps)
+        chain::run(mover.gpu(), slots, indexes.filter_map(|index| tiles.get(index)).map(Ok), &mut steps)
     }
 }
 
@@ -107,7 +129,10 @@ impl Task for RemoteTask {
     }
 
     fn positions(&self, _: usize, pieces: Range<usize>) -> Range<usize> {
-        self.tiles.positions(self.tiles_of(pieces), &self.job.dst.selection)
+        match &self.tiles {
+            AnyTiles::Raw(tiles) => tiles.positions(self.tiles_of(pieces), &self.job.dst.selection),
+            AnyTiles::Packed(tiles) => tiles.positions(self.tiles_of(pieces)),
+        }
     }
 
     fn run(&self, piece: usize, worker: &Worker<'_>) -> Result<()> {

@@ -85,23 +85,28 @@ impl Tile {
                 })
             })?;
         }
-        runs.sort_unstable_by_key(|run| run.local);
-        runs.dedup_by(|next, last| {
-            let continues = next.remote.start == last.remote.end() && next.local == last.local + last.remote.len;
-            last.remote.len += if continues { next.remote.len } else { 0 };
-            continues
-        });
-        let mut moves = try_vec(runs.len(), "runs")?;
-        for Move { local, remote } in runs {
-            let reached = &regions[regions.partition_point(|region| region.end() <= remote.start)..];
-            for region in reached.iter().take_while(|region| region.start < remote.end()) {
-                let (start, end) = (remote.start.max(region.start), remote.end().min(region.end()));
-                let (local, remote) = (local + (start - remote.start), Span { start, len: end - start });
-                try_push(&mut moves, Move { local, remote }, "runs")?;
-            }
-        }
-        Ok(moves)
+        into_moves(runs, regions)
     }
+}
+
+/// Joins the runs that follow one another on both sides, and cuts those that span two of `regions`.
+pub(super) fn into_moves(mut runs: Vec<Move>, regions: &[Span]) -> Result<Vec<Move>> {
+    runs.sort_unstable_by_key(|run| run.local);
+    runs.dedup_by(|next, last| {
+        let continues = next.remote.start == last.remote.end() && next.local == last.local + last.remote.len;
+        last.remote.len += if continues { next.remote.len } else { 0 };
+        continues
+    });
+    let mut moves = try_vec(runs.len(), "runs")?;
+    for Move { local, remote } in runs {
+        let reached = &regions[regions.partition_point(|region| region.end() <= remote.start)..];
+        for region in reached.iter().take_while(|region| region.start < remote.end()) {
+            let (start, end) = (remote.start.max(region.start), remote.end().min(region.end()));
+            let (local, remote) = (local + (start - remote.start), Span { start, len: end - start });
+            try_push(&mut moves, Move { local, remote }, "runs")?;
+        }
+    }
+    Ok(moves)
 }
 
 #[cfg(test)]

@@ -4,6 +4,7 @@
 use std::ops::Range;
 
 use super::mover::Mover;
+use crate::codec::format::Areas;
 use crate::error::Result;
 use crate::layout::Layout;
 use crate::pipeline::chain::{self, Step};
@@ -23,6 +24,9 @@ pub(crate) struct StagedTask {
     job: Job,
     tiling: Tiling,
     layout: Layout,
+    /// Whether slots hold packets, so that the GPU does the packing and fewer bytes cross the link.
+    is_packed: bool,
+    slot_bytes: u64,
     tiles_per_piece: usize,
     slots: usize,
     queue: WorkQueue,
@@ -32,14 +36,26 @@ impl StagedTask {
     pub fn new(engine: &Engine, job: Job) -> Result<Self> {
         let way = job.direction();
         let (guide, threads) = (job.selections()[way.host_side()], engine.threads as u64);
-        let tiling = Tiling::new(guide, SLOT_BYTES.min(engine.staging.budget() / 4));
-        let layout = tiling.staging_layout(guide)?;
+        let tile_bytes = SLOT_BYTES.min(engine.staging.budget() / 4);
+        let tiling = Tiling::new(guide, tile_bytes);
+        let (layout, host) = (tiling.staging_layout(guide)?, job.operands()[way.host_side()]);
+        let is_packed = host.has_whole_sheets() && host.areas().is_some_and(|areas| areas.sheet_bytes <= tile_bytes);
+        let slot_bytes = Areas::of(&layout).filter(|_| is_packed).map_or(layout.buffer_bytes(), |areas| areas.bytes());
         let most_tiles = (MOST_PIECE_BYTES / layout.buffer_bytes()).max(1);
         let tiles_per_piece = (tiling.count() as u64 / (PIECES_PER_THREAD * threads)).clamp(1, most_tiles) as usize;
         let slots = SLOTS.min(tiles_per_piece);
-        engine.staging.reserve(layout.buffer_bytes(), slots)?;
+        engine.staging.reserve(slot_bytes, slots)?;
         Mover::prepare(engine, &job)?;
-        Ok(Self { job, tiling, layout, tiles_per_piece, slots, queue: WorkQueue::of_host(way, engine.threads) })
+        Ok(Self {
+            job,
+            tiling,
+            layout,
+            is_packed,
+            slot_bytes,
+            tiles_per_piece,
+            slots,
+            queue: WorkQueue::of_host(way, engine.threads),
+        })
     }
 
     fn tiles(&self, pieces: Range<usize>) -> Range<usize> {
@@ -61,10 +77,12 @@ impl Task for StagedTask {
     }
 
     fn run(&self, piece: usize, worker: &Worker<'_>) -> Result<()> {
-        let mut slots = worker.window(self.layout.buffer_bytes(), self.slots)?;
+        let mut slots = worker.window(self.slot_bytes, self.slots)?;
         let mover = Mover::new(worker.engine, true, self.job.bytes())?.spinning();
         let start_side = |side: usize, tile: &Window, slot: &Slot| {
-            let staged = Operand::in_slot(self.tiling.staged(&self.layout, tile), slot, 0);
+            let staged = self.tiling.staged(&self.layout, tile);
+            let staged =
+                if self.is_packed { Operand::packed_in_slot(staged, slot) } else { Operand::in_slot(staged, slot, 0) };
             let [fill, empty] = self.job.narrow(tile).through(staged, self.job.direction().host_side());
             mover.start([if side == SRC { fill } else { empty }])
         };

@@ -5,7 +5,7 @@ use std::ptr::copy_nonoverlapping;
 use std::slice::from_raw_parts;
 
 use super::job::{Job, Memory, Op, Operand};
-use super::streaming;
+use super::{packing_cpu, streaming};
 use crate::error::Result;
 use crate::numeric::cast::convert;
 use crate::numeric::checksum::Sum;
@@ -25,11 +25,15 @@ struct Chunks {
 
 /// The side whose address order is followed. The prefetcher needs orderly reads more than stores need order.
 pub(crate) fn guide(job: &Job) -> usize {
-    if matches!(job.op, Op::Fill(_)) { DST } else { SRC }
+    if job.dst.is_packed || matches!(job.op, Op::Fill(_)) { DST } else { SRC }
 }
 
 /// Runs a job on this thread. `stream` writes past the cache where the runs allow it.
 pub(crate) fn run(job: &Job, stream: bool) -> Result<()> {
+    if job.has_packed_side() { packing_cpu::run(job, stream, run) } else { run_raw(job, stream) }
+}
+
+fn run_raw(job: &Job, stream: bool) -> Result<()> {
     let mut sums = Vec::new();
     let mut chunks = Chunks { read: [MaybeUninit::uninit(); CHUNK_BYTES], written: [0; CHUNK_BYTES] };
     for nest in job.nests(Nesting::Following(guide(job)))? {

@@ -8,6 +8,7 @@ use super::engine::Engine;
 use super::job::{Job, Op, Operand};
 use super::kernel::{Launcher, Reach};
 use super::lanes::{Lane, RING_SLOT_BYTES, SHARED_LANES};
+use super::packing_gpu;
 use super::report::Report;
 use crate::cuda::{Entered, Event, Stream};
 use crate::error::{Error, Result, error};
@@ -69,7 +70,8 @@ impl GpuJob {
             _ if facts.direction == Direction::Local => (u64::MAX, 1),
             _ => (PIECE_BYTES, 1),
         };
-        let tiling = Tiling::new(guide, tile_bytes);
+        let sheet_bytes = job.operands()[facts.direction.host_side()].areas().map_or(0, |areas| areas.sheet_bytes);
+        let tiling = Tiling::new(guide, tile_bytes.max(sheet_bytes));
         let ring_layout = (route == Route::Ring).then(|| tiling.mirrored_layout(guide)).transpose()?;
         Ok(Self { job, route, facts, tiling, tiles_per_piece, ring_layout, report, totals })
     }
@@ -79,7 +81,8 @@ impl GpuJob {
         let has_same_layouts = self.job.src.layout() == job.src.layout() && self.job.dst.layout() == job.dst.layout();
         let lead = |job: &Job| job.selections().map(|side| side.window.start(Axis::Token) % side.tokens_per_id());
         let has_same_tiles = self.job.window() == job.window() && lead(&self.job) == lead(job);
-        has_same_tiles && self.direction() == job.direction() && has_same_layouts
+        let is_packed_alike = self.job.has_packed_side() == job.has_packed_side();
+        has_same_tiles && self.direction() == job.direction() && has_same_layouts && is_packed_alike
     }
 
     /// Another part of the same copy that [`Self::is_like`] this one, and so needs nothing more made ready.
@@ -185,11 +188,18 @@ impl GpuJob {
         };
         let (host, launcher) = (self.direction().host_side(), Launcher::local(engine, gpu));
         let queue_side = |side: usize, tile: &Window, slot: &Slot, stream: Stream| {
-            let staged = Operand::in_slot(self.tiling.staged(layout, tile), slot, 0);
-            let job = &self.job.narrow(tile).through(staged, host)[side];
-            match side == host {
-                true => copy_engine::queue(engine, gpu, job, &self.facts, stream),
-                false => launcher.queue(job, stream),
+            let part = self.job.narrow(tile);
+            match (part.has_packed_side(), side == host) {
+                (true, true) => copy_engine::queue(engine, gpu, &packing_gpu::carry(&part, slot)?, &self.facts, stream),
+                (true, false) => packing_gpu::queue(&launcher, &part, Some(slot), stream),
+                (false, is_carried) => {
+                    let staged = Operand::in_slot(self.tiling.staged(layout, tile), slot, 0);
+                    let job = &part.through(staged, host)[side];
+                    match is_carried {
+                        true => copy_engine::queue(engine, gpu, job, &self.facts, stream),
+                        false => launcher.queue(job, stream),
+                    }
+                }
             }
         };
         let mut fill = |tile: &mut Window, slot: &mut Slot| queue_side(SRC, tile, slot, feeder);
@@ -215,6 +225,7 @@ impl GpuJob {
         };
         let queue = |job: &Job| match self.route {
             Route::Plain => copy_engine::queue(engine, gpu, job, &self.facts, stream),
+            _ if job.has_packed_side() => packing_gpu::queue(&launcher, job, None, stream),
             _ => launcher.queue(job, stream),
         };
         if let Some([on_gpu, on_host]) = &self.totals {

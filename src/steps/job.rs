@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use crate::codec::format::Areas;
 use crate::cuda::Device;
 use crate::error::Result;
 use crate::layout::{Axis, Layout};
@@ -9,8 +10,11 @@ use crate::memory::{Bound, Buffer, Tier};
 use crate::numeric::checksum::Sum;
 use crate::numeric::pattern::Pattern;
 use crate::pipeline::slots::Slot;
-use crate::plan::{self, Direction, Facts, Nest, Nesting, SRC, Selection, Setting, Spans, Window};
+use crate::plan::{self, Direction, Facts, IdList, Nest, Nesting, Packing, SRC, Selection, Setting, Spans, Window};
 use crate::sync::Mutex;
+
+/// A slot of the ring takes whole sheets.
+pub(crate) const LARGEST_CARRIED_SHEET: u64 = 16 << 20;
 
 /// What an operand's layout is laid over.
 #[derive(Clone)]
@@ -35,11 +39,13 @@ pub(crate) struct Operand {
     pub memory: Memory,
     /// One for each id, for a backend that keeps them.
     pub tags: Option<Arc<Vec<u64>>>,
+    /// Whether the memory holds the layout's sheets as packets, so that no element is at the layout's address.
+    pub is_packed: bool,
 }
 
 impl Operand {
     pub fn new(selection: Selection, memory: Memory) -> Self {
-        Self { selection, memory, tags: None }
+        Self { selection, memory, tags: None, is_packed: false }
     }
 
     /// `selection` laid over a buffer of ours, from `offset` on.
@@ -99,7 +105,45 @@ impl Operand {
     }
 
     fn narrow(&self, part: &Window) -> Self {
-        Self { selection: self.selection.narrow(part), memory: self.memory.clone(), tags: self.tags.clone() }
+        Self { selection: self.selection.narrow(part), memory: self.memory.clone(), tags: self.tags.clone(), ..*self }
+    }
+
+    /// Where its packets lie, if it is packed.
+    pub fn areas(&self) -> Option<Areas> {
+        if self.is_packed { Areas::of(self.layout()) } else { None }
+    }
+
+    /// What a copy engine or a network carries of it: all, or if it is packed the primary places of the sheets that it
+    /// reaches. It must have block ids then.
+    pub fn carried(&self) -> Result<Self> {
+        let Some(areas) = self.areas() else { return Ok(self.clone()) };
+        let (Selection { ids, window, .. }, positions) = (&self.selection, self.selection.positions());
+        let mut selection = Selection::new(areas.primary_layout()?, ids.clone(), false);
+        selection.window = selection.window.with(Axis::Token, positions.start as u64..positions.end as u64);
+        for axis in [Axis::Layer, Axis::Kv, Axis::Head] {
+            selection.window = selection.window.with(axis, window.range(axis));
+        }
+        Ok(Self::new(selection, self.memory.clone()))
+    }
+
+    /// Whether it is packed, and names all of each sheet that it reaches.
+    pub fn has_whole_sheets(&self) -> bool {
+        let (window, per_block) = (&self.selection.window, self.layout().extent(Axis::Token));
+        let tokens = window.range(Axis::Token);
+        let has_whole_blocks = tokens.start.is_multiple_of(per_block) && tokens.end.is_multiple_of(per_block);
+        let has_whole_tokens = window.count(Axis::Dim) == self.layout().extent(Axis::Dim);
+        self.is_packed && self.has_block_ids() && has_whole_blocks && has_whole_tokens
+    }
+
+    /// `selection` laid over a slot that holds the selection's layout as packets.
+    pub fn packed_in_slot(selection: Selection, slot: &Slot) -> Self {
+        assert!(Areas::of(&selection.layout).is_some_and(|areas| areas.bytes() <= slot.capacity()));
+        Self { is_packed: true, ..Self::in_slot(selection, slot, 0) }
+    }
+
+    /// Whether it names blocks, and not some of their tokens by slot.
+    pub fn has_block_ids(&self) -> bool {
+        self.selection.tokens_per_id() == self.layout().extent(Axis::Token)
     }
 }
 
@@ -194,24 +238,63 @@ impl Job {
         self.selections().iter().any(|side| side.ids.on_device())
     }
 
+    /// Cuts the job wherever its source's slots do not follow one another in a block, and names each part by its block.
+    pub fn runs_of_slots(&self) -> impl Iterator<Item = Self> {
+        let (slots, count, mut start) = (&self.src.selection, self.window().count(Axis::Token), 0);
+        let place = |token: u64| slots.locate(slots.window.start(Axis::Token) + token);
+        std::iter::from_fn(move || {
+            let (block, first) = (start < count).then(|| place(start))?;
+            let end = (start..count).find(|&token| place(token) != (block, first + token - start)).unwrap_or(count);
+            let mut part = self.narrow(&self.window().with(Axis::Token, start..end));
+            let run = &mut part.src.selection;
+            (run.ids, run.slots) = (IdList::Counting { first: block, count: 1 }, false);
+            run.window = run.window.with(Axis::Token, first..first + end - start);
+            start = end;
+            Some(part)
+        })
+    }
+
+    pub fn has_packed_side(&self) -> bool {
+        self.src.is_packed || self.dst.is_packed
+    }
+
     /// What the choice of a route between two memories depends on.
     pub fn facts(&self, device: Option<&Device>, setting: Setting) -> Result<Facts> {
         let direction = self.direction();
-        let host = self.selections()[direction.host_side()];
+        let host = self.operands()[direction.host_side()];
+        let (is_packed, element_bytes) = (self.has_packed_side(), host.layout().dtype().size());
+        let packing = match host.areas() {
+            _ if !is_packed => Packing::None,
+            Some(areas)
+                if direction.crosses_the_link()
+                    && host.has_block_ids()
+                    && areas.sheet_bytes <= LARGEST_CARRIED_SHEET =>
+            {
+                Packing::Sheets
+            }
+            _ => Packing::Scattered,
+        };
+        let carried = (packing == Packing::Sheets).then(|| host.carried()).transpose()?;
+        let host = &carried.as_ref().unwrap_or(host).selection;
         let nests = self.nests(Nesting::Any)?;
         let spans = match device {
-            Some(device) if direction.crosses_the_link() => Spans::of(host, device.has_batch_copy)?,
+            Some(device) if direction.crosses_the_link() && packing != Packing::Scattered => {
+                Spans::of(host, device.has_batch_copy)?
+            }
             _ => Spans::default(),
         };
         Ok(Facts {
             direction,
-            reachable: device.is_some() && self.operands().iter().all(|side| side.device_bases().is_some()),
-            verbatim: matches!(self.op, Op::Copy | Op::Fill(Pattern::Constant(_))),
+            reachable: device.is_some()
+                && (!is_packed || direction.crosses_the_link())
+                && self.operands().iter().all(|side| side.device_bases().is_some()),
+            packing,
+            verbatim: !is_packed && matches!(self.op, Op::Copy | Op::Fill(Pattern::Constant(_))),
             device_tables: self.has_device_ids()
                 || self.operands().iter().any(|side| matches!(side.memory, Memory::Table(_))),
             bytes: host.bytes(),
             whole_bytes: host.bytes(),
-            run_bytes: nests.iter().map(|nest| nest.run).max().unwrap_or(0) * host.layout.dtype().size(),
+            run_bytes: nests.iter().map(|nest| nest.run).max().unwrap_or(0) * element_bytes,
             runs: nests.iter().map(Nest::runs).sum(),
             spans,
             setting,

@@ -49,7 +49,7 @@ pub(crate) struct Launch {
 #[derive(Clone, Default)]
 pub(super) struct Words {
     /// For each side, the first word of its ids, and their positions in its list.
-    ids: [(usize, Range<usize>); 2],
+    pub ids: [(usize, Range<usize>); 2],
     pub count: usize,
 }
 
@@ -73,7 +73,7 @@ impl Words {
 }
 
 /// The driver's cost grows with a launch's parameters, so ids that fit take half a word (`permute_worst`).
-fn ids_per_word(side: &Selection) -> usize {
+pub(super) fn ids_per_word(side: &Selection) -> usize {
     if Selection::id_limit(&side.layout, side.slots) <= 1 << 16 { 2 } else { 1 }
 }
 
@@ -115,7 +115,7 @@ fn kernel_for(op: &Op) -> WalkKernel {
 }
 
 /// An operand's base address, and the address of its table of buffers or 0.
-fn anchor(engine: &Engine, gpu: &Entered<'_>, operand: &Operand) -> Result<(u64, u64)> {
+pub(super) fn anchor(engine: &Engine, gpu: &Entered<'_>, operand: &Operand) -> Result<(u64, u64)> {
     match (&operand.memory, operand.device_bases()) {
         (Memory::Table(table), _) => Ok((0, *table)),
         (_, Some(&[base])) => Ok((base, 0)),
@@ -142,6 +142,9 @@ impl<'a> Launcher<'a> {
     /// Does the part of a first launch that allocates or may be slow.
     pub fn prepare(engine: &Engine, gpu: &Entered<'_>, job: &Job) -> Result<()> {
         kernel_for(&job.op).load(gpu)?;
+        if job.has_packed_side() {
+            cuda::packing::load(gpu)?;
+        }
         if matches!(job.op, Op::Copy) && may_transpose(job.selections()) {
             WalkKernel::Transpose(cuda::Tile::default()).load(gpu)?;
         }
@@ -155,6 +158,7 @@ impl<'a> Launcher<'a> {
     }
 
     pub fn plan(&self, job: &Job, mut visit: impl FnMut(Launch) -> Result<()>) -> Result<()> {
+        debug_assert!(!job.has_packed_side(), "these kernels would take packets for values");
         let kernel = kernel_for(&job.op);
         let nesting = match (&job.op, self.reach) {
             (Op::Scan { .. }, _) => Nesting::Following(SRC),
@@ -280,7 +284,7 @@ pub(super) fn describe(
 }
 
 /// Says where a launch finds the ids at these positions, and adds what they take to the count of its `words`.
-fn describe_ids(side: &Selection, positions: Range<usize>, words: &mut usize) -> (IdForm, u64) {
+pub(super) fn describe_ids(side: &Selection, positions: Range<usize>, words: &mut usize) -> (IdForm, u64) {
     match side.ids {
         IdList::Counting { first, .. } => (IdForm::Counting, first),
         IdList::Device { address, wide, .. } => (if wide { IdForm::I64 } else { IdForm::I32 }, address),
@@ -293,7 +297,7 @@ fn describe_ids(side: &Selection, positions: Range<usize>, words: &mut usize) ->
     }
 }
 
-fn describe_side(
+pub(super) fn describe_side(
     side: &Selection,
     origin: Step,
     (base, table): (u64, u64),
@@ -301,13 +305,6 @@ fn describe_side(
     (id_form, ids): (IdForm, u64),
 ) -> cuda::Side {
     let (layout, per_id) = (&side.layout, side.tokens_per_id());
-    let step = |step: Step| cuda::Step { bytes: step.bytes, buffers: step.buffers };
-    let map = |map: &AxisMap| cuda::AxisMap {
-        period: Divisor::new(map.period.unwrap_or(Divisor::NEVER)),
-        unused: 0,
-        high: step(map.high),
-        low: step(map.low),
-    };
     cuda::Side {
         base: base + origin.bytes,
         table,
@@ -320,7 +317,13 @@ fn describe_side(
         dtype: layout.dtype() as u32,
         tokens_per_id: Divisor::new(per_id),
         slots_per_block: Divisor::new(layout.extent(Axis::Token) / per_id),
-        block: map(layout.map(Axis::Block)),
-        token: map(layout.map(Axis::Token)),
+        block: describe_axis(layout.map(Axis::Block)),
+        token: describe_axis(layout.map(Axis::Token)),
     }
+}
+
+pub(super) fn describe_axis(map: &AxisMap) -> cuda::AxisMap {
+    let step = |step: Step| cuda::Step { bytes: step.bytes, buffers: step.buffers };
+    let period = Divisor::new(map.period.unwrap_or(Divisor::NEVER));
+    cuda::AxisMap { period, unused: 0, high: step(map.high), low: step(map.low) }
 }

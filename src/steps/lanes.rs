@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
+use super::job::LARGEST_CARRIED_SHEET;
 use crate::cuda::{Device, Entered, Event, OwnedStream, Stream, Urgency};
 use crate::error::{Result, error};
 use crate::memory::Tier;
@@ -18,6 +19,7 @@ use crate::sync::{Mutex, MutexGuard};
 
 /// Large enough that the cost of passing a slot between streams vanishes (`offload`).
 pub(super) const RING_SLOT_BYTES: u64 = 16 << 20;
+const _: () = assert!(LARGEST_CARRIED_SHEET <= RING_SLOT_BYTES);
 /// One is filled while another is emptied. The third keeps the copy engine busy while the ring's kernel waits for a
 /// model's to make room (`by_layer_beside`).
 const RING_SLOTS: usize = 3;

@@ -10,5 +10,7 @@ mod host_kernel_tests;
 pub mod job;
 pub mod kernel;
 pub mod lanes;
+mod packing_cpu;
+mod packing_gpu;
 mod report;
 mod streaming;

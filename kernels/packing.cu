@@ -1,0 +1,280 @@
+// Packs a cache's values into a packed pool, or unpacks them, a packet for each warp. The gather or the scatter is
+// part of the same pass. src/cuda/packing.rs mirrors the parameters.
+#include "codec.cuh"
+
+using namespace kvf;
+
+constexpr uint32_t WARPS = 4, THREADS = WARPS * WARP, CHUNK_BYTES = 16;
+
+// The kv, the heads or the layers of the copy.
+struct SheetAxis {
+    Divisor count;
+    uint32_t raw_start, pool_start, pool_extent;
+    uint32_t scale_step, unused;
+    AxisMap raw;
+};
+
+struct Packing {
+    uint64_t primary, overflow;  // the pool's two areas
+    uint64_t staged;             // where the primary places of just these packets lie in order instead; or 0
+    uint64_t report;             // as a walk's
+    uint32_t last_report, first_scale;
+    uint32_t items;   // packets, counted through a sheet, the three axes, and the pool's ids
+    uint32_t tokens;  // of the copy
+    uint32_t has_slots;
+    uint32_t has_chunks;  // whether values are unchanged, and contiguous for 16 bytes at a time
+    Format format;
+    Divisor packets, dim, block_tokens;
+    SheetAxis axes[3];
+    AxisMap raw_dim;
+    Side raw;
+    Side pool;  // its addresses are slots
+};
+
+template <int WORDS>
+struct PackingParams {
+    Packing packing;
+    uint32_t words[WORDS];
+};
+
+// The packet that a warp works on.
+struct Item {
+    uint64_t primary, overflow;
+    uint64_t raw_bytes;  // what the sheet adds to the raw side's addresses
+    uint32_t raw_buffer, scale;
+    uint32_t first_value;             // of the packet, in its sheet
+    uint32_t first_token, end_token;  // those of the sheet that the copy covers
+    uint32_t token_offset;            // from a token of the sheet to one of the copy
+    uint32_t position;                // in the pool's ids
+    Found found;
+};
+
+__device__ inline Found find_slot(const Packing &p, const uint32_t *words, uint32_t token, uint32_t &position,
+                                  uint64_t &slot) {
+    slot = 0;
+    return look_up(p.pool, words, token, 0, slot, position);
+}
+
+// How many slots from this token on follow one another in one block. It is 0 unless they start here, so that one warp
+// unpacks a packet for them all.
+__device__ inline uint32_t run_of_slots(const Packing &p, const uint32_t *words, uint32_t token, uint64_t slot,
+                                        uint32_t in_block) {
+    auto follows = [&](int steps) {
+        uint32_t position;
+        uint64_t other;
+        bool is_near = token + steps < p.tokens && in_block + steps < p.block_tokens.value;
+        return is_near && find_slot(p, words, token + steps, position, other) == FOUND && other == slot + steps;
+    };
+    if (follows(-1)) return 0;
+    for (uint32_t run = 0;; run += WARP) {
+        uint32_t ends = __ballot_sync(ALL_LANES, !follows(run + lane()));
+        if (ends) return run + __ffs(ends) - 1;
+    }
+}
+
+__device__ inline Item find_item(const Packing &p, const uint32_t *words, uint32_t index) {
+    Item item = {};
+    item.scale = p.first_scale;
+    uint32_t rest = index, packet = divide(rest, p.packets);
+    uint64_t number = packet, per_block = p.packets.value;
+    item.first_value = packet * p.format.values;
+#pragma unroll 1
+    for (const SheetAxis &axis : p.axes) {
+        uint32_t at = divide(rest, axis.count);
+        add_axis(axis.raw, axis.raw_start + at, item.raw_bytes, item.raw_buffer);
+        item.scale += at * axis.scale_step;
+        number += (axis.pool_start + at) * per_block;
+        per_block *= axis.pool_extent;
+    }
+
+    uint32_t per_id = p.pool.tokens_per_id.value, lead = p.pool.first_token % per_id;
+    uint32_t token = rest == 0 ? 0 : rest * per_id - lead;
+    uint32_t tokens = min((rest + 1) * per_id - lead, p.tokens) - token;
+    uint64_t slot;
+    item.found = find_slot(p, words, token, item.position, slot);
+    uint64_t block = slot;
+    item.first_token = divide(block, p.block_tokens);
+    if (p.has_slots && item.found == FOUND) tokens = run_of_slots(p, words, token, slot, item.first_token);
+    item.end_token = item.first_token + tokens;
+    item.token_offset = token - item.first_token;
+
+    number += block * per_block;
+    item.primary = p.staged ? p.staged + uint64_t(index) * p.format.primary_bytes
+                            : p.primary + number * p.format.primary_bytes;
+    item.overflow = p.overflow + number * p.format.overflow_bytes;
+    return item;
+}
+
+// Whether the copy covers any of the packet's values.
+__device__ inline bool is_wanted(const Packing &p, const Item &item) {
+    uint32_t first = max(item.first_value, item.first_token * p.dim.value);
+    return first < min(item.first_value + p.format.values, item.end_token * p.dim.value);
+}
+
+// The raw side's address of one of the sheet's tokens, or 0 if either side's id is padding or out of range.
+__device__ inline uint64_t find_token(const Packing &p, const uint32_t *words, const Item &item, bool packs,
+                                      uint32_t token) {
+    uint64_t address = item.raw_bytes;
+    uint32_t position;
+    Found found = look_up(p.raw, words, token + item.token_offset, item.raw_buffer, address, position);
+    if (found == FOUND && item.found == FOUND) return address;
+    if (found != PADDING && item.found != PADDING && p.report) {
+        reinterpret_cast<uint8_t *>(p.report)[min(packs ? item.position : position, p.last_report)] = 1;
+    }
+    return 0;
+}
+
+// Calls `visit(offset in the packet's raw bytes, address or 0, whether the sheet has that value)` for each chunk, or
+// else each value, of this lane's.
+template <typename Visit>
+__device__ inline void for_each_part(const Packing &p, const uint32_t *words, const Item &item, bool packs,
+                                     Visit visit) {
+    uint32_t step = p.has_chunks ? CHUNK_BYTES / p.format.element : 1;
+#pragma unroll 1
+    for (uint32_t value = lane() * step; value < p.format.values; value += WARP * step) {
+        uint32_t token = item.first_value + value, dim = divide(token, p.dim), no_buffer = 0;
+        bool is_covered = token >= item.first_token && token < item.end_token;
+        uint64_t address = is_covered ? find_token(p, words, item, packs, token) : 0;
+        if (address) add_axis(p.raw_dim, dim, address, no_buffer);
+        visit(value * p.format.element, address, token < p.block_tokens.value);
+    }
+}
+
+template <typename T>
+__device__ inline T *global(uint64_t address) {
+#ifdef __CUDA_ARCH__
+    return static_cast<T *>(__cvta_global_to_generic(address));
+#else
+    return reinterpret_cast<T *>(address);
+#endif
+}
+
+// Moves a chunk or a value between the raw side and the bench, with the copy's cast.
+__device__ inline void move_part(const Packing &p, const Side &src, const Side &dst, float scale, const uint8_t *from,
+                                 uint8_t *to, uint64_t raw_address) {
+    if (p.has_chunks && raw_address % CHUNK_BYTES == 0) {
+        *reinterpret_cast<uint4 *>(to) = *reinterpret_cast<const uint4 *>(from);
+    } else if (p.has_chunks) {
+#pragma unroll 1
+        for (uint32_t byte = 0; byte < CHUNK_BYTES; byte++) to[byte] = from[byte];
+    } else {
+        uint32_t bits = 0;
+#pragma unroll 1
+        for (uint32_t byte = 0; byte < src.element; byte++) bits |= uint32_t(from[byte]) << 8 * byte;
+        if (src.dtype != dst.dtype) bits = convert(src.dtype, dst.dtype, scale, bits);
+#pragma unroll 1
+        for (uint32_t byte = 0; byte < dst.element; byte++) to[byte] = uint8_t(bits >> 8 * byte);
+    }
+}
+
+// All the loads come before the first store, since either place may be across the link.
+__device__ inline void fetch(uint4 *to, uint64_t from, uint32_t bytes) {
+    constexpr uint32_t DEPTH = 6;
+#pragma unroll 1
+    for (uint32_t first = lane(); first < bytes / CHUNK_BYTES; first += DEPTH * WARP) {
+        uint4 chunks[DEPTH];
+#pragma unroll
+        for (uint32_t step = 0; step < DEPTH; step++) {
+            uint32_t at = first + step * WARP;
+            if (at < bytes / CHUNK_BYTES) chunks[step] = global<const uint4>(from)[at];
+        }
+#pragma unroll
+        for (uint32_t step = 0; step < DEPTH; step++) {
+            uint32_t at = first + step * WARP;
+            if (at < bytes / CHUNK_BYTES) to[at] = chunks[step];
+        }
+    }
+    __syncwarp();
+}
+
+// The bytes of a packet that its primary place has no room for, in whole chunks.
+__device__ inline uint32_t overflow_of(const Format &format, uint32_t length) {
+    return (max(length, format.primary_bytes) - format.primary_bytes + CHUNK_BYTES - 1) / CHUNK_BYTES * CHUNK_BYTES;
+}
+
+__device__ inline void load_and_unpack(const Format &format, const Item &item, Bench &bench) {
+    uint4 *packet = reinterpret_cast<uint4 *>(bench.packet);
+    fetch(packet, item.primary, format.primary_bytes);
+    uint32_t overflow = overflow_of(format, packet_length(format, bench.packet[0]));
+    fetch(packet + format.primary_bytes / CHUNK_BYTES, item.overflow, overflow);
+    if (format.element == 1) unpack_packet<1>(format, bench);
+    if (format.element == 2) unpack_packet<2>(format, bench);
+    if (format.element == 4) unpack_packet<4>(format, bench);
+    __syncwarp();
+}
+
+__device__ inline void pack_and_store(const Format &format, const Item &item, Bench &bench) {
+    uint32_t length = format.element == 1   ? pack_packet<1>(format, bench)
+                      : format.element == 2 ? pack_packet<2>(format, bench)
+                                            : pack_packet<4>(format, bench);
+    const uint4 *packet = reinterpret_cast<const uint4 *>(bench.packet);
+    uint32_t primary = format.primary_bytes / CHUNK_BYTES, overflow = overflow_of(format, length) / CHUNK_BYTES;
+    for (uint32_t at = lane(); at < primary; at += WARP) store_once(global<uint4>(item.primary) + at, packet[at]);
+    for (uint32_t at = lane(); at < overflow; at += WARP) {
+        store_once(global<uint4>(item.overflow) + at, packet[primary + at]);
+    }
+}
+
+// Calls `work(item, bench, scale)` in every lane, for each packet that falls to this warp and has a good id.
+template <typename Work>
+__device__ inline void for_each_item(const Packing &p, const uint32_t *words, bool packs, Work work) {
+    __shared__ Bench benches[WARPS];
+    uint32_t warp = threadIdx.x / WARP;
+    for (uint32_t index = blockIdx.x * WARPS + warp; index < p.items; index += gridDim.x * WARPS) {
+        Item item = find_item(p, words, index);
+        if (item.found == OUT_OF_RANGE) {
+            for (uint32_t token = item.first_token + lane(); token < item.end_token; token += WARP) {
+                find_token(p, words, item, packs, token);
+            }
+        }
+        if (item.found == FOUND && is_wanted(p, item)) {
+            work(item, benches[warp], reinterpret_cast<const float *>(words)[item.scale]);
+            __syncwarp();
+        }
+    }
+}
+
+__device__ inline void pack(const Packing &p, const uint32_t *words) {
+    for_each_item(p, words, true, [&](const Item &item, Bench &bench, float scale) {
+        uint8_t *raw = reinterpret_cast<uint8_t *>(bench.raw);
+        // Tokens that the copy skips keep their values, so then the old packet is unpacked and gathered over.
+#pragma unroll 1
+        for (bool has_old = false;; has_old = true) {
+            bool has_any = false, lacks_any = false;
+            for_each_part(p, words, item, true, [&](uint32_t offset, uint64_t address, bool is_in_sheet) {
+                if (address) move_part(p, p.raw, p.pool, scale, global<const uint8_t>(address), raw + offset, address);
+                uint32_t filler = is_in_sheet ? 0 : p.has_chunks ? CHUNK_BYTES : p.format.element;
+#pragma unroll 1
+                for (uint32_t byte = 0; byte < filler; byte++) raw[offset + byte] = 0;
+                has_any |= address != 0;
+                lacks_any |= is_in_sheet && !address;
+            });
+            __syncwarp();
+            if (!__any_sync(ALL_LANES, has_any)) return;
+            if (has_old || !__any_sync(ALL_LANES, lacks_any)) break;
+            load_and_unpack(p.format, item, bench);
+        }
+        pack_and_store(p.format, item, bench);
+    });
+}
+
+__device__ inline void unpack(const Packing &p, const uint32_t *words) {
+    for_each_item(p, words, false, [&](const Item &item, Bench &bench, float scale) {
+        load_and_unpack(p.format, item, bench);
+        const uint8_t *raw = reinterpret_cast<const uint8_t *>(bench.raw);
+        for_each_part(p, words, item, false, [&](uint32_t offset, uint64_t address, bool) {
+            if (address) move_part(p, p.pool, p.raw, scale, raw + offset, global<uint8_t>(address), address);
+        });
+    });
+}
+
+#define PACKING_ENTRY(body, count)                                            \
+    extern "C" __global__ void __launch_bounds__(THREADS)                     \
+        kvf_##body##_##count(const __grid_constant__ PackingParams<count> p) { \
+        body(p.packing, p.words);                                             \
+    }
+
+PACKING_ENTRY(pack, 512)
+PACKING_ENTRY(pack, 7900)
+PACKING_ENTRY(unpack, 512)
+PACKING_ENTRY(unpack, 7900)

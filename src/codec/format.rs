@@ -1,0 +1,141 @@
+//! How a cache's values are cut into packets, and where each packet lies.
+//!
+//! A sheet is the values of one block, layer, head and kv. Each of its packets has a fixed place in the primary area,
+//! which holds nearly all of real data, and one in the overflow area for the rest. So no length is needed to find a
+//! packet or to start a copy engine, and writers of different sheets share no byte.
+
+use crate::error::Result;
+use crate::layout::{Axis, Dtype, Layout};
+use crate::limits::MAX_EXTENT;
+
+pub(crate) const VERSION: u32 = 1;
+pub(crate) const HEADER_BYTES: usize = 4;
+pub(crate) const MOST_VALUES: usize = 2048;
+pub(crate) const MOST_RAW_BYTES: usize = 4096;
+/// A packet has whole groups of this many values, so that each plane of bits is whole words.
+const GROUP: u64 = 32;
+/// Places are aligned for the GPU's widest access.
+pub(crate) const ALIGNMENT: u64 = 16;
+/// A real cache's exponents take 2.8 bits, and in about one packet of ten more than this (`packed_size`).
+const PRIMARY_EXPONENT_BITS: u64 = 3;
+/// The most that headers and padding may add to data that does not shrink.
+const MOST_GROWTH_PERCENT: u64 = 3;
+
+/// The packets of one dtype and size of sheet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Format {
+    pub element_bytes: u64,
+    pub exponent_bits: u64,
+    /// In each packet. Zeros fill up a sheet's last.
+    pub values: u64,
+    /// In each sheet.
+    pub packets: u64,
+}
+
+impl Format {
+    /// `None` where packing would gain nothing, so that the values are kept raw.
+    pub fn new(dtype: Dtype, sheet_values: u64) -> Option<Self> {
+        let exponent_bits = match dtype {
+            Dtype::BF16 | Dtype::F32 => 8,
+            Dtype::F16 | Dtype::F8E5M2 => 5,
+            Dtype::F8E4M3 => 4,
+            _ => return None,
+        };
+        let element_bytes = dtype.size();
+        // A sheet's primary places are one row of a layout, and the kernels count its values in 31 bits.
+        if sheet_values > MAX_EXTENT / element_bytes {
+            return None;
+        }
+        let packets = sheet_values.div_ceil((MOST_RAW_BYTES as u64 / element_bytes).min(MOST_VALUES as u64));
+        let values = sheet_values.div_ceil(packets).next_multiple_of(GROUP);
+        let format = Self { element_bytes, exponent_bits, values, packets };
+        let raw_bytes = sheet_values * element_bytes;
+        let growth = packets * format.longest() - raw_bytes;
+        let is_worthwhile = packets * format.primary_bytes() < raw_bytes;
+        (is_worthwhile && 100 * growth <= MOST_GROWTH_PERCENT * raw_bytes).then_some(format)
+    }
+
+    /// The values of a packet, unpacked.
+    pub fn raw_bytes(&self) -> u64 {
+        self.values * self.element_bytes
+    }
+
+    /// The length of a packet that is kept raw. No other is longer.
+    pub fn longest(&self) -> u64 {
+        HEADER_BYTES as u64 + self.raw_bytes()
+    }
+
+    /// A packet's place in the primary area.
+    pub fn primary_bytes(&self) -> u64 {
+        let bits = 8 * self.element_bytes - self.exponent_bits + PRIMARY_EXPONENT_BITS;
+        (self.values * bits / 8).next_multiple_of(ALIGNMENT)
+    }
+
+    /// Its place in the overflow area.
+    pub fn overflow_bytes(&self) -> u64 {
+        (self.longest() - self.primary_bytes()).next_multiple_of(ALIGNMENT)
+    }
+
+    /// The room that a packet of this length takes.
+    pub fn stored_bytes(&self, length: usize) -> u64 {
+        self.primary_bytes().max(length as u64)
+    }
+}
+
+/// The layout of a packed pool with these extents: sheet after sheet, as if each were unpacked.
+pub(crate) fn sheet_layout(dtype: Dtype, extent: impl Fn(Axis) -> u64) -> Result<Layout> {
+    let axes = [Axis::Block, Axis::Layer, Axis::Head, Axis::Kv, Axis::Token, Axis::Dim];
+    Layout::dense(dtype, &axes.map(|axis| (axis, extent(axis))))
+}
+
+/// Where the packets of some blocks lie in one piece of memory: the primary area, and then the overflow area.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Areas {
+    pub format: Format,
+    /// Blocks, layers, heads and kv, which is also the order of the sheets.
+    pub extents: [u64; 4],
+    /// A sheet's values, unpacked.
+    pub sheet_bytes: u64,
+}
+
+impl Areas {
+    pub const AXES: [Axis; 4] = [Axis::Block, Axis::Layer, Axis::Head, Axis::Kv];
+
+    /// For the dtype and geometry of `layout`.
+    pub fn of(layout: &Layout) -> Option<Self> {
+        let sheet_values = layout.extent(Axis::Token) * layout.extent(Axis::Dim);
+        let (format, extents) =
+            (Format::new(layout.dtype(), sheet_values)?, Self::AXES.map(|axis| layout.extent(axis)));
+        Some(Self { format, extents, sheet_bytes: sheet_values * format.element_bytes })
+    }
+
+    /// The primary area as plain bytes, with a sheet as one token.
+    pub fn primary_layout(&self) -> Result<Layout> {
+        let mut axes: Vec<_> = Self::AXES.into_iter().zip(self.extents).collect();
+        axes.push((Axis::Dim, self.format.packets * self.format.primary_bytes()));
+        Layout::dense(Dtype::U8, &axes)
+    }
+
+    fn packets(&self) -> u64 {
+        self.extents.iter().product::<u64>() * self.format.packets
+    }
+
+    /// Where the overflow area starts.
+    pub fn primary_bytes(&self) -> u64 {
+        self.packets() * self.format.primary_bytes()
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.primary_bytes() + self.packets() * self.format.overflow_bytes()
+    }
+
+    /// The number of the first packet of the sheet that starts at this offset when all are unpacked.
+    pub fn first_packet(&self, offset: u64) -> u64 {
+        offset / self.sheet_bytes * self.format.packets
+    }
+
+    /// The offsets of a packet's two places.
+    pub fn places(&self, packet: u64) -> [u64; 2] {
+        [packet * self.format.primary_bytes(), self.primary_bytes() + packet * self.format.overflow_bytes()]
+    }
+}
