@@ -15,7 +15,8 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from pathlib import Path
+from typing import Any, Protocol
 
 import kvferry as kf
 import torch
@@ -66,6 +67,7 @@ CASES = {
         pool_axes={"layer_first": "kv layer block token head dim"},
     ),
 }
+PACKED = "packed_beside"
 
 
 class Model:
@@ -164,7 +166,69 @@ def kvferry_copy(case: Case, pools: Pools, layouts: Layouts, offload: bool) -> M
     return save_by_layer if offload else load_by_layer
 
 
-def figures_beside(model: Model, ours: Move, plain: Move, pools: Pools) -> dict[str, Any]:
+class Checked(Protocol):
+    """The blocks of one direction of a case."""
+
+    @property
+    def moved(self) -> int: ...
+
+    @property
+    def shape(self) -> Shape: ...
+
+    def poison(self) -> None: ...
+
+    def wrong_bytes(self) -> int: ...
+
+
+class PackedTrip:
+    """Reference blocks of a real cache's values, which move between the GPU and a packed pool in one direction."""
+
+    moved, shape = 128, REFERENCE
+
+    def __init__(self, sample: Path, offload: bool) -> None:
+        shape, blocks = self.shape, pool_blocks(self.moved)
+        sheets = torch.frombuffer(bytearray(sample.read_bytes()), dtype=torch.int16).cuda()
+        sheets = sheets.view(-1, shape.tokens, shape.dim)
+        drawn = torch.randint(len(sheets), (shape.layers, 2, blocks, shape.heads), device="cuda")
+        self.expected = sheets[drawn].transpose(3, 4).contiguous()
+        self.values, self.offload = self.expected.clone(), offload
+        self.engine = kf.wrap(list(self.values), DEFAULT_LAYOUTS.paged, dtype="BF16")
+        self.pool = kf.allocate("universal", like=self.engine, tier="pinned", codec="lossless")
+        self.engine_ids, self.pool_ids = (torch.randperm(blocks)[: self.moved].numpy() for _ in range(2))
+        self.copy(offload=True)
+
+    def copy(self, offload: bool) -> None:
+        if offload:
+            kf.copy(self.engine, self.pool, self.engine_ids, self.pool_ids, order="after").wait()
+        else:
+            kf.copy(self.pool, self.engine, self.pool_ids, self.engine_ids, order="after").wait()
+
+    def move(self) -> None:
+        self.copy(self.offload)
+
+    def poison(self) -> None:
+        cache, ids = (self.pool, self.pool_ids) if self.offload else (self.engine, self.engine_ids)
+        kf.fill(cache, ids, value=0xA5).wait()
+
+    def wrong_bytes(self) -> int:
+        if self.offload:
+            kf.fill(self.engine, self.engine_ids, value=0xA5).wait()
+            self.copy(offload=False)
+        return int((self.values.view(torch.uint8) != self.expected.view(torch.uint8)).sum())
+
+
+def measure_packed(sample: Path, models: dict[str, Model]) -> Iterator[dict[str, Any]]:
+    buffer = kf.Buffer.allocate(PackedTrip.moved * REFERENCE.bytes, "pinned")
+    plain_host = tensor_at(buffer.pointer, buffer.nbytes)
+    plain_gpu = torch.empty_like(plain_host, device="cuda")
+    for direction, offload in (("offload", True), ("onboard", False)):
+        trip = PackedTrip(sample, offload)
+        plain = plain_copy(plain_host, plain_gpu) if offload else plain_copy(plain_gpu, plain_host)
+        for load, model in models.items():
+            yield {"case": f"{PACKED}_{direction}_{load}", **figures_beside(model, trip.move, plain, trip)}
+
+
+def figures_beside(model: Model, ours: Move, plain: Move, pools: Checked) -> dict[str, Any]:
     ours()
     plain()
     alone = statistics.median(timed(ours) for _ in range(ROUNDS))
@@ -226,10 +290,15 @@ def summary(name: str, lines: list[dict[str, Any]]) -> dict[str, Any]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", help=f"any of {', '.join(CASES)}; all by default")
-    names = parser.parse_args().cases or list(CASES)
-    if unknown := set(names) - set(CASES):
-        parser.error(f"there is no case {unknown.pop()!r}; choose from {', '.join(CASES)}")
+    known = [*CASES, PACKED]
+    parser.add_argument("cases", nargs="*", help=f"any of {', '.join(known)}; by default all that can run")
+    parser.add_argument("--sample", type=Path, help=f"a file from real_cache.py, which {PACKED} needs")
+    arguments = parser.parse_args()
+    names = arguments.cases or (known if arguments.sample else list(CASES))
+    if unknown := set(names) - set(known):
+        parser.error(f"there is no case {unknown.pop()!r}; choose from {', '.join(known)}")
+    if PACKED in names and not arguments.sample:
+        parser.error(f"{PACKED} needs a real model's values; give --sample")
     if not torch.cuda.is_available():
         parser.exit(1, "these cases need a GPU, and PyTorch finds none\n")
 
@@ -239,7 +308,7 @@ def main() -> int:
     wrong_bytes = 0
     for name in names:
         lines = []
-        for line in measure(name, models):
+        for line in measure_packed(arguments.sample, models) if name == PACKED else measure(name, models):
             print(json.dumps(line), flush=True)
             lines.append(line)
             wrong_bytes += line["wrong_bytes"]

@@ -154,6 +154,13 @@
 // Another process's memory, reached through NIXL. Only a cache has this tier.
 #define KVF_TIER_REMOTE 5
 
+// A cache keeps its values as they are.
+#define KVF_CODEC_NONE 0
+
+// A pool in host memory keeps its values packed, and gives every bit back. Copies pack and unpack on the way.
+// A write must cover all the tokens and kv of its blocks, for any ranges of layers and heads.
+#define KVF_CODEC_LOSSLESS 1
+
 // On the context's streams and threads, starting at once. The stream must be NULL.
 #define KVF_ORDER_NONE 1
 
@@ -578,7 +585,8 @@ typedef struct kvf_allocate_options {
     const uint32_t *numa_node;
     // KVF_ALLOCATE_* flags.
     uint32_t flags;
-    uint32_t reserved;
+    // A KVF_CODEC_*. Only for kvf_cache_allocate, in system or pinned memory.
+    uint32_t codec;
 } kvf_allocate_options;
 
 // Options of kvf_buffer_borrow and kvf_cache_borrow.
@@ -622,7 +630,8 @@ typedef struct kvf_cache_info {
     int32_t device;
     // 1 if writes are refused, and otherwise 0.
     uint32_t read_only;
-    uint32_t reserved;
+    // A KVF_CODEC_*.
+    uint32_t codec;
 } kvf_cache_info;
 
 // `count` coordinates from `start`.
@@ -1180,7 +1189,7 @@ void kvf_buffer_free(struct kvf_buffer *buffer);
 //
 // - `context`: needs a GPU for pinned or device memory. The cache may outlive it.
 // - `tier`: KVF_TIER_SYSTEM, KVF_TIER_PINNED or KVF_TIER_DEVICE.
-// - `options`: NULL for the defaults.
+// - `options`: NULL for the defaults. With a codec, only the dtype and the geometry of `layout` count.
 //
 // It blocks while the driver allocates or pins. Returns KVF_ERROR_OUT_OF_MEMORY if there is no room, and
 // KVF_ERROR_NO_GPU if the context lacks the GPU that it needs.
@@ -1241,14 +1250,25 @@ kvf_status kvf_cache_layout(const struct kvf_cache *cache,
 // Stores in `pointer` the address at which the region at `block`, `layer` and `kv` starts in `cache`. It is
 // a device address for device memory, and is valid for as long as the cache is.
 //
-// Returns KVF_ERROR_INVALID_ARGUMENT if a coordinate is out of range, and KVF_ERROR_UNSUPPORTED for a file
-// or a remote cache, which have no addresses.
+// Returns KVF_ERROR_INVALID_ARGUMENT if a coordinate is out of range, and KVF_ERROR_UNSUPPORTED for a file,
+// a remote cache or a packed pool, whose values have no addresses.
 kvf_status kvf_cache_locate(const struct kvf_cache *cache,
                             uint64_t block,
                             uint64_t layer,
                             uint64_t kv,
                             void **pointer,
                             struct kvf_error **error);
+
+// Stores in `bytes` the room that each of `count` `blocks` of `cache` takes, with its headers and rounding.
+// That is the raw size unless the cache is packed. No write of those blocks should be under way.
+//
+// Returns KVF_ERROR_INVALID_ARGUMENT if an id is out of range, and KVF_ERROR_UNSUPPORTED for a file or a
+// remote cache.
+kvf_status kvf_cache_stored_bytes(const struct kvf_cache *cache,
+                                  const int64_t *blocks,
+                                  size_t count,
+                                  uint64_t *bytes,
+                                  struct kvf_error **error);
 
 // Frees the handle `cache`, or ignores NULL. It neither waits for a transfer nor flushes a file: see
 // kvf_file_close. The memory lives on while anything else, such as a transfer or an export, uses it. If

@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
 
-use super::args::{Growable, array, fill, free, given, store, store_new};
+use super::args::{Growable, array, fill, free, given, out_array, store, store_new};
 use super::buffer::{
     allocate_options, borrow_options, device_number, kvf_allocate_options, kvf_borrow_options, kvf_buffer,
 };
@@ -28,7 +28,8 @@ pub struct kvf_cache_info {
     pub device: i32,
     /// 1 if writes are refused, and otherwise 0.
     pub read_only: u32,
-    pub reserved: u32,
+    /// A KVF_CODEC_*.
+    pub codec: u32,
 }
 
 // SAFETY: it starts with its size, and holds only numbers and nullable pointers.
@@ -48,7 +49,7 @@ fn check_count(layout: &kvf_layout, count: usize) -> crate::Result<()> {
 ///
 /// - `context`: needs a GPU for pinned or device memory. The cache may outlive it.
 /// - `tier`: KVF_TIER_SYSTEM, KVF_TIER_PINNED or KVF_TIER_DEVICE.
-/// - `options`: NULL for the defaults.
+/// - `options`: NULL for the defaults. With a codec, only the dtype and the geometry of `layout` count.
 ///
 /// It blocks while the driver allocates or pins. Returns KVF_ERROR_OUT_OF_MEMORY if there is no room, and
 /// KVF_ERROR_NO_GPU if the context lacks the GPU that it needs.
@@ -152,7 +153,7 @@ pub unsafe extern "C" fn kvf_cache_describe(
         let cache = &given(cache, "cache")?.0;
         let (tier, device, read_only) =
             (cache.tier() as u32, device_number(cache.device()), cache.is_read_only().into());
-        fill(info, "info", || Ok(kvf_cache_info { size: 0, tier, device, read_only, reserved: 0 }))
+        fill(info, "info", || Ok(kvf_cache_info { size: 0, tier, device, read_only, codec: cache.codec() as u32 }))
     })
 }
 
@@ -169,8 +170,8 @@ pub extern "C" fn kvf_cache_layout(
 /// Stores in `pointer` the address at which the region at `block`, `layer` and `kv` starts in `cache`. It is
 /// a device address for device memory, and is valid for as long as the cache is.
 ///
-/// Returns KVF_ERROR_INVALID_ARGUMENT if a coordinate is out of range, and KVF_ERROR_UNSUPPORTED for a file
-/// or a remote cache, which have no addresses.
+/// Returns KVF_ERROR_INVALID_ARGUMENT if a coordinate is out of range, and KVF_ERROR_UNSUPPORTED for a file,
+/// a remote cache or a packed pool, whose values have no addresses.
 #[unsafe(no_mangle)]
 pub extern "C" fn kvf_cache_locate(
     cache: Option<&kvf_cache>,
@@ -181,6 +182,29 @@ pub extern "C" fn kvf_cache_locate(
     error: Option<&mut MaybeUninit<*mut kvf_error>>,
 ) -> kvf_status {
     guard(error, || store(pointer, "pointer", || Ok(given(cache, "cache")?.0.locate(block, layer, kv)?.cast())))
+}
+
+/// Stores in `bytes` the room that each of `count` `blocks` of `cache` takes, with its headers and rounding.
+/// That is the raw size unless the cache is packed. No write of those blocks should be under way.
+///
+/// Returns KVF_ERROR_INVALID_ARGUMENT if an id is out of range, and KVF_ERROR_UNSUPPORTED for a file or a
+/// remote cache.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn kvf_cache_stored_bytes(
+    cache: Option<&kvf_cache>,
+    blocks: *const i64,
+    count: usize,
+    bytes: *mut u64,
+    error: Option<&mut MaybeUninit<*mut kvf_error>>,
+) -> kvf_status {
+    // SAFETY: the header's rules cover each pointer.
+    guard(error, || unsafe {
+        let rooms = given(cache, "cache")?.0.stored_bytes(array(blocks, count, "blocks")?)?;
+        for (out, room) in out_array(bytes, count, "bytes")?.iter_mut().zip(rooms) {
+            out.write(room);
+        }
+        Ok(())
+    })
 }
 
 /// Frees the handle `cache`, or ignores NULL. It neither waits for a transfer nor flushes a file: see

@@ -105,6 +105,12 @@ pub const KVF_TIER_FILE: u32 = 4;
 /// Another process's memory, reached through NIXL. Only a cache has this tier.
 pub const KVF_TIER_REMOTE: u32 = 5;
 
+/// A cache keeps its values as they are.
+pub const KVF_CODEC_NONE: u32 = 0;
+/// A pool in host memory keeps its values packed, and gives every bit back. Copies pack and unpack on the way.
+/// A write must cover all the tokens and kv of its blocks, for any ranges of layers and heads.
+pub const KVF_CODEC_LOSSLESS: u32 = 1;
+
 /// On the context's streams and threads, starting at once. The stream must be NULL.
 pub const KVF_ORDER_NONE: u32 = 1;
 /// On the context's streams and threads, after the work now queued on the stream.
@@ -194,7 +200,7 @@ mod tests {
 
     use super::*;
     use crate::checkpoint::TensorDtype;
-    use crate::{Axis, Counter, Dtype, ErrorKind, Route, Tier, limits};
+    use crate::{Axis, Codec, Counter, Dtype, ErrorKind, Route, Tier, limits};
 
     /// Checks each constant with `prefix` in this file against the Rust name of its value.
     fn assert_named<T: TryFrom<u32> + Debug>(prefix: &str) {
@@ -219,6 +225,7 @@ mod tests {
         }
         assert_named::<Axis>("KVF_AXIS_");
         assert_named::<Tier>("KVF_TIER_");
+        assert_named::<Codec>("KVF_CODEC_");
         assert_named::<Route>("KVF_ROUTE_");
         assert_named::<Counter>("KVF_COUNTER_");
         let statuses = [

@@ -43,6 +43,8 @@ KVF_TIER_PINNED = 2
 KVF_TIER_DEVICE = 3
 KVF_TIER_FILE = 4
 KVF_TIER_REMOTE = 5
+KVF_CODEC_NONE = 0
+KVF_CODEC_LOSSLESS = 1
 KVF_ORDER_NONE = 1
 KVF_ORDER_AFTER_STREAM = 2
 KVF_ORDER_ON_STREAM = 3
@@ -222,7 +224,7 @@ class kvf_allocate_options(c.Structure):
         ("alignment", c.c_uint64),
         ("numa_node", c.c_void_p),
         ("flags", c.c_uint32),
-        ("reserved", c.c_uint32),
+        ("codec", c.c_uint32),
     ]
 
 
@@ -255,7 +257,7 @@ class kvf_cache_info(c.Structure):
         ("tier", c.c_uint32),
         ("device", c.c_int32),
         ("read_only", c.c_uint32),
-        ("reserved", c.c_uint32),
+        ("codec", c.c_uint32),
     ]
 
 
@@ -535,6 +537,7 @@ FUNCTIONS: dict[str, list[Any]] = {
     "kvf_cache_describe": [c.c_int32, c.c_void_p, c.c_void_p, c.c_void_p],
     "kvf_cache_layout": [c.c_int32, c.c_void_p, c.c_void_p, c.c_void_p],
     "kvf_cache_locate": [c.c_int32, c.c_void_p, c.c_uint64, c.c_uint64, c.c_uint64, c.c_void_p, c.c_void_p],
+    "kvf_cache_stored_bytes": [c.c_int32, c.c_void_p, c.c_void_p, c.c_size_t, c.c_void_p, c.c_void_p],
     "kvf_cache_free": [None, c.c_void_p],
     "kvf_copy_explain": [c.c_int32, c.c_void_p, c.c_void_p, c.c_uint32, c.c_void_p, c.c_void_p, c.c_void_p],
     "kvf_transfer_submit": [

@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Iterable
-from ctypes import addressof, byref, c_uint32, c_void_p
+from ctypes import addressof, byref, c_uint32, c_uint64, c_void_p
 from typing import TYPE_CHECKING, Any
 
 from . import _abi as abi
@@ -13,10 +13,10 @@ from ._context import Context, context_for, device_number
 from ._errors import InvalidArgumentError, UnsupportedError
 from ._handles import Handle, Raw, create, raw_of
 from ._layout import Geometry, Layout, layout_of
-from ._library import describe, fetch, lib, sized
+from ._library import call, describe, fetch, lib, sized
 from ._process import Process
 from ._streams import current_device
-from ._values import TIERS, address, instance, items, numbers, u32, u64
+from ._values import CODECS, TIERS, address, instance, items, numbers, u32, u64
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -261,13 +261,25 @@ class Cache(Memory):
         """The extent of every axis."""
         return self.layout.geometry
 
+    @property
+    def codec(self) -> str:
+        """How it keeps its values: "lossless" for a packed pool, and else "none"."""
+        return CODECS.name(self._describe(self._open()).codec)
+
+    def stored_bytes(self, blocks: Iterable[int]) -> list[int]:
+        """The room that each block takes, with its headers and rounding. That is its raw size unless it is packed."""
+        ids = numbers(blocks, "blocks", "q")
+        rooms = (c_uint64 * len(ids))()
+        call(lib.kvf_cache_stored_bytes, self._open(), address(ids), len(ids), rooms)
+        return list(rooms)
+
     def locate(self, block: int, layer: int = 0, kv: int = 0) -> int:
         """The address at which a (block, layer, kv) region starts."""
         region = u64(block, "block"), u64(layer, "layer"), u64(kv, "kv")
         return int(fetch(c_void_p, lib.kvf_cache_locate, self._open(), *region))
 
     def _summary(self) -> str:
-        return f"{self.layout._summary()} {self._place()}"
+        return f"{self.layout._summary()} {self._place()}" + ", packed" * (self.codec != "none")
 
 
 def allocate(
@@ -276,6 +288,7 @@ def allocate(
     like: Cache | Layout | None = None,
     dtype: object = None,
     tier: str | None = None,
+    codec: str | None = None,
     alignment: int = 0,
     numa_node: int | None = None,
     device: object = None,
@@ -288,12 +301,13 @@ def allocate(
         axes: An axis string, a preset or a Layout. `like`, `dtype` and the extents (`blocks`, `layers`, `kv`,
             `tokens`, `heads`, `dim`) are as for `Layout`.
         tier: "system", "pinned" or "device". The default is "device" if `device` names a GPU, and else "system".
+        codec: "lossless" makes a packed pool in host memory, which orders its axes itself. The default is "none".
         alignment: A power of two. The default is a page on the host, and 256 bytes on the GPU.
         numa_node: The node to take host memory from. Where the system refuses that, a warning is logged.
         device: The GPU. The default is that of `like`, or else the current one.
     """
     layout, options = layout_of(axes, like, dtype, extents), allocate_options(alignment, numa_node)
-    tier = _tier_for(tier, device)
+    options.codec, tier = CODECS.optional(codec, "codec"), _tier_for(tier, device)
     context = context_of(context, device, tier, getattr(like, "_gpu", None))
     arguments = context._open(), layout._open(), TIERS.code(tier, "tier"), byref(options)
     raw = create(lib.kvf_cache_free, lib.kvf_cache_allocate, *arguments)

@@ -15,7 +15,7 @@ from ._memory import Cache, context_of
 from ._nixl import wheel_library
 from ._streams import Stream, current_stream, stream_pointer
 from ._transfer import Transfer
-from ._values import TIERS, i32, items, refuse, text
+from ._values import CODECS, TIERS, i32, items, refuse, text
 
 
 def _bytes(value: object, name: str) -> tuple[bytes, int]:
@@ -96,6 +96,7 @@ def allocate_shared(
     like: Cache | Layout | None = None,
     dtype: object = None,
     tier: str = "system",
+    codec: str | None = None,
     device: object = None,
     context: Context | None = None,
     **extents: int,
@@ -103,7 +104,7 @@ def allocate_shared(
     """As `allocate`, in system or pinned memory that other processes on this machine can import."""
     layout = layout_of(axes, like, dtype, extents)
     context = context_of(context, device, tier, getattr(like, "_gpu", None))
-    options = sized(abi.kvf_allocate_options, flags=abi.KVF_ALLOCATE_SHARED)
+    options = sized(abi.kvf_allocate_options, flags=abi.KVF_ALLOCATE_SHARED, codec=CODECS.optional(codec, "codec"))
     arguments = context._open(), layout._open(), TIERS.code(tier, "tier"), byref(options)
     return Cache._of(create(lib.kvf_cache_free, lib.kvf_cache_allocate, *arguments), context.device)
 

@@ -131,6 +131,7 @@ class Names:
 
 
 AXES = Names("KVF_AXIS_")
+CODECS = Names("KVF_CODEC_")
 COUNTERS = Names("KVF_COUNTER_")
 DTYPES = Names("KVF_DTYPE_", upper=True, below=abi.KVF_DTYPE_BOOL)
 TENSOR_DTYPES = Names("KVF_DTYPE_", upper=True)

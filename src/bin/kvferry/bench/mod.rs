@@ -5,6 +5,7 @@ mod file;
 mod guest;
 mod layers;
 mod layouts;
+mod packed;
 mod pool;
 mod primitives;
 mod remote;
@@ -12,9 +13,11 @@ mod routes;
 mod timing;
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 
 use baseline::Baseline;
 use kvferry::{Context, ContextOptions, Tier};
+pub use packed::Trip;
 pub use pool::{LAYER_SEPARATE, Pool, Shape, UNIVERSAL};
 pub use routes::compare;
 use serde::Serialize;
@@ -30,6 +33,9 @@ pub struct Args {
     /// Blocks that a case moves
     #[arg(long, default_value_t = Shape::REFERENCE.blocks, value_parser = clap::value_parser!(u64).range(1..=1 << 16))]
     blocks: u64,
+    /// A real cache's BF16 values for the packed cases, 2048 of one head at a time
+    #[arg(long, value_name = "FILE")]
+    sample: Option<PathBuf>,
     /// List the cases
     #[arg(long)]
     list: bool,
@@ -136,16 +142,19 @@ pub struct Bench {
     pub gpu: std::result::Result<Baseline, String>,
     pub machine: String,
     pub shape: Shape,
+    /// A real cache's values.
+    pub sample: Option<Vec<u8>>,
 }
 
 impl Bench {
     pub fn new(shape: Shape) -> Result<Self> {
         let (found, cores) = (info::first_gpu(), format!("{} cores", info::cores()));
         let context = Context::new(found.is_ok().then_some(0), &ContextOptions::default())?;
-        Ok(match found {
-            Ok(gpu) => Self { context, gpu: Ok(Baseline::new()?), machine: format!("{}, {cores}", gpu.name), shape },
-            Err(error) => Self { context, gpu: Err(error.to_string()), machine: cores, shape },
-        })
+        let (gpu, machine) = match found {
+            Ok(gpu) => (Ok(Baseline::new()?), format!("{}, {cores}", gpu.name)),
+            Err(error) => (Err(error.to_string()), cores),
+        };
+        Ok(Self { context, gpu, machine, shape, sample: None })
     }
 
     fn baseline(&self) -> Result<&Baseline> {
@@ -159,8 +168,16 @@ impl Bench {
 }
 
 pub fn run(args: &Args, json: bool) -> Result {
-    let groups =
-        [routes::CASES, layers::CASES, layouts::CASES, guest::CASES, primitives::CASES, file::CASES, remote::CASES];
+    let groups = [
+        routes::CASES,
+        layers::CASES,
+        packed::CASES,
+        layouts::CASES,
+        guest::CASES,
+        primitives::CASES,
+        file::CASES,
+        remote::CASES,
+    ];
     let all: Vec<_> = groups.into_iter().flatten().collect();
     let names: Vec<_> = all.iter().map(|case| case.name).collect();
     if args.list {
@@ -178,7 +195,8 @@ pub fn run(args: &Args, json: bool) -> Result {
         }
         return Ok(());
     }
-    let bench = Bench::new(Shape { blocks: args.blocks, ..Shape::REFERENCE })?;
+    let sample = args.sample.as_deref().map(packed::read_sample).transpose()?;
+    let bench = Bench { sample, ..Bench::new(Shape { blocks: args.blocks, ..Shape::REFERENCE })? };
     if !json {
         say(format_args!(
             "{}\n{:<20} {:>8} {:>8} {:>7} {:>6}",
