@@ -231,6 +231,12 @@
 // others did not.
 #define KVF_COUNTER_ARRIVED_BYTES 13
 
+// Bytes of values that were packed: under KVF_ROUTE_KERNEL if the GPU did it, and else under KVF_ROUTE_CPU.
+#define KVF_COUNTER_PACKED_RAW_BYTES 14
+
+// What those came to. The difference is what packing saved.
+#define KVF_COUNTER_PACKED_BYTES 15
+
 // A transfer failed, other than by a miss or a cancel.
 #define KVF_LOG_ERROR 1
 
@@ -585,8 +591,13 @@ typedef struct kvf_allocate_options {
     const uint32_t *numa_node;
     // KVF_ALLOCATE_* flags.
     uint32_t flags;
+    uint32_t reserved;
     // A KVF_CODEC_*. Only for kvf_cache_allocate, in system or pinned memory.
     uint32_t codec;
+    uint32_t reserved_2;
+    // The most memory that a pool with a codec takes. The default is room for any data. Under a smaller budget,
+    // a block that finds no room fails alone with KVF_ERROR_NO_ROOM, and keeps what it held.
+    uint64_t budget_bytes;
 } kvf_allocate_options;
 
 // Options of kvf_buffer_borrow and kvf_cache_borrow.
@@ -630,8 +641,10 @@ typedef struct kvf_cache_info {
     int32_t device;
     // 1 if writes are refused, and otherwise 0.
     uint32_t read_only;
+    uint32_t reserved;
     // A KVF_CODEC_*.
     uint32_t codec;
+    uint32_t reserved_2;
 } kvf_cache_info;
 
 // `count` coordinates from `start`.
@@ -998,6 +1011,9 @@ typedef struct kvf_notification {
 
 // A bug in this library.
 #define KVF_ERROR_INTERNAL 13
+
+// A block found no room in a pool's budget. It keeps what it held.
+#define KVF_ERROR_NO_ROOM 14
 
 #ifdef __cplusplus
 extern "C" {

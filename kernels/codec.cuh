@@ -205,6 +205,31 @@ __device__ inline uint32_t write_code(const Format &format, Bench &bench, uint32
     return counts;
 }
 
+// The header for what `write_code` counts.
+__device__ inline uint32_t header_of(const Format &format, uint32_t centre, uint32_t counts) {
+    uint32_t unary_words = ((counts & 0xffff) + 31) / 32, escapes = counts >> 16;
+    uint32_t coded = KIND_CODED | centre << 8 | unary_words << 16 | escapes << 24;
+    bool fits = unary_words <= MOST_COUNTED && escapes <= MOST_COUNTED && packet_length(format, coded) > HEADER_BYTES;
+    return fits ? coded : KIND_RAW;
+}
+
+// The header that `pack_packet` would write.
+template <int BYTES>
+__device__ inline uint32_t measure_packet(const Format &format, const uint32_t *raw) {
+    uint32_t centre = find_centre<BYTES>(format, raw), own = 0, counts = 0;
+    if (centre == 0) return 0;
+    for (uint32_t group = lane(); group < format.values / 8; group += WARP) {
+        Eight<BYTES> turned = turned_planes<BYTES>(raw, group);
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            Distances four = measure(exponents_of(format, turned.words[half][BYTES - 1]), centre);
+            own += four.length + (__popc(four.is_escape & ONES) << 16);
+        }
+    }
+    sum_before(own, counts);
+    return header_of(format, centre, counts);
+}
+
 // Packs `bench.raw`, and gives the packet's length. Zeros follow it, to the end of its place or of 16 bytes.
 template <int BYTES>
 __device__ inline uint32_t pack_packet(const Format &format, Bench &bench) {
@@ -214,12 +239,10 @@ __device__ inline uint32_t pack_packet(const Format &format, Bench &bench) {
     uint32_t centre = find_centre<BYTES>(format, bench.raw);
     if (centre == 0) return HEADER_BYTES;
 
-    uint32_t counts = write_code<BYTES>(format, bench, centre);
-    uint32_t unary_words = ((counts & 0xffff) + 31) / 32, escapes = counts >> 16;
-    uint32_t header = KIND_CODED | centre << 8 | unary_words << 16 | escapes << 24;
+    uint32_t header = header_of(format, centre, write_code<BYTES>(format, bench, centre));
+    uint32_t unary_words = header >> 16 & 0xff, escapes = header >> 24;
     __syncwarp();
-    if (unary_words > MOST_COUNTED || escapes > MOST_COUNTED || packet_length(format, header) == HEADER_BYTES) {
-        header = KIND_RAW;
+    if (header == KIND_RAW) {
         copy_words(bench.packet + 1, bench.raw, raw_bytes(format) / 4);
         clear_words(bench.packet + 1 + raw_bytes(format) / 4, 3);
     } else {

@@ -5,6 +5,14 @@
 using namespace kvf;
 
 constexpr uint32_t WARPS = 4, THREADS = WARPS * WARP, CHUNK_BYTES = 16;
+// A granule's last word is the number of the next, from 1 on.
+constexpr uint32_t GRANULE_WORDS = 16, PAYLOAD_WORDS = GRANULE_WORDS - 1;
+
+// Of all that a context's kernels have packed: the bytes of the values, and of their packets.
+struct Totals {
+    unsigned long long raw_bytes, packed_bytes;
+    uint32_t running_blocks;
+};
 
 // The kv, the heads or the layers of the copy.
 struct SheetAxis {
@@ -17,10 +25,14 @@ struct SheetAxis {
 struct Packing {
     uint64_t primary, overflow;  // the pool's two areas
     uint64_t staged;             // where the primary places of just these packets lie in order instead; or 0
+    uint64_t heads;              // each packet's first granule, where they share the overflow area; or 0
+    uint64_t totals, published;  // on the GPU, and their copy for the host
     uint64_t report;             // as a walk's
     uint32_t last_report, first_scale;
     uint32_t items;   // packets, counted through a sheet, the three axes, and the pool's ids
     uint32_t tokens;  // of the copy
+    uint32_t granules;
+    uint32_t is_a_measure;  // whether the pool is only headers
     uint32_t has_slots;
     uint32_t has_chunks;  // whether values are unchanged, and contiguous for 16 bytes at a time
     Format format;
@@ -39,7 +51,7 @@ struct PackingParams {
 
 // The packet that a warp works on.
 struct Item {
-    uint64_t primary, overflow;
+    uint64_t primary, overflow;  // its places, or for the second the head of its chain
     uint64_t raw_bytes;  // what the sheet adds to the raw side's addresses
     uint32_t raw_buffer, scale;
     uint32_t first_value;             // of the packet, in its sheet
@@ -99,9 +111,9 @@ __device__ inline Item find_item(const Packing &p, const uint32_t *words, uint32
     item.token_offset = token - item.first_token;
 
     number += block * per_block;
-    item.primary = p.staged ? p.staged + uint64_t(index) * p.format.primary_bytes
-                            : p.primary + number * p.format.primary_bytes;
-    item.overflow = p.overflow + number * p.format.overflow_bytes;
+    uint32_t place_bytes = p.is_a_measure ? HEADER_BYTES : p.format.primary_bytes;
+    item.primary = p.staged ? p.staged + uint64_t(index) * place_bytes : p.primary + number * place_bytes;
+    item.overflow = p.heads ? p.heads + number * sizeof(uint32_t) : p.overflow + number * p.format.overflow_bytes;
     return item;
 }
 
@@ -140,13 +152,10 @@ __device__ inline void for_each_part(const Packing &p, const uint32_t *words, co
     }
 }
 
+// With `__cvta_global_to_generic` here, nvcc 12.4 never finishes compiling.
 template <typename T>
 __device__ inline T *global(uint64_t address) {
-#ifdef __CUDA_ARCH__
-    return static_cast<T *>(__cvta_global_to_generic(address));
-#else
     return reinterpret_cast<T *>(address);
-#endif
 }
 
 // Moves a chunk or a value between the raw side and the bench, with the copy's cast.
@@ -192,27 +201,84 @@ __device__ inline uint32_t overflow_of(const Format &format, uint32_t length) {
     return (max(length, format.primary_bytes) - format.primary_bytes + CHUNK_BYTES - 1) / CHUNK_BYTES * CHUNK_BYTES;
 }
 
-__device__ inline void load_and_unpack(const Format &format, const Item &item, Bench &bench) {
+// Calls `visit(word of the packet, its place, what that holds)` for each of this lane's words that lie in granules, as
+// far as the chain reaches.
+template <typename Visit>
+__device__ inline void for_each_chained_word(const Packing &p, const Item &item, uint32_t length, Visit visit) {
+    uint32_t first = p.format.primary_bytes / 4, end = length / 4;
+    uint32_t granule = first < end ? *global<const uint32_t>(item.overflow) : 0;
+#pragma unroll 1
+    for (; first < end && granule - 1 < p.granules; first += PAYLOAD_WORDS) {
+        uint32_t *place = global<uint32_t>(p.overflow) + uint64_t(granule - 1) * GRANULE_WORDS + lane();
+        uint32_t held = lane() < GRANULE_WORDS ? *place : 0;
+        if (lane() < PAYLOAD_WORDS && first + lane() < end) visit(first + lane(), place, held);
+        granule = from_lane(held, PAYLOAD_WORDS);
+    }
+}
+
+// What the chain lacks reads as zeros.
+__device__ inline void fetch_chain(const Packing &p, const Item &item, uint32_t length, uint32_t *packet) {
+    clear_words(packet + p.format.primary_bytes / 4, overflow_of(p.format, length) / 4);
+    __syncwarp();
+    for_each_chained_word(p, item, length, [&](uint32_t word, uint32_t *, uint32_t held) { packet[word] = held; });
+}
+
+__device__ inline void load_and_unpack(const Packing &p, const Item &item, Bench &bench) {
+    const Format &format = p.format;
     uint4 *packet = reinterpret_cast<uint4 *>(bench.packet);
     fetch(packet, item.primary, format.primary_bytes);
-    uint32_t overflow = overflow_of(format, packet_length(format, bench.packet[0]));
-    fetch(packet + format.primary_bytes / CHUNK_BYTES, item.overflow, overflow);
+    uint32_t length = packet_length(format, bench.packet[0]), overflow = overflow_of(format, length);
+    if (p.heads) fetch_chain(p, item, length, bench.packet);
+    fetch(packet + format.primary_bytes / CHUNK_BYTES, item.overflow, p.heads ? 0 : overflow);
     if (format.element == 1) unpack_packet<1>(format, bench);
     if (format.element == 2) unpack_packet<2>(format, bench);
     if (format.element == 4) unpack_packet<4>(format, bench);
     __syncwarp();
 }
 
-__device__ inline void pack_and_store(const Format &format, const Item &item, Bench &bench) {
+// It gives the packet's length.
+__device__ inline uint32_t pack_and_store(const Packing &p, const Item &item, Bench &bench) {
+    const Format &format = p.format;
     uint32_t length = format.element == 1   ? pack_packet<1>(format, bench)
                       : format.element == 2 ? pack_packet<2>(format, bench)
                                             : pack_packet<4>(format, bench);
     const uint4 *packet = reinterpret_cast<const uint4 *>(bench.packet);
     uint32_t primary = format.primary_bytes / CHUNK_BYTES, overflow = overflow_of(format, length) / CHUNK_BYTES;
     for (uint32_t at = lane(); at < primary; at += WARP) store_once(global<uint4>(item.primary) + at, packet[at]);
+    if (p.heads) {
+        for_each_chained_word(p, item, length, [&](uint32_t word, uint32_t *place, uint32_t) {
+            *place = bench.packet[word];
+        });
+        return length;
+    }
     for (uint32_t at = lane(); at < overflow; at += WARP) {
         store_once(global<uint4>(item.overflow) + at, packet[primary + at]);
     }
+    return length;
+}
+
+__device__ inline void measure_and_store(const Format &format, const Item &item, const Bench &bench) {
+    uint32_t header = format.element == 1   ? measure_packet<1>(format, bench.raw)
+                      : format.element == 2 ? measure_packet<2>(format, bench.raw)
+                                            : measure_packet<4>(format, bench.raw);
+    if (lane() == 0) *global<uint32_t>(item.primary) = header;
+}
+
+// Adds a thread block's bytes to the totals. Whichever block leaves none running copies them for the host, and again
+// if they have changed meanwhile, since its copy may have landed on a newer one.
+__device__ inline void add_to_totals(const Packing &p, uint64_t raw_bytes, uint64_t packed_bytes) {
+    Totals *totals = global<Totals>(p.totals);
+    atomicAdd(&totals->raw_bytes, raw_bytes);
+    atomicAdd(&totals->packed_bytes, packed_bytes);
+    __threadfence();
+    if (atomicSub(&totals->running_blocks, 1) != 1) return;
+    volatile Totals *latest = totals, *published = global<Totals>(p.published);
+    do {
+        __threadfence();
+        published->raw_bytes = raw_bytes = latest->raw_bytes;
+        published->packed_bytes = packed_bytes = latest->packed_bytes;
+        __threadfence_system();
+    } while (latest->raw_bytes != raw_bytes || latest->packed_bytes != packed_bytes);
 }
 
 // Calls `work(item, bench, scale)` in every lane, for each packet that falls to this warp and has a good id.
@@ -235,6 +301,11 @@ __device__ inline void for_each_item(const Packing &p, const uint32_t *words, bo
 }
 
 __device__ inline void pack(const Packing &p, const uint32_t *words) {
+    __shared__ uint64_t raw_bytes[WARPS], packed_bytes[WARPS];
+    uint32_t warp = threadIdx.x / WARP;
+    if (lane() == 0) raw_bytes[warp] = packed_bytes[warp] = 0;
+    if (threadIdx.x == 0 && !p.is_a_measure) atomicAdd(&global<Totals>(p.totals)->running_blocks, 1);
+
     for_each_item(p, words, true, [&](const Item &item, Bench &bench, float scale) {
         uint8_t *raw = reinterpret_cast<uint8_t *>(bench.raw);
         // Tokens that the copy skips keep their values, so then the old packet is unpacked and gathered over.
@@ -252,15 +323,29 @@ __device__ inline void pack(const Packing &p, const uint32_t *words) {
             __syncwarp();
             if (!__any_sync(ALL_LANES, has_any)) return;
             if (has_old || !__any_sync(ALL_LANES, lacks_any)) break;
-            load_and_unpack(p.format, item, bench);
+            load_and_unpack(p, item, bench);
         }
-        pack_and_store(p.format, item, bench);
+        if (p.is_a_measure) return measure_and_store(p.format, item, bench);
+        uint32_t length = pack_and_store(p, item, bench);
+        uint32_t values = min(p.format.values, p.block_tokens.value * p.dim.value - item.first_value);
+        if (lane() == 0) {
+            raw_bytes[warp] += values * p.format.element;
+            packed_bytes[warp] += max(length, p.format.primary_bytes);
+        }
     });
+
+    __syncthreads();
+    if (threadIdx.x != 0 || p.is_a_measure) return;
+    for (uint32_t other = 1; other < WARPS; other++) {
+        raw_bytes[0] += raw_bytes[other];
+        packed_bytes[0] += packed_bytes[other];
+    }
+    add_to_totals(p, raw_bytes[0], packed_bytes[0]);
 }
 
 __device__ inline void unpack(const Packing &p, const uint32_t *words) {
     for_each_item(p, words, false, [&](const Item &item, Bench &bench, float scale) {
-        load_and_unpack(p.format, item, bench);
+        load_and_unpack(p, item, bench);
         const uint8_t *raw = reinterpret_cast<const uint8_t *>(bench.raw);
         for_each_part(p, words, item, false, [&](uint32_t offset, uint64_t address, bool) {
             if (address) move_part(p, p.pool, p.raw, scale, raw + offset, global<uint8_t>(address), address);

@@ -32,6 +32,8 @@ pub enum ErrorKind {
     Remote = 12,
     /// A bug in this library.
     Internal = 13,
+    /// A block found no room in a pool's budget.
+    NoRoom = 14,
 }
 
 /// A failure: its kind, and a message that names the argument, its value and the remedy.

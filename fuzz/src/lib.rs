@@ -9,3 +9,4 @@ pub mod descriptor;
 mod draw;
 pub mod layout;
 mod model;
+pub mod packed;

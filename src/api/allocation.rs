@@ -13,11 +13,12 @@ const BUFFER_ALIGNMENT: u64 = 256;
 impl Cache {
     /// Allocates every buffer of `layout`, in one allocation.
     pub fn allocate(context: &Context, layout: &Layout, tier: Tier, options: &AllocateOptions) -> Result<Self> {
-        if options.codec != Codec::None {
-            require!(tier != Tier::Device, "tier is device, but a packed pool is system or pinned memory");
-            let raw = AllocateOptions { codec: Codec::None, ..*options };
-            return Self::pack(layout, options.codec, |storage| Self::allocate(context, storage, tier, &raw));
-        }
+        let is_raw = options.codec == Codec::None;
+        require!(is_raw || tier != Tier::Device, "tier is device, but a packed pool is system or pinned memory");
+        Self::with_codec(layout, options, |storage| Self::allocate_raw(context, storage, tier, options))
+    }
+
+    fn allocate_raw(context: &Context, layout: &Layout, tier: Tier, options: &AllocateOptions) -> Result<Self> {
         let count = layout.buffer_count();
         let pitch = layout.buffer_bytes().checked_next_multiple_of(options.alignment.max(BUFFER_ALIGNMENT));
         let bytes = pitch.and_then(|pitch| pitch.checked_mul(count - 1)?.checked_add(layout.buffer_bytes()));

@@ -15,6 +15,7 @@ use crate::layout::Axis;
 use crate::metrics::flows::Flow;
 use crate::metrics::log::LogLevel;
 use crate::plan::{self, Facts, Route, RouteChoice, Setting};
+use crate::routes::admission::{self, AdmissionTask};
 use crate::routes::host::CpuTask;
 use crate::routes::staged::StagedTask;
 use crate::schedule::progress::{Progress, Terms, profiled};
@@ -46,6 +47,10 @@ pub(crate) struct Batch<'a> {
 
 /// The route of a request, with the facts behind it where both sides are memory.
 pub(super) fn choose(engine: &Engine, request: &Request, setting: Setting) -> Result<(RouteChoice, Option<Facts>)> {
+    if request.job.dst.overflow_heap().is_some() {
+        admission::check(&request.job)?;
+        return Ok((plan::choose_admitted(request.job.direction(), setting, request.demand)?, None));
+    }
     if let Some(backend) = &request.backend {
         return Ok((plan::choose_stored(backend.route(), setting, request.demand)?, None));
     }
@@ -180,6 +185,9 @@ impl<'a> Batch<'a> {
     fn add_routed(&mut self, copy: usize, request: Request, route: Route, facts: Option<Facts>) -> Result<()> {
         self.check_nonblocking(route)?;
         self.parts.add_entry(entry(copy, &request.job, route))?;
+        if request.job.dst.overflow_heap().is_some() {
+            return self.add_admitted(copy, request);
+        }
         if request.by_layer {
             return self.add_layers(copy, &request, route, facts);
         }
@@ -191,6 +199,16 @@ impl<'a> Batch<'a> {
             None => self.work_in_memory(request.job, route, facts)?,
         };
         self.parts.add_part(work, Role::Plain, once(copy as u32), once(request.stage))
+    }
+
+    /// All the layers of a block find room together, so they are one part.
+    fn add_admitted(&mut self, copy: usize, request: Request) -> Result<()> {
+        if request.by_layer && self.options.held {
+            return Err(admission::refuse_held_layers());
+        }
+        let stages = request.stages();
+        let work = PartWork::Host(Arc::new(AdmissionTask::new(self.engine, request.job)?));
+        self.parts.add_part(work, Role::Plain, once(copy as u32), stages)
     }
 
     fn work_in_memory(&mut self, job: Job, route: Route, facts: Option<Facts>) -> Result<PartWork> {

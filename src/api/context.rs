@@ -115,7 +115,10 @@ impl Context {
     ///
     /// Pinned memory that the cgroup's limit or the machine has no room for is refused with `OutOfMemory`.
     pub fn allocate(&self, bytes: u64, tier: Tier, options: &AllocateOptions) -> Result<Buffer> {
-        require!(options.codec == Codec::None, "a codec is set, but only a cache can be packed, not a buffer");
+        require!(
+            options.codec == Codec::None && options.budget_bytes == 0,
+            "a codec or a budget is set, but only a cache can be packed, not a buffer"
+        );
         self.allocate_for(None, bytes, tier, options)
     }
 
@@ -207,6 +210,7 @@ impl Context {
         match counter {
             Counter::StagingPeakBytes => return engine.staging.peak(),
             Counter::ReplayIdErrors => engine.collect_replay_report(),
+            Counter::PackedRawBytes | Counter::PackedBytes => engine.collect_packing_totals(),
             _ => {}
         }
         engine.counters.read(counter, route)
@@ -220,6 +224,7 @@ impl Context {
         let engine = self.engine();
         engine.check_process()?;
         engine.collect_replay_report();
+        engine.collect_packing_totals();
         Snapshot::take(name, &engine.counters, engine.staging.peak())
     }
 }

@@ -5,37 +5,75 @@ use std::sync::Arc;
 use super::cache::Cache;
 use super::request::Ids;
 use crate::codec::Codec;
-use crate::codec::format::{ALIGNMENT, Areas, sheet_layout};
+use crate::codec::format::{ALIGNMENT, Areas, GRANULE_BYTES, Keeping, sheet_layout};
 use crate::codec::pool::Packets;
-use crate::error::{Result, error, try_collect};
+use crate::error::{Result, error, require, try_collect};
 use crate::layout::{Axis, Dtype, Layout, Placement};
+use crate::memory::{AllocateOptions, OverflowHeap};
 use crate::plan::IdList;
 
 /// The layout of a pool with the dtype and geometry of `like`, and that of the plain bytes which it is kept in.
-pub(crate) fn layouts_of_pool(like: &Layout) -> Result<(Layout, Layout)> {
+pub(crate) fn layouts_of_pool(like: &Layout, keeping: Keeping) -> Result<(Layout, Layout)> {
     let layout = sheet_layout(like.dtype(), |axis| like.extent(axis))?;
-    let Some(Areas { format, extents, .. }) = Areas::of(&layout) else { return Ok((layout.clone(), layout)) };
-    let mut axes: Vec<_> = Areas::AXES.into_iter().zip(extents).collect();
-    axes.extend([(Axis::Token, format.packets), (Axis::Dim, format.primary_bytes() + format.overflow_bytes())]);
+    let Some(areas) = Areas::of(&layout, keeping) else { return Ok((layout.clone(), layout)) };
+    let mut axes: Vec<_> = Areas::AXES.into_iter().zip(areas.extents).collect();
+    axes.extend([(Axis::Token, areas.format.packets), (Axis::Dim, areas.bytes().div_ceil(areas.packets()))]);
     Ok((layout, Layout::dense(Dtype::U8, &axes)?))
 }
 
+/// How a pool like `like` keeps its packets within `budget` bytes, or with 0 within any.
+fn keeping_within(like: &Layout, budget: u64) -> Result<Keeping> {
+    let (layout, roomy) = layouts_of_pool(like, Keeping::Places)?;
+    if budget == 0 || budget >= roomy.buffer_bytes() {
+        return Ok(Keeping::Places);
+    }
+    let (tightest, blocks) = (Areas::of(&layout, Keeping::Granules(0)), layout.extent(Axis::Block));
+    let least = tightest.map_or(layout.buffer_bytes(), |areas| areas.bytes());
+    let Some(areas) = tightest.filter(|_| budget >= least) else {
+        let raw = if tightest.is_none() { ", since this dtype and size of block are kept raw" } else { "" };
+        return Err(error!(
+            InvalidArgument,
+            "budget_bytes is {budget}, but {blocks} blocks take at least {least} bytes{raw}; it holds {} at most",
+            budget / (least / blocks)
+        ));
+    };
+    // The storage has a whole number of bytes for each packet.
+    let spare = budget / areas.packets() * areas.packets() - least;
+    Ok(Keeping::Granules(u32::try_from(spare / GRANULE_BYTES as u64).unwrap_or(u32::MAX)))
+}
+
 impl Cache {
+    /// A cache as `options` ask for it, in what `make_storage` gives for a layout.
+    pub(crate) fn with_codec(
+        layout: &Layout,
+        options: &AllocateOptions,
+        make_storage: impl FnOnce(&Layout) -> Result<Self>,
+    ) -> Result<Self> {
+        if options.codec != Codec::None {
+            return Self::pack(layout, keeping_within(layout, options.budget_bytes)?, make_storage);
+        }
+        require!(options.budget_bytes == 0, "budget_bytes is set, but only a pool with a codec takes a budget");
+        make_storage(layout)
+    }
+
     /// A pool with the dtype and geometry of `like`, in the new cache that `make_storage` gives for a layout.
     pub(crate) fn pack(
         like: &Layout,
-        codec: Codec,
+        keeping: Keeping,
         make_storage: impl FnOnce(&Layout) -> Result<Self>,
     ) -> Result<Self> {
-        let (layout, storage) = layouts_of_pool(like)?;
+        let (layout, storage) = layouts_of_pool(like, keeping)?;
         let Self { bound, backend } = make_storage(&storage)?;
         let mut bound = Arc::into_inner(bound).ok_or_else(|| error!(Internal, "a pool's storage is in use already"))?;
         if !bound.placement.bases().iter().all(|base| base.is_multiple_of(ALIGNMENT)) {
             return Err(error!(Corrupt, "a packed pool's memory is not aligned to {ALIGNMENT} bytes"));
         }
-        // The values' own addresses lie inside the storage, which is larger. Races are found by them.
-        bound.placement = Placement::new(&layout, bound.placement.bases().to_vec())?;
-        (bound.is_packed, bound.codec, bound.layout) = (Areas::of(&layout).is_some(), codec, layout);
+        bound.packets = Areas::of(&layout, keeping).map(|_| keeping);
+        if let Some(Keeping::Granules(count)) = bound.packets.filter(|_| !bound.read_only) {
+            bound.overflow_heap = Some(OverflowHeap::new(count, layout.extent(Axis::Block))?);
+        }
+        bound.placement = Placement::new(&layout, bound.placement.bases().to_vec())?.packed_in(storage.buffer_bytes());
+        (bound.codec, bound.layout) = (Codec::Lossless, layout);
         Ok(Self { bound: Arc::new(bound), backend })
     }
 
@@ -54,7 +92,7 @@ impl Cache {
             Ids::I64(ids) => IdList::checked(ids.iter().copied(), limit, "blocks", "blocks")?,
             Ids::Device(_) => return Err(error!(InvalidArgument, "blocks are on the GPU; pass them from the host")),
         };
-        let areas = Areas::of(layout).filter(|_| self.bound.is_packed);
+        let areas = self.bound.packets.and_then(|keeping| Areas::of(layout, keeping));
         // SAFETY: the one buffer of a packed pool has the bytes of its areas, and nothing is written.
         let packets = areas.map(|areas| unsafe { Packets::new(areas, self.placement().bases()[0]) });
         let room = |position: usize| match &packets {

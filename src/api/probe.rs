@@ -83,7 +83,7 @@ impl Context {
                 writes: true,
             }])?;
             // A constant needs no addresses, so the destination's own layout gives the longest runs.
-            let constant = matches!(pattern, Pattern::Constant(_)) && !real.has_backend() && !real.is_packed;
+            let constant = matches!(pattern, Pattern::Constant(_)) && !real.has_backend() && !real.is_packed();
             let src = if constant { real.clone() } else { pattern_operand(&real.selection, pattern)? };
             let mut batch = self.batch(order, options)?;
             batch.add(request_on(dst.cache, Job { op: Op::Fill(pattern), src, dst: real }))?;
@@ -172,7 +172,7 @@ impl Context {
             let order = match (order, cache.tier()) {
                 // On the caller's stream, host threads would hold the submit, where nothing can interrupt it.
                 (Order::On(stream), Tier::System | Tier::File | Tier::Remote) => Order::After(stream),
-                (Order::On(stream), _) if real.is_packed => Order::After(stream),
+                (Order::On(stream), _) if real.is_packed() => Order::After(stream),
                 _ => order,
             };
             let job = Job { op: Op::Scan { pattern, totals: totals.clone() }, src: real.clone(), dst };

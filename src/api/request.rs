@@ -174,7 +174,7 @@ impl<'a> Side<'a> {
             selection,
             memory: Memory::Cache(self.cache.bound.clone()),
             tags,
-            is_packed: self.cache.bound.is_packed,
+            packets: self.cache.bound.packets,
         })
     }
 

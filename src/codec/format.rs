@@ -21,6 +21,11 @@ const PRIMARY_EXPONENT_BITS: u64 = 3;
 /// The most that headers and padding may add to data that does not shrink.
 const MOST_GROWTH_PERCENT: u64 = 3;
 
+/// Under a budget, overflow lies in granules of this size: a payload, and then a link to the next.
+pub(crate) const GRANULE_BYTES: usize = 64;
+pub(crate) const LINK_BYTES: usize = 4;
+pub(crate) const GRANULE_PAYLOAD: usize = GRANULE_BYTES - LINK_BYTES;
+
 /// The packets of one dtype and size of sheet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Format {
@@ -76,10 +81,21 @@ impl Format {
         (self.longest() - self.primary_bytes()).next_multiple_of(ALIGNMENT)
     }
 
-    /// The room that a packet of this length takes.
-    pub fn stored_bytes(&self, length: usize) -> u64 {
-        self.primary_bytes().max(length as u64)
+    /// How many granules the overflow of a packet of this length takes.
+    pub fn granules(&self, length: usize) -> usize {
+        length.saturating_sub(self.primary_bytes() as usize).div_ceil(GRANULE_PAYLOAD)
     }
+}
+
+/// How a piece of memory keeps packets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Keeping {
+    /// Each has its two places, so there is room for any data.
+    Places,
+    /// Each has its primary place, and they share this many granules. The head of each one's chain follows those.
+    Granules(u32),
+    /// Only their headers, which say how much room they would take.
+    Headers,
 }
 
 /// The layout of a packed pool with these extents: sheet after sheet, as if each were unpacked.
@@ -92,6 +108,7 @@ pub(crate) fn sheet_layout(dtype: Dtype, extent: impl Fn(Axis) -> u64) -> Result
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Areas {
     pub format: Format,
+    pub keeping: Keeping,
     /// Blocks, layers, heads and kv, which is also the order of the sheets.
     pub extents: [u64; 4],
     /// A sheet's values, unpacked.
@@ -102,11 +119,11 @@ impl Areas {
     pub const AXES: [Axis; 4] = [Axis::Block, Axis::Layer, Axis::Head, Axis::Kv];
 
     /// For the dtype and geometry of `layout`.
-    pub fn of(layout: &Layout) -> Option<Self> {
+    pub fn of(layout: &Layout, keeping: Keeping) -> Option<Self> {
         let sheet_values = layout.extent(Axis::Token) * layout.extent(Axis::Dim);
         let (format, extents) =
             (Format::new(layout.dtype(), sheet_values)?, Self::AXES.map(|axis| layout.extent(axis)));
-        Some(Self { format, extents, sheet_bytes: sheet_values * format.element_bytes })
+        Some(Self { format, keeping, extents, sheet_bytes: sheet_values * format.element_bytes })
     }
 
     /// The primary area as plain bytes, with a sheet as one token.
@@ -116,17 +133,42 @@ impl Areas {
         Layout::dense(Dtype::U8, &axes)
     }
 
-    fn packets(&self) -> u64 {
+    pub fn packets(&self) -> u64 {
         self.extents.iter().product::<u64>() * self.format.packets
+    }
+
+    /// What each packet has of the primary area.
+    pub fn place_bytes(&self) -> u64 {
+        if self.keeping == Keeping::Headers { HEADER_BYTES as u64 } else { self.format.primary_bytes() }
     }
 
     /// Where the overflow area starts.
     pub fn primary_bytes(&self) -> u64 {
-        self.packets() * self.format.primary_bytes()
+        self.packets() * self.place_bytes()
+    }
+
+    /// Where the overflow area ends, and the heads of any chains start.
+    pub fn heads_start(&self) -> u64 {
+        let overflow_bytes = match self.keeping {
+            Keeping::Places => self.packets() * self.format.overflow_bytes(),
+            Keeping::Granules(count) => u64::from(count) * GRANULE_BYTES as u64,
+            Keeping::Headers => 0,
+        };
+        self.primary_bytes() + overflow_bytes
     }
 
     pub fn bytes(&self) -> u64 {
-        self.primary_bytes() + self.packets() * self.format.overflow_bytes()
+        let has_heads = matches!(self.keeping, Keeping::Granules(_));
+        self.heads_start() + if has_heads { self.packets() * LINK_BYTES as u64 } else { 0 }
+    }
+
+    /// The room that a packet of this length takes.
+    pub fn stored_bytes(&self, length: usize) -> u64 {
+        let primary = self.format.primary_bytes();
+        match self.keeping {
+            Keeping::Granules(_) => primary + (LINK_BYTES + self.format.granules(length) * GRANULE_BYTES) as u64,
+            _ => primary.max(length as u64),
+        }
     }
 
     /// The number of the first packet of the sheet that starts at this offset when all are unpacked.
@@ -134,8 +176,8 @@ impl Areas {
         offset / self.sheet_bytes * self.format.packets
     }
 
-    /// The offsets of a packet's two places.
+    /// The offsets of a packet's two places. The second counts only where each packet has one.
     pub fn places(&self, packet: u64) -> [u64; 2] {
-        [packet * self.format.primary_bytes(), self.primary_bytes() + packet * self.format.overflow_bytes()]
+        [packet * self.place_bytes(), self.primary_bytes() + packet * self.format.overflow_bytes()]
     }
 }

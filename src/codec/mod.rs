@@ -2,6 +2,7 @@
 
 mod bits;
 pub(crate) mod format;
+pub(crate) mod granules;
 pub(crate) mod packet;
 pub(crate) mod pool;
 #[cfg(test)]

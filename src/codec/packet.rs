@@ -63,7 +63,12 @@ pub(crate) fn length(format: &Format, header: [u8; HEADER_BYTES]) -> usize {
 
 /// Packs `raw`, which is the format's count of values, and gives the packet's length.
 pub(crate) fn pack(format: &Format, raw: &[u8], packet: &mut Packet) -> usize {
-    with_best_bits(format, Pack { raw, packet })
+    with_best_bits(format, Pack { raw, packet, only_header: false })
+}
+
+/// The same, but it writes only the header.
+pub(crate) fn measure(format: &Format, raw: &[u8], packet: &mut Packet) -> usize {
+    with_best_bits(format, Pack { raw, packet, only_header: true })
 }
 
 /// Unpacks any bytes at all into the format's count of values. It reads only the first [`length`] of them.
@@ -84,6 +89,7 @@ fn with_best_bits<W: Work>(format: &Format, work: W) -> W::Output {
 pub(super) struct Pack<'a> {
     pub raw: &'a [u8],
     pub packet: &'a mut Packet,
+    pub only_header: bool,
 }
 
 pub(super) struct Unpack<'a> {
@@ -97,7 +103,7 @@ impl Work for Pack<'_> {
     #[inline(always)]
     fn run_as<const BYTES: usize, const EXPONENT: u32>(self, bits: impl Bits, format: &Format) -> usize {
         assert_eq!(self.raw.len() as u64, format.raw_bytes());
-        pack_as::<BYTES, EXPONENT>(bits, format, self.raw, self.packet)
+        pack_as::<BYTES, EXPONENT>(bits, format, self)
     }
 }
 
@@ -130,12 +136,8 @@ fn turned_byte<const BYTES: usize>(value: &[u8; BYTES], index: usize) -> u8 {
 }
 
 #[inline(always)]
-fn pack_as<const BYTES: usize, const EXPONENT: u32>(
-    bits: impl Bits,
-    format: &Format,
-    raw: &[u8],
-    packet: &mut Packet,
-) -> usize {
+fn pack_as<const BYTES: usize, const EXPONENT: u32>(bits: impl Bits, format: &Format, work: Pack<'_>) -> usize {
+    let Pack { raw, packet, only_header } = work;
     let values = raw.as_chunks::<BYTES>().0;
     let count = values.len();
     let (mut tops, mut distances) = ([0; MOST_VALUES], [0; MOST_VALUES]);
@@ -155,9 +157,13 @@ fn pack_as<const BYTES: usize, const EXPONENT: u32>(
     let unary_words = u8::try_from((sum(distances, |distance| distance) + count).div_ceil(32));
     let escapes = u8::try_from(sum(distances, |distance| u8::from(distance == ESCAPE)));
     let header = match (unary_words, escapes) {
-        (Ok(unary_words), Ok(escapes)) => Header::read(format, [CODED, centre, unary_words, escapes]),
+        (Ok(unary_words), Ok(escapes)) => Header::Coded { centre, unary_words, escapes },
         _ => Header::Raw,
     };
+    let header = if header.length(format) < Header::Raw.length(format) { header } else { Header::Raw };
+    if only_header {
+        return header.write(format, packet);
+    }
     let Header::Coded { unary_words, .. } = header else {
         packet[HEADER_BYTES..][..raw.len()].copy_from_slice(raw);
         return Header::Raw.write(format, packet);

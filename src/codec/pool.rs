@@ -5,16 +5,26 @@
 use std::ops::Range;
 use std::ptr::{copy_nonoverlapping, write_bytes};
 
-use super::format::{Areas, Format, HEADER_BYTES, MOST_RAW_BYTES};
+use super::format::{Areas, GRANULE_PAYLOAD, HEADER_BYTES, Keeping, MOST_RAW_BYTES};
+use super::granules::Granules;
 use super::packet::{self, EMPTY, Packet};
 
 pub(crate) struct Packets {
-    areas: Areas,
-    base: *mut u8,
+    memory: Places,
+    /// The values that it has packed, and their packets, each counted as its primary place at least.
+    pub packed_raw_bytes: u64,
+    pub packed_bytes: u64,
     /// The one that was last fetched or packed.
     packet: Packet,
     /// Its values, where only some are wanted.
     raw: [u8; MOST_RAW_BYTES],
+}
+
+/// Finds packets by their numbers, which must be the areas'.
+struct Places {
+    areas: Areas,
+    base: *mut u8,
+    granules: Option<Granules>,
 }
 
 /// The part of a range of bytes that one packet holds.
@@ -22,8 +32,14 @@ struct Share {
     packet: u64,
     in_packet: Range<usize>,
     in_range: Range<usize>,
-    /// Whether the packet has no other values, apart from its filling.
-    is_whole: bool,
+    /// The bytes of all the packet's values, apart from its filling.
+    held: usize,
+}
+
+impl Share {
+    fn is_whole(&self) -> bool {
+        self.in_packet.len() == self.held
+    }
 }
 
 fn shares(areas: Areas, offset: u64, bytes: usize) -> impl Iterator<Item = Share> {
@@ -40,7 +56,7 @@ fn shares(areas: Areas, offset: u64, bytes: usize) -> impl Iterator<Item = Share
             packet: sheet * format.packets + packet,
             in_packet: start..start + count,
             in_range: done - count..done,
-            is_whole: count == held,
+            held,
         })
     })
 }
@@ -49,18 +65,21 @@ impl Packets {
     /// # Safety
     /// `base` must be the address of the areas' bytes, which stay readable, and writable if anything is written.
     pub unsafe fn new(areas: Areas, base: u64) -> Self {
-        Self { areas, base: base as *mut u8, packet: EMPTY, raw: [0; MOST_RAW_BYTES] }
+        // SAFETY: the caller vouches for the memory.
+        let memory = Places { areas, base: base as *mut u8, granules: unsafe { Granules::new(&areas, base) } };
+        Self { memory, packed_raw_bytes: 0, packed_bytes: 0, packet: EMPTY, raw: [0; MOST_RAW_BYTES] }
     }
 
     /// Unpacks the bytes from `offset` on.
     pub fn read(&mut self, offset: u64, bytes: &mut [u8]) {
-        let (format, whole) = (self.areas.format, self.areas.format.raw_bytes() as usize);
-        for share in shares(self.areas, offset, bytes.len()) {
-            self.fetch(share.packet);
+        let areas = self.memory.areas;
+        let whole = areas.format.raw_bytes() as usize;
+        for share in shares(areas, offset, bytes.len()) {
+            self.memory.fetch(&share, &mut self.packet);
             if share.in_packet.len() == whole {
-                packet::unpack(&format, &self.packet, &mut bytes[share.in_range]);
+                packet::unpack(&areas.format, &self.packet, &mut bytes[share.in_range]);
             } else {
-                packet::unpack(&format, &self.packet, &mut self.raw[..whole]);
+                packet::unpack(&areas.format, &self.packet, &mut self.raw[..whole]);
                 bytes[share.in_range].copy_from_slice(&self.raw[share.in_packet]);
             }
         }
@@ -68,86 +87,110 @@ impl Packets {
 
     /// Packs bytes from `offset` on. It holds what `lock` gives while it changes a packet that has other values too.
     pub fn write<Guard>(&mut self, offset: u64, bytes: &[u8], lock: impl Fn() -> Guard) {
-        let (format, whole) = (self.areas.format, self.areas.format.raw_bytes() as usize);
-        for share in shares(self.areas, offset, bytes.len()) {
-            let (mut raw, _guard) = (&bytes[share.in_range], (!share.is_whole).then(&lock));
+        let areas = self.memory.areas;
+        let (format, whole) = (&areas.format, areas.format.raw_bytes() as usize);
+        for share in shares(areas, offset, bytes.len()) {
+            let (mut raw, _guard) = (&bytes[share.in_range.clone()], (!share.is_whole()).then(&lock));
             if raw.len() < whole {
-                if share.is_whole {
+                if share.is_whole() {
                     self.raw[..whole].fill(0);
                 } else {
-                    self.fetch(share.packet);
-                    packet::unpack(&format, &self.packet, &mut self.raw[..whole]);
+                    debug_assert_eq!(areas.keeping, Keeping::Places, "room is found for whole packets");
+                    self.memory.fetch(&share, &mut self.packet);
+                    packet::unpack(format, &self.packet, &mut self.raw[..whole]);
                 }
-                self.raw[share.in_packet].copy_from_slice(raw);
+                self.raw[share.in_packet.clone()].copy_from_slice(raw);
                 raw = &self.raw[..whole];
             }
-            let length = packet::pack(&format, raw, &mut self.packet);
-            self.store(share.packet, length);
+            if areas.keeping == Keeping::Headers {
+                packet::measure(format, raw, &mut self.packet);
+                self.memory.store(&share, &self.packet[..HEADER_BYTES]);
+                continue;
+            }
+            let length = packet::pack(format, raw, &mut self.packet);
+            self.memory.store(&share, &self.packet[..length]);
+            self.packed_raw_bytes += share.held as u64;
+            self.packed_bytes += format.primary_bytes().max(length as u64);
         }
     }
 
     /// Copies the packets of whole sheets, as they are, from a pool of the same format.
     pub fn copy_from(&mut self, offset: u64, src: &Self, src_offset: u64, bytes: usize) {
-        assert_eq!((self.areas.format, self.areas.sheet_bytes), (src.areas.format, src.areas.sheet_bytes));
-        for (to, from) in shares(self.areas, offset, bytes).zip(shares(src.areas, src_offset, bytes)) {
-            assert!(to.is_whole && from.is_whole);
-            let length = src.fetch_into(from.packet, &mut self.packet);
-            self.store(to.packet, length);
+        let (areas, src_areas) = (self.memory.areas, src.memory.areas);
+        assert_eq!((areas.format, areas.sheet_bytes), (src_areas.format, src_areas.sheet_bytes));
+        for (to, from) in shares(areas, offset, bytes).zip(shares(src_areas, src_offset, bytes)) {
+            assert!(to.is_whole() && from.is_whole());
+            if areas.keeping == Keeping::Headers {
+                self.memory.store(&to, &src.memory.header(&from));
+            } else {
+                let length = src.memory.fetch(&from, &mut self.packet);
+                self.memory.store(&to, &self.packet[..length]);
+            }
         }
     }
 
     /// The room that the sheets in this range of unpacked bytes take.
     pub fn stored_bytes(&self, offset: u64, bytes: usize) -> u64 {
-        self.lengths(offset, bytes).map(|length| self.areas.format.stored_bytes(length)).sum()
+        self.lengths(offset, bytes).map(|length| self.memory.areas.stored_bytes(length)).sum()
     }
 
     /// The length of each of their packets.
     pub fn lengths(&self, offset: u64, bytes: usize) -> impl Iterator<Item = usize> {
-        shares(self.areas, offset, bytes).map(|share| {
-            // SAFETY: the packet is one of the areas', and starts with a header.
-            let header = unsafe { self.places(share.packet)[0].cast::<[u8; HEADER_BYTES]>().read() };
-            packet::length(&self.areas.format, header)
-        })
-    }
-
-    fn places(&self, packet: u64) -> [*mut u8; 2] {
-        self.areas.places(packet).map(|offset| self.base.wrapping_add(offset as usize))
-    }
-
-    fn fetch(&mut self, number: u64) {
-        let (format, places) = (self.areas.format, self.places(number));
-        // SAFETY: `shares` gives only the areas' packets.
-        unsafe { fetch(&format, places, &mut self.packet) };
-    }
-
-    fn fetch_into(&self, number: u64, packet: &mut Packet) -> usize {
-        // SAFETY: likewise.
-        unsafe { fetch(&self.areas.format, self.places(number), packet) }
-    }
-
-    fn store(&self, number: u64, length: usize) {
-        let (room, [primary, overflow]) = (self.areas.format.primary_bytes() as usize, self.places(number));
-        let first = length.min(room);
-        // SAFETY: `shares` gives only the areas' packets, and the two places together hold the longest.
-        unsafe {
-            copy_nonoverlapping(self.packet.as_ptr(), primary, first);
-            write_bytes(primary.add(first), 0, room - first);
-            copy_nonoverlapping(self.packet.as_ptr().add(first), overflow, length - first);
-        }
+        let areas = self.memory.areas;
+        shares(areas, offset, bytes).map(move |share| packet::length(&areas.format, self.memory.header(&share)))
     }
 }
 
-/// Copies a packet, and gives its length.
-///
-/// # Safety
-/// The places must be readable, and of the format's sizes.
-unsafe fn fetch(format: &Format, [primary, overflow]: [*mut u8; 2], packet: &mut Packet) -> usize {
-    let room = format.primary_bytes() as usize;
-    // SAFETY: the caller vouches for the places, and no header gives a length that they or the packet cannot hold.
-    unsafe {
-        copy_nonoverlapping(primary, packet.as_mut_ptr(), room);
-        let length = packet::length(format, [packet[0], packet[1], packet[2], packet[3]]);
-        copy_nonoverlapping(overflow, packet.as_mut_ptr().add(room), length.saturating_sub(room));
-        length
+impl Places {
+    fn of(&self, share: &Share) -> [*mut u8; 2] {
+        self.areas.places(share.packet).map(|offset| self.base.wrapping_add(offset as usize))
+    }
+
+    fn header(&self, share: &Share) -> [u8; HEADER_BYTES] {
+        // SAFETY: `shares` gives only the areas' packets, and each starts with a header.
+        unsafe { self.of(share)[0].cast::<[u8; HEADER_BYTES]>().read() }
+    }
+
+    /// Copies a packet, and gives its length. What a chain of granules lacks of it reads as zeros.
+    fn fetch(&self, share: &Share, packet: &mut Packet) -> usize {
+        assert_ne!(self.areas.keeping, Keeping::Headers);
+        let (room, [primary, overflow]) = (self.areas.place_bytes() as usize, self.of(share));
+        // SAFETY: `shares` gives only the areas' packets, and no header gives a length that the places cannot hold.
+        unsafe {
+            copy_nonoverlapping(primary, packet[..room].as_mut_ptr(), room);
+            let length = packet::length(&self.areas.format, [packet[0], packet[1], packet[2], packet[3]]);
+            let rest = &mut packet[room..length.max(room)];
+            match &self.granules {
+                _ if rest.is_empty() => {}
+                None => copy_nonoverlapping(overflow, rest.as_mut_ptr(), rest.len()),
+                Some(granules) => {
+                    rest.fill(0);
+                    for (part, payload) in rest.chunks_mut(GRANULE_PAYLOAD).zip(granules.chain(share.packet)) {
+                        copy_nonoverlapping(payload, part.as_mut_ptr(), part.len());
+                    }
+                }
+            }
+            length
+        }
+    }
+
+    /// `packet` must be no longer than the longest, or where only headers are kept be one.
+    fn store(&self, share: &Share, packet: &[u8]) {
+        let (room, [primary, overflow]) = (self.areas.place_bytes() as usize, self.of(share));
+        let (first, rest) = packet.split_at(packet.len().min(room));
+        // SAFETY: `shares` gives only the areas' packets, and the two places together hold the longest.
+        unsafe {
+            copy_nonoverlapping(first.as_ptr(), primary, first.len());
+            write_bytes(primary.add(first.len()), 0, room - first.len());
+            match &self.granules {
+                _ if rest.is_empty() => {}
+                None => copy_nonoverlapping(rest.as_ptr(), overflow, rest.len()),
+                Some(granules) => {
+                    for (part, payload) in rest.chunks(GRANULE_PAYLOAD).zip(granules.chain(share.packet)) {
+                        copy_nonoverlapping(part.as_ptr(), payload, part.len());
+                    }
+                }
+            }
+        }
     }
 }

@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
 
-use super::args::{Growable, UserData, check_flags, fill, free, given, optional, read, store_new};
+use super::args::{Growable, UserData, check_flags, check_reserved, fill, free, given, optional, read, store_new};
 use super::constants::{KVF_NO_DEVICE, kvf_status};
 use super::context::kvf_context;
 use super::error::{guard, kvf_error};
@@ -28,8 +28,13 @@ pub struct kvf_allocate_options {
     pub numa_node: *const u32,
     /// KVF_ALLOCATE_* flags.
     pub flags: u32,
+    pub reserved: u32,
     /// A KVF_CODEC_*. Only for kvf_cache_allocate, in system or pinned memory.
     pub codec: u32,
+    pub reserved_2: u32,
+    /// The most memory that a pool with a codec takes. The default is room for any data. Under a smaller budget,
+    /// a block that finds no room fails alone with KVF_ERROR_NO_ROOM, and keeps what it held.
+    pub budget_bytes: u64,
 }
 
 // SAFETY: it starts with its size, and holds only numbers and nullable pointers.
@@ -43,8 +48,11 @@ unsafe impl Growable for kvf_allocate_options {
 /// `options` must be NULL or valid.
 pub(super) unsafe fn allocate_options(options: *const kvf_allocate_options) -> Result<(AllocateOptions, bool)> {
     // SAFETY: the caller vouches for the struct.
-    let kvf_allocate_options { alignment, numa_node, flags, codec, .. } = unsafe { read(options, "options") }?;
+    let kvf_allocate_options { alignment, numa_node, flags, reserved, codec, reserved_2, budget_bytes, .. } =
+        unsafe { read(options, "options") }?;
     check_flags(flags, KVF_ALLOCATE_SHARED, "options.flags")?;
+    check_reserved(reserved, "options.reserved")?;
+    check_reserved(reserved_2, "options.reserved_2")?;
     // SAFETY: and for its pointer.
     let numa_node = unsafe { numa_node.as_ref() }.copied();
     let shared = flags & KVF_ALLOCATE_SHARED != 0;
@@ -52,7 +60,7 @@ pub(super) unsafe fn allocate_options(options: *const kvf_allocate_options) -> R
         !shared || alignment == 0 && numa_node.is_none(),
         "KVF_ALLOCATE_SHARED is set, but a shared pool takes no alignment and no numa_node"
     );
-    Ok((AllocateOptions { alignment, numa_node, codec: codec.try_into()? }, shared))
+    Ok((AllocateOptions { alignment, numa_node, codec: codec.try_into()?, budget_bytes }, shared))
 }
 
 /// Refuse to write the memory.

@@ -28,8 +28,10 @@ pub struct kvf_cache_info {
     pub device: i32,
     /// 1 if writes are refused, and otherwise 0.
     pub read_only: u32,
+    pub reserved: u32,
     /// A KVF_CODEC_*.
     pub codec: u32,
+    pub reserved_2: u32,
 }
 
 // SAFETY: it starts with its size, and holds only numbers and nullable pointers.
@@ -153,7 +155,10 @@ pub unsafe extern "C" fn kvf_cache_describe(
         let cache = &given(cache, "cache")?.0;
         let (tier, device, read_only) =
             (cache.tier() as u32, device_number(cache.device()), cache.is_read_only().into());
-        fill(info, "info", || Ok(kvf_cache_info { size: 0, tier, device, read_only, codec: cache.codec() as u32 }))
+        let codec = cache.codec() as u32;
+        fill(info, "info", || {
+            Ok(kvf_cache_info { size: 0, tier, device, read_only, reserved: 0, codec, reserved_2: 0 })
+        })
     })
 }
 

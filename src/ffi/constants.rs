@@ -35,6 +35,8 @@ pub const KVF_ERROR_NOT_FOUND: kvf_status = 11;
 pub const KVF_ERROR_REMOTE: kvf_status = 12;
 /// A bug in this library.
 pub const KVF_ERROR_INTERNAL: kvf_status = 13;
+/// A block found no room in a pool's budget. It keeps what it held.
+pub const KVF_ERROR_NO_ROOM: kvf_status = 14;
 
 /// IEEE 754 half precision.
 pub const KVF_DTYPE_F16: u32 = 1;
@@ -160,6 +162,10 @@ pub const KVF_COUNTER_MISSES: u32 = 12;
 /// Payload that arrived. Unlike KVF_COUNTER_BYTES, it counts the ids that did arrive in a copy where
 /// others did not.
 pub const KVF_COUNTER_ARRIVED_BYTES: u32 = 13;
+/// Bytes of values that were packed: under KVF_ROUTE_KERNEL if the GPU did it, and else under KVF_ROUTE_CPU.
+pub const KVF_COUNTER_PACKED_RAW_BYTES: u32 = 14;
+/// What those came to. The difference is what packing saved.
+pub const KVF_COUNTER_PACKED_BYTES: u32 = 15;
 
 /// A transfer failed, other than by a miss or a cancel.
 pub const KVF_LOG_ERROR: u32 = 1;
@@ -242,6 +248,7 @@ mod tests {
             (KVF_ERROR_NOT_FOUND, ErrorKind::NotFound),
             (KVF_ERROR_REMOTE, ErrorKind::Remote),
             (KVF_ERROR_INTERNAL, ErrorKind::Internal),
+            (KVF_ERROR_NO_ROOM, ErrorKind::NoRoom),
         ];
         statuses.into_iter().for_each(|(status, kind)| assert_eq!(status, kind as i32));
         assert_eq!(KVF_MAX_EXTENT, limits::MAX_EXTENT);

@@ -35,6 +35,11 @@ impl Placement {
         Ok(Self { id, bases, sorted, span: layout.buffer_bytes(), aliased, touched: Mutex::default() })
     }
 
+    /// For buffers of `bytes` bytes that hold the layout's values packed, so that their addresses only name them.
+    pub fn packed_in(self, bytes: u64) -> Self {
+        Self { span: bytes, ..self }
+    }
+
     /// Makes this one count as the same cache as every other with this `identity`.
     pub fn known_as(self, identity: u64) -> Self {
         Self { id: identity | 1 << 63, ..self }

@@ -6,8 +6,10 @@ use std::sync::Arc;
 
 use super::buffer::{Buffer, Releaser, Tier};
 use super::detect::Extent;
+use super::overflow::OverflowHeap;
 use super::scratch::Scratch;
 use crate::codec::Codec;
+use crate::codec::format::Keeping;
 use crate::error::{Result, require, try_collect, try_push, try_vec};
 use crate::layout::{Layout, Placement};
 use crate::sync::{Mutex, Process};
@@ -18,8 +20,10 @@ pub(crate) struct Bound {
     pub device: Option<u32>,
     pub read_only: bool,
     pub codec: Codec,
-    /// Whether its one buffer holds packets. A codec keeps some dtypes and shapes raw.
-    pub is_packed: bool,
+    /// How its one buffer holds packets, if it does. A codec keeps some dtypes and shapes raw.
+    pub packets: Option<Keeping>,
+    /// Where this process writes it, and they share granules.
+    pub overflow_heap: Option<OverflowHeap>,
     /// Held to change part of a packet, since two threads may each have a part of one.
     pub partial_writes: Mutex<()>,
     pub placement: Placement,
@@ -72,7 +76,8 @@ impl Bound {
             device: None,
             read_only: false,
             codec: Codec::None,
-            is_packed: false,
+            packets: None,
+            overflow_heap: None,
             partial_writes: Mutex::default(),
             placement: Placement::new(layout, bases)?,
             device_bases: None,

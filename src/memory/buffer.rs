@@ -60,6 +60,9 @@ pub struct AllocateOptions {
     pub numa_node: Option<u32>,
     /// How a cache in host memory keeps its values. A buffer takes none.
     pub codec: Codec,
+    /// The most memory that a pool with a codec takes, or 0 for room for any data. Under a smaller budget, a block that
+    /// finds no room fails alone with `NoRoom`, and keeps what it held.
+    pub budget_bytes: u64,
 }
 
 /// Runs once, after the last use of borrowed memory, on any thread. It does not run if the borrow is refused.

@@ -34,7 +34,7 @@ pub(super) enum Phase {
     Running,
 }
 
-pub(super) const METRICS: [Metric; 20] = [
+pub(super) const METRICS: [Metric; 22] = [
     Metric {
         name: "bytes",
         exposed_as: "bytes_total",
@@ -100,6 +100,18 @@ pub(super) const METRICS: [Metric; 20] = [
         exposed_as: "replay_id_errors_total",
         source: Source::ByRoute(Counter::ReplayIdErrors),
         help: "Readings that found that graph replays had skipped ids out of range since the last.",
+    },
+    Metric {
+        name: "packed_raw_bytes",
+        exposed_as: "packed_raw_bytes_total",
+        source: Source::ByRoute(Counter::PackedRawBytes),
+        help: "Bytes of values that were packed.",
+    },
+    Metric {
+        name: "packed_bytes",
+        exposed_as: "packed_bytes_total",
+        source: Source::ByRoute(Counter::PackedBytes),
+        help: "What the values that were packed came to.",
     },
     Metric {
         name: "misses",

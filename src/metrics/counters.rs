@@ -37,10 +37,14 @@ pub enum Counter {
     Misses = 12,
     /// Payload that arrived. Unlike `Bytes`, it counts the ids that did arrive in a copy where others did not.
     ArrivedBytes = 13,
+    /// Bytes of values that were packed: under the kernel route if the GPU did it, and else under the CPU's.
+    PackedRawBytes = 14,
+    /// What those came to. The difference is what packing saved.
+    PackedBytes = 15,
 }
 
 impl Counter {
-    pub(super) const ALL: [Self; 13] = [
+    pub(super) const ALL: [Self; 15] = [
         Self::Bytes,
         Self::Transfers,
         Self::Failures,
@@ -54,6 +58,8 @@ impl Counter {
         Self::ReplayIdErrors,
         Self::Misses,
         Self::ArrivedBytes,
+        Self::PackedRawBytes,
+        Self::PackedBytes,
     ];
 }
 

@@ -13,7 +13,7 @@ mod walk;
 pub(crate) use layers::GroupSizes;
 pub(crate) use nest::{DST, Nest, Nesting, SRC, nests};
 pub(crate) use race::{Access, check_race_of_one, check_races};
-pub(crate) use route::{Direction, Facts, Packing, Setting, choose, choose_stored};
+pub(crate) use route::{Direction, Facts, Packing, Setting, choose, choose_admitted, choose_stored};
 pub use route::{Route, RouteChoice};
 pub(crate) use selection::{IdList, Selection, Window};
 pub(crate) use spans::{Spans, host_order, row_loop};

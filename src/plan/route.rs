@@ -196,6 +196,13 @@ pub(crate) fn choose_stored(route: Route, setting: Setting, demand: Option<Route
     }
 }
 
+/// The same for a write into a packed pool with a budget.
+pub(crate) fn choose_admitted(way: Direction, setting: Setting, demand: Option<Route>) -> Result<RouteChoice> {
+    let route = if way == Direction::Host { Route::Cpu } else { Route::Staged };
+    let choice = choose_stored(route, setting, demand)?;
+    Ok(RouteChoice { reason: "host threads find room in the pool's budget for each block", ..choice })
+}
+
 fn best(facts: &Facts) -> (Route, &'static str) {
     let on_callers = facts.setting == Setting::CallersStream;
     let fits = !on_callers || facts.runs.saturating_mul(facts.whole_bytes / facts.bytes.max(1)) <= QUEUE_DEPTH;

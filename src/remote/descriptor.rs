@@ -119,6 +119,9 @@ pub(super) struct CacheDescriptor {
     /// The version of the packed format, for a packed pool.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub packed: Option<u32>,
+    /// How many granules its packets share, if it has a budget.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub granules: Option<u32>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -255,7 +258,7 @@ mod tests {
     fn version_1_keeps_its_meaning() {
         let buffers = vec![Part { whole: 0, span: Span { start: 3, len: 4 } }];
         let memory = Memory::Pools { pools: vec![FileId { device: 1, inode: 2 }], buffers };
-        let descriptor = CacheDescriptor { layout: vec![1, 255], writable: true, memory, packed: None };
+        let descriptor = CacheDescriptor { layout: vec![1, 255], writable: true, memory, packed: None, granules: None };
         assert_eq!(descriptor.to_bytes().unwrap(), sample());
         assert_eq!(CacheDescriptor::from_bytes(&sample()).unwrap(), descriptor);
     }

@@ -51,7 +51,8 @@ pub use session::{MAX_MESSAGE_BYTES, Notification};
 use crate::api::cache::Cache;
 use crate::api::context::Context;
 use crate::api::packed::layouts_of_pool;
-use crate::codec::{Codec, format};
+use crate::codec::Codec;
+use crate::codec::format::{self, Keeping};
 use crate::error::{ErrorKind, Result, error, require, try_collect, try_vec};
 use crate::layout::Layout;
 use crate::memory::{Buffer, Tier};
@@ -105,8 +106,14 @@ pub fn export(cache: &Cache, agent: Option<&Agent>, access: Access) -> Result<Ex
         !(writable && cache.is_read_only()),
         "access is writable, but the cache is read-only; export it read-only"
     );
+    let keeping = cache.bound.packets.unwrap_or(Keeping::Places);
+    let granules = if let Keeping::Granules(count) = keeping { Some(count) } else { None };
+    if granules.is_some() && (writable || agent.is_some()) {
+        return Err(error!(Unsupported, "a pool with a budget is exported only read-only, and with no agent"));
+    }
     let packed = (cache.codec() != Codec::None).then_some(format::VERSION);
-    let len = if packed.is_some() { layouts_of_pool(cache.layout())?.1 } else { cache.layout().clone() }.buffer_bytes();
+    let storage = if packed.is_some() { layouts_of_pool(cache.layout(), keeping)?.1 } else { cache.layout().clone() };
+    let len = storage.buffer_bytes();
     let buffers = try_collect(cache.placement().bases().iter().map(|&start| Span { start, len }), "buffers")?;
     let (memory, files, _lease) = match (agent, tier) {
         (Some(agent), _) => (Memory::Served(agent.serve(cache, buffers)?), Vec::new(), None),
@@ -115,7 +122,7 @@ pub fn export(cache: &Cache, agent: Option<&Agent>, access: Access) -> Result<Ex
         }
         (None, _) => pools::export(&buffers, writable).map(|(memory, files)| (memory, files, None))?,
     };
-    let bytes = CacheDescriptor { layout: cache.layout().to_bytes(), writable, memory, packed }.to_bytes()?;
+    let bytes = CacheDescriptor { layout: cache.layout().to_bytes(), writable, memory, packed, granules }.to_bytes()?;
     Ok(Export { bytes, files, _lease })
 }
 
@@ -123,7 +130,7 @@ pub fn export(cache: &Cache, agent: Option<&Agent>, access: Access) -> Result<Ex
 ///
 /// A descriptor made through an agent needs one here too, and the call waits for the peer to answer.
 pub fn import(context: &Context, agent: Option<&Agent>, bytes: &[u8], fds: &[BorrowedFd<'_>]) -> Result<Cache> {
-    let CacheDescriptor { layout, writable, memory, packed } = CacheDescriptor::from_bytes(bytes)?;
+    let CacheDescriptor { layout, writable, memory, packed, granules } = CacheDescriptor::from_bytes(bytes)?;
     let layout = Layout::from_bytes(&layout)?;
     let (given, needed) = (fds.len(), memory.file_count());
     require!(
@@ -132,6 +139,12 @@ pub fn import(context: &Context, agent: Option<&Agent>, bytes: &[u8], fds: &[Bor
     );
     if matches!((&memory, packed), (Memory::Device(_) | Memory::Served(Served { gpu: Some(_), .. }), Some(_))) {
         return Err(error!(Corrupt, "the descriptor puts a packed pool in device memory; export the cache anew"));
+    }
+    if granules.is_some() && (writable || packed.is_none() || !matches!(memory, Memory::Pools { .. })) {
+        return Err(error!(
+            Corrupt,
+            "the descriptor has a budget, but no read-only packed pool; export the cache anew"
+        ));
     }
     let open = |layout: &Layout| match memory {
         Memory::Pools { pools, buffers } => {
@@ -142,7 +155,7 @@ pub fn import(context: &Context, agent: Option<&Agent>, bytes: &[u8], fds: &[Bor
     };
     match packed {
         None => open(&layout),
-        Some(format::VERSION) => Cache::pack(&layout, Codec::Lossless, open),
+        Some(format::VERSION) => Cache::pack(&layout, granules.map_or(Keeping::Places, Keeping::Granules), open),
         Some(version) => Err(error!(
             Unsupported,
             "the pool has packed format {version}, but this kvferry reads format {}; upgrade it",

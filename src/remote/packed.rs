@@ -8,7 +8,7 @@ use super::link::Link;
 use super::nixl::{Direction, Move};
 use super::staging::Requests;
 use super::tiles::into_moves;
-use crate::codec::format::{Areas, sheet_layout};
+use crate::codec::format::{Areas, Keeping, sheet_layout};
 use crate::codec::pool::Packets;
 use crate::error::{Result, error, try_push};
 use crate::layout::Axis;
@@ -127,13 +127,15 @@ impl PackedTiles {
         let lead = wanted.start(Axis::Token) - tile.sheets[0].window.start(Axis::Token);
         let staged =
             tile.sheets[1].narrow(&wanted.at_origin().with(Axis::Token, lead..lead + wanted.count(Axis::Token)));
-        let [to_slot, from_slot] = tile.part.clone().through(Operand::packed_in_slot(staged, slot), self.far);
+        let [to_slot, from_slot] =
+            tile.part.clone().through(Operand::packed_in_slot(staged, slot, Keeping::Places), self.far);
         if self.way == Direction::Read { from_slot } else { to_slot }
     }
 
     /// Adds what the tile's packets have in one area. The slot must hold their headers for the overflow area.
     fn add_runs(&self, area: Area, tile: &Tile<'_>, base: u64, slot: &Slot, runs: &mut Vec<Move>) -> Result<()> {
-        let staged = Areas::of(&tile.sheets[1].layout).filter(|areas| areas.bytes() <= slot.capacity());
+        let staged =
+            Areas::of(&tile.sheets[1].layout, Keeping::Places).filter(|areas| areas.bytes() <= slot.capacity());
         let staged = staged.ok_or_else(|| error!(Internal, "a tile's packets do not fit in its slot"))?;
         // SAFETY: the slot has room for them.
         let packets = unsafe { Packets::new(staged, slot.as_ptr() as u64) };

@@ -8,7 +8,6 @@ use super::descriptor::{FileId, Memory, Part, Span};
 use super::files::{self, Pool};
 use crate::api::cache::Cache;
 use crate::api::context::Context;
-use crate::codec::Codec;
 use crate::error::{Result, error, require, try_collect, try_vec};
 use crate::layout::Layout;
 use crate::memory::{AllocateOptions, BorrowOptions, Buffer, Tier, pin_piece_bytes};
@@ -33,7 +32,7 @@ pub fn allocate_shared(context: &Context, layout: &Layout, tier: Tier) -> Result
     Cache::bind(layout, &try_collect((0..count as usize).map(|at| (whole.clone(), at as u64 * pitch)), "buffers")?)
 }
 
-/// The same with options, of which a shared pool takes only the codec.
+/// The same with options, of which a shared pool takes only the codec and the budget.
 pub fn allocate_shared_with(
     context: &Context,
     layout: &Layout,
@@ -44,10 +43,7 @@ pub fn allocate_shared_with(
         options.alignment == 0 && options.numa_node.is_none(),
         "a shared pool takes no alignment and no numa_node"
     );
-    match options.codec {
-        Codec::None => allocate_shared(context, layout, tier),
-        codec => Cache::pack(layout, codec, |storage| allocate_shared(context, storage, tier)),
-    }
+    Cache::with_codec(layout, options, |storage| allocate_shared(context, storage, tier))
 }
 
 /// The distance from one buffer of a pool to the next.

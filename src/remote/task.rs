@@ -80,7 +80,7 @@ impl RemoteTask {
             (None, _) => (Direction::Write, &job.dst),
         };
         let gpu = engine.device.clone().filter(|_| Mover::needs_gpu(&job));
-        let tiles = match far.is_packed {
+        let tiles = match far.is_packed() {
             true => AnyTiles::Packed(PackedTiles::new(&job, way, slot_bytes(gpu.is_some()))?),
             false => AnyTiles::Raw(Box::new(Tiles::new(&far.selection, way, slot_bytes(gpu.is_some()))?)),
         };

@@ -46,8 +46,9 @@ impl Task for CpuTask {
         self.tiling.positions(pieces, &self.job.dst.selection)
     }
 
-    fn run(&self, piece: usize, _: &Worker<'_>) -> Result<()> {
-        cpu::run(&self.job.narrow(&self.tiling.tile(piece)), self.job.bytes() >= STREAMING_BYTES)
+    fn run(&self, piece: usize, worker: &Worker<'_>) -> Result<()> {
+        let stream = self.job.bytes() >= STREAMING_BYTES;
+        cpu::run(&self.job.narrow(&self.tiling.tile(piece)), stream, &worker.engine.counters)
     }
 
     fn is_brief(&self) -> bool {

@@ -72,13 +72,13 @@ impl<'a> Mover<'a> {
         for job in jobs {
             if job.direction() == Direction::Host {
                 // A slot gets ordinary stores, since whatever reads it next can do so from the CPU's cache.
-                cpu::run(&job, job.dst.cache().is_some())?;
+                cpu::run(&job, job.dst.cache().is_some(), &self.engine.counters)?;
             } else {
                 on_gpu.push(self.plan(job)?);
             }
         }
         let (Some(gpu), Some(last)) = (&self.gpu, on_gpu.last()) else { return Ok(Fence::Passed) };
-        let event = GpuJob::queue_all_shared(self.engine, gpu, &on_gpu, last.direction(), self.spins)?;
+        let event = GpuJob::queue_all_shared(self.engine, gpu, &on_gpu, last.lane_direction(), self.spins)?;
         self.latest.replace(on_gpu.pop());
         Ok(Fence::Gpu(event))
     }

@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use super::mover::Mover;
-use crate::codec::format::Areas;
+use crate::codec::format::{Areas, Keeping};
 use crate::error::Result;
 use crate::layout::Layout;
 use crate::pipeline::chain::{self, Step};
@@ -36,11 +36,14 @@ impl StagedTask {
     pub fn new(engine: &Engine, job: Job) -> Result<Self> {
         let way = job.direction();
         let (guide, threads) = (job.selections()[way.host_side()], engine.threads as u64);
-        let tile_bytes = SLOT_BYTES.min(engine.staging.budget() / 4);
+        // A pool with a budget is written in whole packets.
+        let least_bytes = job.dst.overflow_heap().and(job.dst.areas()).map_or(0, |areas| areas.sheet_bytes);
+        let tile_bytes = SLOT_BYTES.min(engine.staging.budget() / 4).max(least_bytes);
         let tiling = Tiling::new(guide, tile_bytes);
         let (layout, host) = (tiling.staging_layout(guide)?, job.operands()[way.host_side()]);
         let is_packed = host.has_whole_sheets() && host.areas().is_some_and(|areas| areas.sheet_bytes <= tile_bytes);
-        let slot_bytes = Areas::of(&layout).filter(|_| is_packed).map_or(layout.buffer_bytes(), |areas| areas.bytes());
+        let areas = Areas::of(&layout, Keeping::Places).filter(|_| is_packed);
+        let slot_bytes = areas.map_or(layout.buffer_bytes(), |areas| areas.bytes());
         let most_tiles = (MOST_PIECE_BYTES / layout.buffer_bytes()).max(1);
         let tiles_per_piece = (tiling.count() as u64 / (PIECES_PER_THREAD * threads)).clamp(1, most_tiles) as usize;
         let slots = SLOTS.min(tiles_per_piece);
@@ -81,8 +84,11 @@ impl Task for StagedTask {
         let mover = Mover::new(worker.engine, true, self.job.bytes())?.spinning();
         let start_side = |side: usize, tile: &Window, slot: &Slot| {
             let staged = self.tiling.staged(&self.layout, tile);
-            let staged =
-                if self.is_packed { Operand::packed_in_slot(staged, slot) } else { Operand::in_slot(staged, slot, 0) };
+            let staged = if self.is_packed {
+                Operand::packed_in_slot(staged, slot, Keeping::Places)
+            } else {
+                Operand::in_slot(staged, slot, 0)
+            };
             let [fill, empty] = self.job.narrow(tile).through(staged, self.job.direction().host_side());
             mover.start([if side == SRC { fill } else { empty }])
         };

@@ -25,6 +25,7 @@ enum QueueKey {
     Errands,
     Starts,
     Io,
+    Admissions,
     Host(Direction),
     Gpu(Direction),
     Flushes(usize),
@@ -36,6 +37,10 @@ impl WorkQueue {
     pub(super) const ERRANDS: Self = Self { key: QueueKey::Errands, threads: 8 };
     /// For queueing work behind a caller's stream, where the driver may hold a thread for as long as that is stalled.
     pub(super) const STARTS: Self = Self { key: QueueKey::Starts, threads: 64 };
+
+    /// For writes across the link into pools with a budget. Some measure while the others keep the link full
+    /// (`packed_budget`).
+    pub const ADMISSIONS: Self = Self { key: QueueKey::Admissions, threads: 4 };
 
     /// For the reads and writes of all files, where io_uring is refused.
     const IO: Self = Self { key: QueueKey::Io, threads: 32 };

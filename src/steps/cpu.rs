@@ -7,6 +7,7 @@ use std::slice::from_raw_parts;
 use super::job::{Job, Memory, Op, Operand};
 use super::{packing_cpu, streaming};
 use crate::error::Result;
+use crate::metrics::counters::Counters;
 use crate::numeric::cast::convert;
 use crate::numeric::checksum::Sum;
 use crate::plan::{DST, Nesting, Runs, SRC};
@@ -25,12 +26,12 @@ struct Chunks {
 
 /// The side whose address order is followed. The prefetcher needs orderly reads more than stores need order.
 pub(crate) fn guide(job: &Job) -> usize {
-    if job.dst.is_packed || matches!(job.op, Op::Fill(_)) { DST } else { SRC }
+    if job.dst.is_packed() || matches!(job.op, Op::Fill(_)) { DST } else { SRC }
 }
 
 /// Runs a job on this thread. `stream` writes past the cache where the runs allow it.
-pub(crate) fn run(job: &Job, stream: bool) -> Result<()> {
-    if job.has_packed_side() { packing_cpu::run(job, stream, run) } else { run_raw(job, stream) }
+pub(crate) fn run(job: &Job, stream: bool, counters: &Counters) -> Result<()> {
+    if job.has_packed_side() { packing_cpu::run(job, stream, counters, run) } else { run_raw(job, stream) }
 }
 
 fn run_raw(job: &Job, stream: bool) -> Result<()> {

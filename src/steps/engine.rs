@@ -6,6 +6,7 @@ use std::sync::Arc;
 use once_cell::sync::OnceCell;
 
 use super::lanes::Lanes;
+use super::packing_totals::PackingTotals;
 use super::report::Report;
 use crate::cuda::{Device, Entered, OwnedStream, Urgency};
 use crate::error::{Result, error};
@@ -34,6 +35,7 @@ pub(crate) struct Engine {
     pub lanes: Lanes,
     small_copies: OnceCell<OwnedStream>,
     replay_report: OnceCell<Arc<Report>>,
+    packing_totals: OnceCell<PackingTotals>,
     logger: Option<(Logger, LogLevel)>,
     process: Process,
 }
@@ -51,6 +53,7 @@ impl Engine {
             lanes: Lanes::new(device.clone()),
             small_copies: OnceCell::new(),
             replay_report: OnceCell::new(),
+            packing_totals: OnceCell::new(),
             device,
             logger,
             process: Process::current(),
@@ -128,5 +131,17 @@ impl Engine {
     pub fn collect_replay_report(&self) {
         let found = self.process.is_current() && self.replay_report.get().is_some_and(|report| report.clear(0));
         self.counters.add(Counter::ReplayIdErrors, Route::Kernel, found.into());
+    }
+
+    pub(super) fn packing_totals(&self, gpu: &Entered<'_>) -> Result<&PackingTotals> {
+        // SAFETY: the totals give ranges of their own buffers.
+        let copy = |dst, src, bytes| unsafe { self.copy_now(gpu, dst, src, bytes) };
+        self.packing_totals.get_or_try_init(|| PackingTotals::new(&self.scratch, gpu, copy))
+    }
+
+    pub fn collect_packing_totals(&self) {
+        if let Some(totals) = self.packing_totals.get().filter(|_| self.process.is_current()) {
+            totals.collect(&self.counters);
+        }
     }
 }

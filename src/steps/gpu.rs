@@ -81,7 +81,7 @@ impl GpuJob {
         let has_same_layouts = self.job.src.layout() == job.src.layout() && self.job.dst.layout() == job.dst.layout();
         let lead = |job: &Job| job.selections().map(|side| side.window.start(Axis::Token) % side.tokens_per_id());
         let has_same_tiles = self.job.window() == job.window() && lead(&self.job) == lead(job);
-        let is_packed_alike = self.job.has_packed_side() == job.has_packed_side();
+        let is_packed_alike = (self.job.src.packets, self.job.dst.packets) == (job.src.packets, job.dst.packets);
         has_same_tiles && self.direction() == job.direction() && has_same_layouts && is_packed_alike
     }
 
@@ -93,6 +93,11 @@ impl GpuJob {
 
     pub fn direction(&self) -> Direction {
         self.facts.direction
+    }
+
+    /// Whose lanes it takes. A measure sends almost nothing across the link, so it need not wait behind what does.
+    pub fn lane_direction(&self) -> Direction {
+        if self.job.is_a_measure() { Direction::Local } else { self.direction() }
     }
 
     pub fn uses_the_ring(&self) -> bool {

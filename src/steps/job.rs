@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use crate::codec::format::Areas;
+use crate::codec::format::{Areas, Keeping};
 use crate::cuda::Device;
 use crate::error::Result;
 use crate::layout::{Axis, Layout};
-use crate::memory::{Bound, Buffer, Tier};
+use crate::memory::{Bound, Buffer, OverflowHeap, Tier};
 use crate::numeric::checksum::Sum;
 use crate::numeric::pattern::Pattern;
 use crate::pipeline::slots::Slot;
@@ -32,6 +32,14 @@ pub(crate) enum Memory {
     Virtual,
 }
 
+impl Memory {
+    fn within(buffer: &Buffer, offset: u64) -> Self {
+        let extent = buffer.extent();
+        let device_address = extent.device_address.map(|address| address + offset);
+        Self::Flat { address: extent.address + offset, device_address, tier: extent.tier }
+    }
+}
+
 /// One side of a job.
 #[derive(Clone)]
 pub(crate) struct Operand {
@@ -39,21 +47,20 @@ pub(crate) struct Operand {
     pub memory: Memory,
     /// One for each id, for a backend that keeps them.
     pub tags: Option<Arc<Vec<u64>>>,
-    /// Whether the memory holds the layout's sheets as packets, so that no element is at the layout's address.
-    pub is_packed: bool,
+    /// How the memory holds the layout's sheets as packets, if it does. No element is at the layout's address then.
+    pub packets: Option<Keeping>,
 }
 
 impl Operand {
     pub fn new(selection: Selection, memory: Memory) -> Self {
-        Self { selection, memory, tags: None, is_packed: false }
+        Self { selection, memory, tags: None, packets: None }
     }
 
     /// `selection` laid over a buffer of ours, from `offset` on.
     pub fn within(selection: Selection, buffer: &Buffer, offset: u64) -> Self {
         let extent = buffer.extent();
         assert!(offset + selection.layout.buffer_bytes() <= extent.bytes && extent.seams.is_empty());
-        let device_address = extent.device_address.map(|address| address + offset);
-        Self::new(selection, Memory::Flat { address: extent.address + offset, device_address, tier: extent.tier })
+        Self::new(selection, Memory::within(buffer, offset))
     }
 
     /// The same for a slot.
@@ -86,7 +93,7 @@ impl Operand {
     }
 
     /// The address of each buffer, for the CPU and for plain copies.
-    pub(super) fn bases(&self) -> &[u64] {
+    pub fn bases(&self) -> &[u64] {
         match &self.memory {
             Memory::Cache(cache) => cache.placement.bases(),
             Memory::Flat { address, .. } => std::slice::from_ref(address),
@@ -108,9 +115,18 @@ impl Operand {
         Self { selection: self.selection.narrow(part), memory: self.memory.clone(), tags: self.tags.clone(), ..*self }
     }
 
+    pub fn is_packed(&self) -> bool {
+        self.packets.is_some()
+    }
+
     /// Where its packets lie, if it is packed.
     pub fn areas(&self) -> Option<Areas> {
-        if self.is_packed { Areas::of(self.layout()) } else { None }
+        Areas::of(self.layout(), self.packets?)
+    }
+
+    /// What shares out its room, if it is a pool with a budget that this process writes.
+    pub fn overflow_heap(&self) -> Option<&OverflowHeap> {
+        self.cache()?.overflow_heap.as_ref()
     }
 
     /// What a copy engine or a network carries of it: all, or if it is packed the primary places of the sheets that it
@@ -132,13 +148,14 @@ impl Operand {
         let tokens = window.range(Axis::Token);
         let has_whole_blocks = tokens.start.is_multiple_of(per_block) && tokens.end.is_multiple_of(per_block);
         let has_whole_tokens = window.count(Axis::Dim) == self.layout().extent(Axis::Dim);
-        self.is_packed && self.has_block_ids() && has_whole_blocks && has_whole_tokens
+        self.is_packed() && self.has_block_ids() && has_whole_blocks && has_whole_tokens
     }
 
     /// `selection` laid over a slot that holds the selection's layout as packets.
-    pub fn packed_in_slot(selection: Selection, slot: &Slot) -> Self {
-        assert!(Areas::of(&selection.layout).is_some_and(|areas| areas.bytes() <= slot.capacity()));
-        Self { is_packed: true, ..Self::in_slot(selection, slot, 0) }
+    pub fn packed_in_slot(selection: Selection, slot: &Slot, keeping: Keeping) -> Self {
+        assert!(Areas::of(&selection.layout, keeping).is_some_and(|areas| areas.bytes() <= slot.capacity()));
+        let (buffer, start) = slot.place();
+        Self { packets: Some(keeping), ..Self::new(selection, Memory::within(buffer, start)) }
     }
 
     /// Whether it names blocks, and not some of their tokens by slot.
@@ -255,7 +272,12 @@ impl Job {
     }
 
     pub fn has_packed_side(&self) -> bool {
-        self.src.is_packed || self.dst.is_packed
+        self.src.is_packed() || self.dst.is_packed()
+    }
+
+    /// Whether it only finds out how long its packets would be.
+    pub fn is_a_measure(&self) -> bool {
+        self.dst.packets == Some(Keeping::Headers)
     }
 
     /// What the choice of a route between two memories depends on.
@@ -268,6 +290,7 @@ impl Job {
             Some(areas)
                 if direction.crosses_the_link()
                     && host.has_block_ids()
+                    && !self.is_a_measure()
                     && areas.sheet_bytes <= LARGEST_CARRIED_SHEET =>
             {
                 Packing::Sheets

@@ -144,6 +144,7 @@ impl<'a> Launcher<'a> {
         kernel_for(&job.op).load(gpu)?;
         if job.has_packed_side() {
             cuda::packing::load(gpu)?;
+            engine.packing_totals(gpu)?;
         }
         if matches!(job.op, Op::Copy) && may_transpose(job.selections()) {
             WalkKernel::Transpose(cuda::Tile::default()).load(gpu)?;

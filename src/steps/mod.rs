@@ -11,6 +11,7 @@ pub mod job;
 pub mod kernel;
 pub mod lanes;
 mod packing_cpu;
-mod packing_gpu;
+pub mod packing_gpu;
+mod packing_totals;
 mod report;
 mod streaming;

@@ -5,16 +5,17 @@ use crate::codec::pool::Packets;
 use crate::error::{Result, error, try_vec};
 use crate::layout::Axis;
 use crate::memory::Tier;
-use crate::plan::{DST, SRC, Tiling, each_run};
+use crate::metrics::counters::{Counter, Counters};
+use crate::plan::{DST, Route, SRC, Tiling, each_run};
 
 /// Stays in the second level of the CPU's cache, and is enough to hide the planning of its copy (`packed_cpu`).
 const TILE_BYTES: u64 = 128 << 10;
 
 /// Runs a job on this thread, with or without streaming stores.
-type RunJob = fn(&Job, bool) -> Result<()>;
+type RunJob = fn(&Job, bool, &Counters) -> Result<()>;
 
 /// `run_any` is given the job of the other side, which may be packed too.
-pub(super) fn run(job: &Job, stream: bool, run_any: RunJob) -> Result<()> {
+pub(super) fn run(job: &Job, stream: bool, counters: &Counters, run_any: RunJob) -> Result<()> {
     if moves_whole_packets(job) {
         let (src, mut dst) = (packets_of(&job.src)?, packets_of(&job.dst)?);
         return each_run(job.selections(), |[from, to], bytes| {
@@ -22,14 +23,14 @@ pub(super) fn run(job: &Job, stream: bool, run_any: RunJob) -> Result<()> {
             Ok(())
         });
     }
-    if job.dst.is_packed {
-        return pass_tiles(job, DST, stream, run_any);
+    if job.dst.is_packed() {
+        return pass_tiles(job, DST, stream, counters, run_any);
     }
     if job.src.has_block_ids() {
-        return pass_tiles(job, SRC, stream, run_any);
+        return pass_tiles(job, SRC, stream, counters, run_any);
     }
     // Neighbouring slots are taken together, so that their packets are unpacked once.
-    job.runs_of_slots().try_for_each(|part| pass_tiles(&part, SRC, stream, run_any))
+    job.runs_of_slots().try_for_each(|part| pass_tiles(&part, SRC, stream, counters, run_any))
 }
 
 fn moves_whole_packets(job: &Job) -> bool {
@@ -46,9 +47,11 @@ fn packets_of(side: &Operand) -> Result<Packets> {
 }
 
 /// Packs or unpacks side `packed`, a tile at a time.
-fn pass_tiles(job: &Job, packed: usize, stream: bool, run_any: RunJob) -> Result<()> {
+fn pass_tiles(job: &Job, packed: usize, stream: bool, counters: &Counters, run_any: RunJob) -> Result<()> {
     let pool = job.operands()[packed];
-    let (tiling, mut packets) = (Tiling::new(&pool.selection, TILE_BYTES), packets_of(pool)?);
+    // A tile that ended inside a packet would have it packed twice, and at first to a length that has found no room.
+    let sheet_bytes = pool.areas().map_or(0, |areas| areas.sheet_bytes);
+    let (tiling, mut packets) = (Tiling::new(&pool.selection, TILE_BYTES.max(sheet_bytes)), packets_of(pool)?);
     let layout = tiling.staging_layout(&pool.selection)?;
     let mut unpacked = try_vec(layout.buffer_bytes() as usize, "bytes of unpacked values")?;
     unpacked.resize(layout.buffer_bytes() as usize, 0u8);
@@ -60,9 +63,9 @@ fn pass_tiles(job: &Job, packed: usize, stream: bool, run_any: RunJob) -> Result
                 packets.read(from, &mut unpacked[to as usize..][..bytes]);
                 Ok(())
             })?;
-            run_any(&empty, stream)?;
+            run_any(&empty, stream, counters)?;
         } else {
-            run_any(&fill, false)?;
+            run_any(&fill, false, counters)?;
             let lock = || pool.cache().map(|cache| cache.partial_writes.lock());
             each_run(empty.selections(), |[from, to], bytes| {
                 packets.write(to, &unpacked[from as usize..][..bytes], lock);
@@ -70,5 +73,7 @@ fn pass_tiles(job: &Job, packed: usize, stream: bool, run_any: RunJob) -> Result
             })?;
         }
     }
+    counters.add(Counter::PackedRawBytes, Route::Cpu, packets.packed_raw_bytes);
+    counters.add(Counter::PackedBytes, Route::Cpu, packets.packed_bytes);
     Ok(())
 }

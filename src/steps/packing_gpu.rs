@@ -5,7 +5,7 @@
 
 use super::job::{Job, Op, Operand};
 use super::kernel::{Launcher, Reach, Words, anchor, describe_axis, describe_ids, describe_side, ids_per_word};
-use crate::codec::format::Areas;
+use crate::codec::format::{Areas, Keeping};
 use crate::cuda::packing::{self, Launch, MOST_WORDS, Packing, SheetAxis, WARPS};
 use crate::cuda::{Divisor, Stream};
 use crate::error::{Result, error};
@@ -27,30 +27,33 @@ pub(super) fn carry(tile: &Job, slot: &Slot) -> Result<Job> {
     let count = |axis| pool.selection.window.count(if axis == Axis::Block { Axis::Token } else { axis });
     let axes = [Axis::Block, Axis::Layer, Axis::Head, Axis::Kv, Axis::Dim].map(|axis| (axis, count(axis)));
     let staged = Operand::in_slot(Selection::whole(Layout::dense(Dtype::U8, &axes)?), slot, 0);
-    let (src, dst) = if tile.dst.is_packed { (staged, pool) } else { (pool, staged) };
+    let (src, dst) = if tile.dst.is_packed() { (staged, pool) } else { (pool, staged) };
     Ok(Job { op: Op::Copy, src, dst })
 }
 
 /// Queues the kernel's step. With a `slot`, the primary places are where [`carry`] puts them.
 pub(super) fn queue(launcher: &Launcher<'_>, job: &Job, slot: Option<&Slot>, stream: Stream) -> Result<()> {
-    let (packed, raw) = if job.dst.is_packed { (DST, SRC) } else { (SRC, DST) };
+    let (packed, raw) = if job.dst.is_packed() { (DST, SRC) } else { (SRC, DST) };
     let (sides, Launcher { engine, gpu, .. }) = (job.operands(), launcher);
     let areas = sides[packed].areas().ok_or_else(|| error!(Internal, "neither side of the copy is packed"))?;
     let anchors = [anchor(engine, gpu, &job.src)?, anchor(engine, gpu, &job.dst)?];
     let (pool, whole) = (&sides[packed].selection, job.window());
     let per_position = SHEET_AXES.map(|axis| whole.count(axis)).iter().product::<u64>() * areas.format.packets;
-    let scale_words = if let Op::Cast { scales, .. } = &job.op { scales.len() } else { 0 };
-    let most_tokens = most_tokens(job, MOST_WORDS - scale_words).min(MAX_EXTENT / per_position * pool.tokens_per_id());
+    let most_tokens = most_tokens(job).min(MAX_EXTENT / per_position * pool.tokens_per_id());
     if most_tokens == 0 {
         return Err(error!(Unsupported, "a block has {per_position} packets, more than a kernel counts"));
     }
     let most_blocks = match launcher.reach {
-        Reach::Link { brief: false, .. } => BLOCKS_ACROSS_THE_LINK.min(engine.max_thread_blocks),
+        Reach::Link { brief: false, .. } if !job.is_a_measure() => BLOCKS_ACROSS_THE_LINK.min(engine.max_thread_blocks),
         _ => engine.max_thread_blocks,
     };
 
     let mut packing = describe_sheets(job, [packed, raw], &areas);
     (packing.primary, packing.overflow) = (anchors[packed].0, anchors[packed].0 + areas.primary_bytes());
+    if let Keeping::Granules(count) = areas.keeping {
+        (packing.heads, packing.granules) = (anchors[packed].0 + areas.heads_start(), count);
+    }
+    (packing.totals, packing.published) = engine.packing_totals(gpu)?.addresses();
     (packing.report, packing.last_report) = launcher.report.map_or((0, 0), |(flags, count)| (flags, count as u32 - 1));
     let mut start = 0;
     while start < whole.count(Axis::Token) {
@@ -59,7 +62,7 @@ pub(super) fn queue(launcher: &Launcher<'_>, job: &Job, slot: Option<&Slot>, str
         let tokens = if beyond_block < most_tokens { most_tokens - beyond_block } else { most_tokens };
         let end = whole.count(Axis::Token).min(start + tokens);
         let parts = sides.map(|side| side.selection.narrow(&whole.with(Axis::Token, start..end)));
-        let mut words = Words { count: scale_words, ..Words::default() };
+        let mut words = Words { count: scale_words(job), ..Words::default() };
         let described = [SRC, DST].map(|side| {
             let part = &parts[side];
             words.ids[side] = (words.count, part.positions());
@@ -85,8 +88,13 @@ pub(super) fn queue(launcher: &Launcher<'_>, job: &Job, slot: Option<&Slot>, str
     Ok(())
 }
 
-/// How many tokens of a job have ids that fit in so many words.
-fn most_tokens(job: &Job, words: usize) -> u64 {
+fn scale_words(job: &Job) -> usize {
+    if let Op::Cast { scales, .. } = &job.op { scales.len() } else { 0 }
+}
+
+/// How many tokens of a job have ids that fit in one launch. A block with more is packed in several goes.
+pub(crate) fn most_tokens(job: &Job) -> u64 {
+    let words = MOST_WORDS - scale_words(job);
     // Each side has half, and may reach into one more id at each end.
     let of_side = |side: &Selection| (words as u64 / 2 - 2) * ids_per_word(side) as u64 * side.tokens_per_id();
     let listed = job.selections().into_iter().filter(|side| matches!(side.ids, IdList::Host(_)));
@@ -113,6 +121,7 @@ fn describe_sheets(job: &Job, sides: [usize; 2], areas: &Areas) -> Packing {
         && (along_dim.period.unwrap_or(dim) * format.element_bytes).is_multiple_of(CHUNK_BYTES);
     Packing {
         first_scale: first_scale as u32,
+        is_a_measure: job.is_a_measure().into(),
         has_slots: (pool.tokens_per_id() < pool.layout.extent(Axis::Token)).into(),
         has_chunks: (is_contiguous && matches!(job.op, Op::Copy)).into(),
         format: packing::Format {

@@ -45,3 +45,8 @@ fn block_files() {
 fn descriptors() {
     try_seeds(targets::descriptor::run);
 }
+
+#[test]
+fn packed_pools() {
+    try_seeds(targets::packed::run);
+}

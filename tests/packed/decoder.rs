@@ -11,6 +11,8 @@ pub struct Format {
     pub packets: usize,
     pub primary: usize,
     pub overflow: usize,
+    /// Of a pool with a budget.
+    pub granules: Option<usize>,
 }
 
 impl Format {
@@ -22,7 +24,7 @@ impl Format {
         let (longest, raw) = (4 + values * bits / 8, sheet_values * bits / 8);
         (exponent > 0 && packets * primary < raw && packets * longest * 100 <= raw * 103).then(|| {
             let overflow = (longest - primary).next_multiple_of(16);
-            Self { bits, exponent, sheet_values, values, packets, primary, overflow }
+            Self { bits, exponent, sheet_values, values, packets, primary, overflow, granules: None }
         })
     }
 
@@ -62,10 +64,26 @@ impl Format {
         (length, (0..count).map(value).collect())
     }
 
-    /// Packet `number` of a pool that has `total`, with whatever follows it in its two places.
+    /// Where the granules of packet `number` start, in a pool that has `total` packets.
+    pub fn chain(&self, memory: &[u8], total: usize, number: usize) -> impl Iterator<Item = usize> {
+        let (first, count) = (total * self.primary, self.granules.unwrap());
+        let follow = move |link: usize| {
+            let granule = u32::from_le_bytes(memory[link..link + 4].try_into().unwrap()) as usize;
+            (1..=count).contains(&granule).then(|| first + 64 * (granule - 1))
+        };
+        std::iter::successors(follow(first + 64 * count + 4 * number), move |start| follow(start + 60))
+    }
+
+    /// Packet `number` of a pool that has `total`, with whatever follows it in its places.
     pub fn packet(&self, memory: &[u8], total: usize, number: usize) -> Vec<u8> {
-        let overflow = &memory[total * self.primary + number * self.overflow..][..self.overflow];
-        [&memory[number * self.primary..][..self.primary], overflow].concat()
+        let mut packet = memory[number * self.primary..][..self.primary].to_vec();
+        if self.granules.is_some() {
+            let chained = self.chain(memory, total, number).flat_map(|start| &memory[start..start + 60]);
+            packet.extend(chained.chain(std::iter::repeat(&0)).take(self.overflow));
+        } else {
+            packet.extend(&memory[total * self.primary + number * self.overflow..][..self.overflow]);
+        }
+        packet
     }
 
     /// The bytes of each of a pool's sheets in turn, and the room that each sheet takes.
@@ -76,7 +94,9 @@ impl Format {
             for number in sheet * self.packets..(sheet + 1) * self.packets {
                 let (length, decoded) = self.decode(&self.packet(memory, sheets * self.packets, number));
                 values.extend(decoded);
-                *room += length.max(self.primary) as u64;
+                let overflow = length.saturating_sub(self.primary);
+                let overflow = if self.granules.is_some() { 4 + 64 * overflow.div_ceil(60) } else { overflow };
+                *room += (self.primary + overflow) as u64;
             }
             let values = values.iter().take(self.sheet_values);
             bytes.extend(values.flat_map(|value| value.to_le_bytes().into_iter().take(self.bits / 8)));

@@ -6,8 +6,11 @@
 #[path = "../common/mod.rs"]
 mod common;
 
+mod budget;
 mod decoder;
+mod forged;
 mod format;
+mod network;
 mod others;
 mod pool;
 mod properties;

@@ -1,23 +1,21 @@
-//! A packed pool whose memory the test can read and write, beside a mirror of its values.
-
-use std::fs::File;
-use std::os::unix::fs::FileExt;
+//! A packed pool whose memory the test can read, beside a mirror of its values.
 
 use fastrand::Rng;
-use kvferry::remote::{self, Access};
-use kvferry::{AllocateOptions, Cache, Codec, Context, Dtype, Layout, Tier};
+use kvferry::{AllocateOptions, Cache, Codec, Context, Dtype, Layout, Tier, remote};
 
 use crate::common::oracle::{BLOCK, DIM, Extents, HEAD, KV, LAYER, Shape, TOKEN};
 use crate::common::pool::{Pool, assert_same, layout_of, write};
 use crate::decoder::Format;
+use crate::forged::contents;
 use crate::values::{fill, widths};
 
 /// The order of a packed pool's values.
 pub const SHEETS: &str = "block layer head kv token dim";
 
-pub fn lossless() -> AllocateOptions {
+/// The options of a packed pool.
+pub fn within(budget: Option<u64>) -> AllocateOptions {
     let mut options = AllocateOptions::default();
-    options.codec = Codec::Lossless;
+    (options.codec, options.budget_bytes) = (Codec::Lossless, budget.unwrap_or(0));
     options
 }
 
@@ -47,27 +45,36 @@ pub struct Packed {
     /// Only its mirror counts: it has what the pool should hold.
     pub model: Pool,
     pub format: Option<Format>,
-    pub memory: File,
 }
 
 impl Packed {
-    pub fn new(context: &Context, tier: Tier, dtype: Dtype, extents: Extents) -> Self {
+    pub fn new(context: &Context, tier: Tier, dtype: Dtype, extents: Extents, budget: Option<u64>) -> Self {
         let mut model = Pool::aligned(context, Tier::System, Shape::dense(SHEETS, dtype.size(), extents));
         model.mirror.fill(0);
-        let cache = remote::allocate_shared_with(context, &layout_as(&model.shape, dtype), tier, &lossless()).unwrap();
-        let memory = remote::export(&cache, None, Access::Writable).unwrap().fds()[0].try_clone_to_owned().unwrap();
-        let format = Format::new(widths(dtype), (extents[TOKEN] * extents[DIM]) as usize);
-        Self { cache, model, format, memory: memory.into() }
+        let layout = layout_as(&model.shape, dtype);
+        let cache = remote::allocate_shared_with(context, &layout, tier, &within(budget)).unwrap();
+        let mut format = Format::new(widths(dtype), (extents[TOKEN] * extents[DIM]) as usize);
+        format.iter_mut().for_each(|format| format.granules = contents(&cache).1);
+        Self { cache, model, format }
+    }
+
+    /// With the largest budget that is less than room for any data.
+    pub fn chained(context: &Context, tier: Tier, dtype: Dtype, extents: Extents) -> Self {
+        let roomy = Self::new(context, tier, dtype, extents, None);
+        let budget = contents(&roomy.cache).0.len() as u64 - 1;
+        if roomy.format.is_some() { Self::new(context, tier, dtype, extents, Some(budget)) } else { roomy }
+    }
+
+    pub fn has_budget(&self) -> bool {
+        self.format.as_ref().is_some_and(|format| format.granules.is_some())
+    }
+
+    pub fn extents(&self) -> Extents {
+        std::array::from_fn(|axis| self.model.shape.extent(axis))
     }
 
     pub fn sheets(&self) -> usize {
         [BLOCK, LAYER, HEAD, KV].map(|axis| self.model.shape.extent(axis) as usize).iter().product()
-    }
-
-    pub fn bytes(&self) -> Vec<u8> {
-        let mut bytes = vec![0; self.memory.metadata().unwrap().len() as usize];
-        self.memory.read_exact_at(&mut bytes, 0).unwrap();
-        bytes
     }
 
     pub fn values(&mut self) -> &mut [u8] {
@@ -77,7 +84,7 @@ impl Packed {
     /// Decodes the whole memory, and compares its values with the mirror and its room with `stored_bytes`.
     #[track_caller]
     pub fn check(&mut self, what: impl std::fmt::Display) {
-        let (bytes, sheets, blocks) = (self.bytes(), self.sheets(), self.model.shape.extent(BLOCK) as usize);
+        let (bytes, sheets, blocks) = (contents(&self.cache).0, self.sheets(), self.model.shape.extent(BLOCK) as usize);
         let raw_bytes = self.values().len();
         let (values, rooms) = match &self.format {
             Some(format) => format.decode_pool(&bytes, sheets),

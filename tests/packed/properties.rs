@@ -1,13 +1,13 @@
 //! Random shapes, ranges and distributions, packed from any tier and unpacked into any other.
 
 use fastrand::Rng;
-use kvferry::{CacheCopy, Context, Dtype, ErrorKind, Order, Route, Side, Tier, TransferOptions};
+use kvferry::{Cache, CacheCopy, Context, Dtype, ErrorKind, Order, Route, Side, Tier, TransferOptions};
 
 use crate::common::cases::{for_seeds, one_in, one_of, shape};
 use crate::common::driver::{Lane, has_gpu};
 use crate::common::oracle::{BLOCK, Extents, HEAD, KV, LAYER, Pick, TOKEN};
 use crate::common::pool::{Listed, Pool, statuses_of};
-use crate::common::rig::{MIB, PATIENCE, Rig, context, is_brief, scaled, tiers};
+use crate::common::rig::{MIB, PATIENCE, Rig, context, is_brief, refused, scaled, tiers};
 use crate::pool::{Packed, raw, with_values};
 use crate::values::PACKED_DTYPES;
 
@@ -79,8 +79,8 @@ fn put_ids_on_device(rng: &mut Rng, picks: &mut [Pick; 2]) {
     }
 }
 
-/// Runs one copy under some order, perhaps by layer or by a demanded route, and checks its statuses.
-fn run(context: &Context, rng: &mut Rng, copy: CacheCopy<'_>, failed: &[bool]) {
+/// Runs one copy under some order, perhaps by layer or by a demanded route, and gives its statuses.
+fn run(context: &Context, rng: &mut Rng, copy: CacheCopy<'_>) -> Vec<Option<ErrorKind>> {
     let lane = has_gpu().then(Lane::new);
     let stream = lane.as_ref().map(Lane::stream);
     let order = stream.map_or(Order::Unordered, |on| one_of(rng, &[Order::Unordered, Order::After(on), Order::On(on)]));
@@ -90,38 +90,63 @@ fn run(context: &Context, rng: &mut Rng, copy: CacheCopy<'_>, failed: &[bool]) {
     let mut options = TransferOptions::default();
     options.priority = rng.i32(0..2);
     let transfer = context.submit(&[copy], order, &options).unwrap();
-    let end = transfer.wait(PATIENCE);
-    assert_eq!(
-        end.as_ref().err().map(|error| error.kind()),
-        failed.contains(&true).then_some(ErrorKind::InvalidArgument)
-    );
-    assert_eq!(transfer.statuses(0).unwrap(), statuses_of(failed), "{end:?}");
+    let (end, statuses) = (transfer.wait(PATIENCE), transfer.statuses(0).unwrap());
+    assert_eq!(end.err().map(|error| error.kind()), statuses.iter().find_map(|&status| status));
+    statuses
 }
 
-fn exchange(context: &Context, rng: &mut Rng, pool: &mut Packed, is_read: bool, ids_on_device: bool) {
-    let (extents, dtype) = (std::array::from_fn(|axis| pool.model.shape.extent(axis)), pool.cache.layout().dtype());
+/// Runs a copy into a pool. Where that has a budget, any position may find no room.
+fn run_into(context: &Context, rng: &mut Rng, copy: CacheCopy<'_>, src: &Pool, pool: &mut Packed, picks: &[Pick; 2]) {
+    let (statuses, no_room) = (run(context, rng, copy), Some(ErrorKind::NoRoom).filter(|_| pool.has_budget()));
+    let has_room = |position: usize| no_room.is_none() || statuses[position] != no_room;
+    let failed = pool.model.expect_where(src, picks, has_room);
+    let others: Vec<_> = statuses.iter().map(|&status| status.filter(|_| status != no_room)).collect();
+    assert_eq!(others, statuses_of(&failed));
+    pool.check(format!("{:?} into {:?}: {picks:?}", src.cache, pool.cache));
+}
+
+pub fn exchange(context: &Context, rng: &mut Rng, pool: &mut Packed, is_read: bool, ids_on_device: bool) {
+    exchange_through(context, rng, &pool.cache.clone(), pool, is_read, ids_on_device);
+}
+
+/// Reads or writes a part of `pool`, through its `handle`, with a new raw cache on the other side.
+pub fn exchange_through(
+    context: &Context,
+    rng: &mut Rng,
+    handle: &Cache,
+    pool: &mut Packed,
+    is_read: bool,
+    ids_on_device: bool,
+) {
+    let (extents, dtype) = (pool.extents(), pool.cache.layout().dtype());
     let (own, counts) = pick_of_pool(rng, extents, is_read);
     let (other, other_extents) = pick_of_other(rng, counts, &[1, 3, 16, extents[TOKEN], extents[TOKEN]]);
     let (shape, tier) = (shape(rng, dtype.size(), other_extents, false), raw_tier(rng));
     let mut engine = with_values(Pool::scattered(context, tier, shape, rng), dtype, rng);
     let mut picks = if is_read { [own, other] } else { [other, own] };
-    if ids_on_device {
+    if ids_on_device && (is_read || !pool.has_budget()) {
         put_ids_on_device(rng, &mut picks);
     }
     let what = format!("{:?} and {:?}: {picks:?}", pool.cache, engine.cache);
     let [from, to] = picks.each_ref().map(|pick| Listed::new(context, pick));
     if is_read {
         let failed = engine.expect(&pool.model, &picks);
-        run(context, rng, CacheCopy::new(from.side(&pool.cache), to.side(&engine.cache)), &failed);
+        let statuses = run(context, rng, CacheCopy::new(from.side(handle), to.side(&engine.cache)));
+        assert_eq!(statuses, statuses_of(&failed), "{what}");
     } else {
-        let failed = pool.model.expect(&engine, &picks);
-        run(context, rng, CacheCopy::new(from.side(&engine.cache), to.side(&pool.cache)), &failed);
-        pool.check(&what);
+        run_into(context, rng, CacheCopy::new(from.side(&engine.cache), to.side(handle)), &engine, pool, &picks);
     }
     engine.check(&what);
 }
 
-fn random_pool(context: &Context, rng: &mut Rng) -> Packed {
+fn any_pool(context: &Context, rng: &mut Rng, dtype: Dtype, extents: Extents, may_have_budget: bool) -> Packed {
+    match host_tier(rng) {
+        tier if may_have_budget && one_in(rng, 3) => Packed::chained(context, tier, dtype, extents),
+        tier => Packed::new(context, tier, dtype, extents, None),
+    }
+}
+
+pub fn random_pool(context: &Context, rng: &mut Rng, may_have_budget: bool) -> Packed {
     let dtype =
         if one_in(rng, 12) { Dtype::I16 } else { one_of(rng, &[&PACKED_DTYPES[..], &[Dtype::BF16; 3]].concat()) };
     let (tokens, dim) = match rng.u32(..8) {
@@ -130,17 +155,13 @@ fn random_pool(context: &Context, rng: &mut Rng) -> Packed {
         2 => (one_of(rng, &[48, 100]), one_of(rng, &[24, 64])),
         _ => (one_of(rng, &[4, 16]), one_of(rng, &[64, 80, 128, 132])),
     };
-    Packed::new(
-        context,
-        host_tier(rng),
-        dtype,
-        [rng.u64(1..5), rng.u64(1..4), rng.u64(1..3), tokens, rng.u64(1..4), dim],
-    )
+    let extents = [rng.u64(1..5), rng.u64(1..4), rng.u64(1..3), tokens, rng.u64(1..4), dim];
+    any_pool(context, rng, dtype, extents, may_have_budget)
 }
 
 fn check_family(context: &Context, family: u64, count: u64, ids_on_device: bool) {
     for_seeds(family, if is_brief() { count.div_ceil(4) } else { count }, |rng| {
-        let mut pool = random_pool(context, rng);
+        let mut pool = random_pool(context, rng, true);
         for is_read in [false, false, true, false, true] {
             exchange(context, rng, &mut pool, is_read, ids_on_device);
         }
@@ -169,19 +190,18 @@ fn a_tight_context_gives_the_same_bytes() {
 fn one_packed_pool_is_copied_into_another_of_any_block_size() {
     let rig = Rig::shared();
     for_seeds(4, 100, |rng| {
-        let mut src = random_pool(&rig, rng);
+        let mut src = random_pool(&rig, rng, true);
         (0..3).for_each(|_| exchange(&rig, rng, &mut src, false, false));
-        let extents: Extents = std::array::from_fn(|axis| src.model.shape.extent(axis));
+        let extents = src.extents();
         let (from, mut counts) = pick_of_pool(rng, extents, true);
         let tokens = counts[TOKEN];
         counts[TOKEN] = if tokens.is_multiple_of(extents[TOKEN]) && !one_in(rng, 4) { extents[TOKEN] } else { tokens };
         counts[BLOCK] = tokens / counts[TOKEN];
-        let mut dst = Packed::new(&rig, host_tier(rng), src.cache.layout().dtype(), counts);
+        let mut dst = any_pool(&rig, rng, src.cache.layout().dtype(), counts, true);
         let picks = [from, Pick::blocks((0..counts[BLOCK] as i64).rev())];
-        let failed = dst.model.expect(&src.model, &picks);
         let [from, to] = picks.each_ref().map(|pick| Listed::new(&rig, pick));
-        run(&rig, rng, CacheCopy::new(from.side(&src.cache), to.side(&dst.cache)), &failed);
-        dst.check(format_args!("{picks:?}"));
+        let handle = dst.cache.clone();
+        run_into(&rig, rng, CacheCopy::new(from.side(&src.cache), to.side(&handle)), &src.model, &mut dst, &picks);
     });
 }
 
@@ -195,16 +215,24 @@ fn round_trip(context: &Context, rng: &mut Rng, pool: Extents, engine_tokens: u6
         Pick::blocks(ids)
     };
     let [there, here] = [shuffled(pool[BLOCK]), shuffled(extents[BLOCK])];
-    for &tier in tiers().iter().take(2) {
+    for (tier, has_budget) in tiers().iter().take(2).flat_map(|&tier| [(tier, false), (tier, true)]) {
         let engine_tier = *tiers().last().unwrap();
         let [src, mut dst] =
             [0; 2].map(|_| raw(context, engine_tier, "layer / kv block token head dim", Dtype::BF16, extents, rng));
-        let mut packed = Packed::new(context, tier, Dtype::BF16, pool);
-        let failed = packed.model.expect(&src, &[here.clone(), there.clone()]);
-        run(context, rng, CacheCopy::new(src.blocks(&here.ids), Side::blocks(&packed.cache, &there.ids)), &failed);
-        packed.check(tier);
+        let mut packed = match has_budget {
+            true => Packed::chained(context, tier, Dtype::BF16, pool),
+            false => Packed::new(context, tier, Dtype::BF16, pool, None),
+        };
+        let handle = packed.cache.clone();
+        let save = CacheCopy::new(src.blocks(&here.ids), Side::blocks(&handle, &there.ids));
+        if has_budget && has_gpu() && pool[TOKEN] / engine_tokens > 7896 {
+            refused(context.explain(&save, Order::Unordered), ErrorKind::Unsupported, &["budget", "gathers 7896"]);
+            continue;
+        }
+        run_into(context, rng, save, &src, &mut packed, &[here.clone(), there.clone()]);
         let failed = dst.expect(&packed.model, &[there.clone(), here.clone()]);
-        run(context, rng, CacheCopy::new(Side::blocks(&packed.cache, &there.ids), dst.blocks(&here.ids)), &failed);
+        let load = CacheCopy::new(Side::blocks(&handle, &there.ids), dst.blocks(&here.ids));
+        assert_eq!(run(context, rng, load), statuses_of(&failed));
         dst.check(tier);
     }
 }

@@ -68,6 +68,8 @@ KVF_COUNTER_BUFFERED_IO_BYTES = 10
 KVF_COUNTER_REPLAY_ID_ERRORS = 11
 KVF_COUNTER_MISSES = 12
 KVF_COUNTER_ARRIVED_BYTES = 13
+KVF_COUNTER_PACKED_RAW_BYTES = 14
+KVF_COUNTER_PACKED_BYTES = 15
 KVF_LOG_ERROR = 1
 KVF_LOG_WARNING = 2
 KVF_LOG_DEBUG = 3
@@ -144,6 +146,7 @@ KVF_ERROR_CORRUPT = 10
 KVF_ERROR_NOT_FOUND = 11
 KVF_ERROR_REMOTE = 12
 KVF_ERROR_INTERNAL = 13
+KVF_ERROR_NO_ROOM = 14
 
 kvf_log_callback = c.CFUNCTYPE(None, c.c_void_p, c.c_uint32, c.c_char_p)
 kvf_release_callback = c.CFUNCTYPE(None, c.c_void_p)
@@ -224,7 +227,10 @@ class kvf_allocate_options(c.Structure):
         ("alignment", c.c_uint64),
         ("numa_node", c.c_void_p),
         ("flags", c.c_uint32),
+        ("reserved", c.c_uint32),
         ("codec", c.c_uint32),
+        ("reserved_2", c.c_uint32),
+        ("budget_bytes", c.c_uint64),
     ]
 
 
@@ -257,7 +263,9 @@ class kvf_cache_info(c.Structure):
         ("tier", c.c_uint32),
         ("device", c.c_int32),
         ("read_only", c.c_uint32),
+        ("reserved", c.c_uint32),
         ("codec", c.c_uint32),
+        ("reserved_2", c.c_uint32),
     ]
 
 
