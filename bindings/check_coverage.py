@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 # Every struct's size is set in one place, and reserved fields stay zero.
-IMPLICIT_FIELDS = {"size", "reserved"}
+IMPLICIT_FIELDS = {"size", "reserved", "reserved_2"}
 # The version macros describe the header, and a binding reports the library's version instead.
 CONSTANT = r"#define (KVF_(?!VERSION_)\w+)"
 ONLY_FOR_PYTHON = "kvf_python_function"

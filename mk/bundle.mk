@@ -1,7 +1,7 @@
 # One folder that runs the GPU tests and benchmarks on a machine with no Rust and no network.
 
 BUNDLE_TARGETS += bundle-core bundle-tests
-BUNDLE_LIMIT_MIB := 48
+BUNDLE_LIMIT_MIB := 56
 
 .PHONY: gpu-bundle
 gpu-bundle: ## Build build/gpu-bundle, whose `run` script needs only a GPU

@@ -13,7 +13,7 @@ bundle-sample: $(SAMPLE)
 .PHONY: bench-packed bench-packed-sizes
 bench-packed: release $(SAMPLE) ## Measure packed pools on a real model's cache
 	$(TARGET_DIR)/release/kvferry bench --sample $(SAMPLE) \
-		$(addprefix --case packed_,size offload onboard by_layer random cpu)
+		$(addprefix --case packed_,size offload onboard by_layer budget random cpu)
 
 bench-packed-sizes: stage ## Print how well two real models' caches pack, in each dtype
 	$(WITH_KVFERRY) scripts/with torch -- python benches/real_cache.py

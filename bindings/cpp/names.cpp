@@ -58,6 +58,7 @@ TEST(every_constant_of_the_header_has_its_name) {
     check_names<kf::Status>("KVF_ERROR_", camel_case);
     check_names<kf::Dtype>("KVF_DTYPE_", unchanged);
     check_names<kf::Tier>("KVF_TIER_", lower_case);
+    check_names<kf::Codec>("KVF_CODEC_", lower_case);
     check_names<kf::Route>("KVF_ROUTE_", lower_case);
     check_names<kf::BlockState>("KVF_BLOCK_", lower_case);
     check_names<kf::Axis>("KVF_AXIS_", lower_case);

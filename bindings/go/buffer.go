@@ -23,11 +23,18 @@ type AllocateOptions struct {
 
 	Alignment uint64  // A power of two. The default is a page on the host, and 256 bytes on the GPU.
 	NUMANode  *uint32 // The node to take host memory from, where the system allows binding.
+	Codec     Codec   // Only for a cache in system or pinned memory.
+	// BudgetBytes is the most memory that a pool with a codec takes. The default is room for any data. Under
+	// a smaller budget, a block that finds no room fails alone with ErrNoRoom, and keeps what it held.
+	BudgetBytes uint64
 }
 
-func (o *AllocateOptions) raw(s *scope) *C.kvf_allocate_options {
+func (o *AllocateOptions) raw(s *scope, flags C.uint32_t) *C.kvf_allocate_options {
 	o = orDefault(o)
-	raw := &C.kvf_allocate_options{size: C.sizeof_kvf_allocate_options, alignment: C.uint64_t(o.Alignment)}
+	raw := &C.kvf_allocate_options{
+		size: C.sizeof_kvf_allocate_options, alignment: C.uint64_t(o.Alignment), flags: flags,
+		codec: C.uint32_t(o.Codec), budget_bytes: C.uint64_t(o.BudgetBytes),
+	}
 	if o.NUMANode != nil {
 		node := C.uint32_t(*o.NUMANode)
 		raw.numa_node = pin(s, &node)
@@ -99,7 +106,7 @@ func newBuffer(made *C.kvf_buffer) *Buffer {
 func (c *Context) AllocateBuffer(bytes uint64, tier Tier, options *AllocateOptions) (*Buffer, error) {
 	return get(func(s *scope) *Buffer {
 		var made *C.kvf_buffer
-		s.check(C.kvf_buffer_allocate(c.raw(s), C.uint64_t(bytes), C.uint32_t(tier), options.raw(s), &made, &s.err))
+		s.check(C.kvf_buffer_allocate(c.raw(s), C.uint64_t(bytes), C.uint32_t(tier), options.raw(s, 0), &made, &s.err))
 		return newBuffer(made)
 	})
 }

@@ -3,7 +3,10 @@ package kvferry
 // #include <kvferry.h>
 import "C"
 
-import "unsafe"
+import (
+	"slices"
+	"unsafe"
+)
 
 // CacheInfo describes a cache.
 type CacheInfo struct {
@@ -12,6 +15,7 @@ type CacheInfo struct {
 	Tier     Tier
 	Device   int32 // The GPU that holds device memory, or NoDevice.
 	ReadOnly bool
+	Codec    Codec
 }
 
 // Cache is a layout bound to memory, checked once so that no index in range can leave it.
@@ -25,7 +29,7 @@ func newCache(made *C.kvf_cache) *Cache {
 func (c *Context) Allocate(layout *Layout, tier Tier, options *AllocateOptions) (*Cache, error) {
 	return get(func(s *scope) *Cache {
 		var made *C.kvf_cache
-		s.check(C.kvf_cache_allocate(c.raw(s), layout.raw(s), C.uint32_t(tier), options.raw(s), &made, &s.err))
+		s.check(C.kvf_cache_allocate(c.raw(s), layout.raw(s), C.uint32_t(tier), options.raw(s, 0), &made, &s.err))
 		return newCache(made)
 	})
 }
@@ -71,7 +75,7 @@ func (c *Cache) Info() (CacheInfo, error) {
 		s.check(C.kvf_cache_describe(c.raw(s), &raw, &s.err))
 		return CacheInfo{
 			Tier: Tier(raw.tier), Device: int32(raw.device),
-			ReadOnly: raw.read_only != 0,
+			ReadOnly: raw.read_only != 0, Codec: Codec(raw.codec),
 		}
 	})
 }
@@ -82,6 +86,16 @@ func (c *Cache) Layout() (*Layout, error) {
 		var made *C.kvf_layout
 		s.check(C.kvf_cache_layout(c.raw(s), &made, &s.err))
 		return newLayout(made)
+	})
+}
+
+// StoredBytes gives the room that each of these blocks takes, with its headers and rounding. That is the
+// raw size unless the cache is packed.
+func (c *Cache) StoredBytes(ids ...int64) ([]uint64, error) {
+	return get(func(s *scope) []uint64 {
+		blocks, rooms := pinSlice(s, slices.Clone(ids)), make([]uint64, len(ids))
+		s.check(C.kvf_cache_stored_bytes(c.raw(s), (*C.int64_t)(blocks), C.size_t(len(ids)), (*C.uint64_t)(pinSlice(s, rooms)), &s.err))
+		return rooms
 	})
 }
 

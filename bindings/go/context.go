@@ -39,6 +39,8 @@ const (
 	CounterReplayIDErrors      Counter = C.KVF_COUNTER_REPLAY_ID_ERRORS
 	CounterMisses              Counter = C.KVF_COUNTER_MISSES
 	CounterArrivedBytes        Counter = C.KVF_COUNTER_ARRIVED_BYTES
+	CounterPackedRawBytes      Counter = C.KVF_COUNTER_PACKED_RAW_BYTES
+	CounterPackedBytes         Counter = C.KVF_COUNTER_PACKED_BYTES
 )
 
 // ContextOptions tunes a context. Zero means the default.

@@ -33,6 +33,8 @@ const (
 	ErrRemote Status = C.KVF_ERROR_REMOTE
 	// ErrInternal means a bug in the library.
 	ErrInternal Status = C.KVF_ERROR_INTERNAL
+	// ErrNoRoom means that a block found no room in a pool's budget. It keeps what it held.
+	ErrNoRoom Status = C.KVF_ERROR_NO_ROOM
 )
 
 // ErrClosed is the error of a call that was given a closed handle.
@@ -42,7 +44,7 @@ var statusMessages = map[Status]string{
 	OK: "ok", ErrInvalidArgument: "invalid argument", ErrUnsupported: "unsupported", ErrNoGPU: "no GPU",
 	ErrOutOfMemory: "out of memory", ErrCUDA: "CUDA error", ErrTimeout: "timeout", ErrCancelled: "cancelled",
 	ErrBusy: "busy", ErrIO: "I/O error", ErrCorrupt: "corrupt", ErrNotFound: "not found",
-	ErrRemote: "remote failure", ErrInternal: "internal error",
+	ErrRemote: "remote failure", ErrInternal: "internal error", ErrNoRoom: "no room",
 }
 
 // Error says what it means, such as "not found".

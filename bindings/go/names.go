@@ -14,7 +14,7 @@ var statusNames = map[Status]string{
 	OK: "Ok", ErrInvalidArgument: "InvalidArgument", ErrUnsupported: "Unsupported", ErrNoGPU: "NoGpu",
 	ErrOutOfMemory: "OutOfMemory", ErrCUDA: "Cuda", ErrTimeout: "Timeout", ErrCancelled: "Cancelled",
 	ErrBusy: "Busy", ErrIO: "Io", ErrCorrupt: "Corrupt", ErrNotFound: "NotFound", ErrRemote: "Remote",
-	ErrInternal: "Internal",
+	ErrInternal: "Internal", ErrNoRoom: "NoRoom",
 }
 
 // String gives its name, such as "NotFound". A Status is an error, so fmt prints [Status.Error] instead.
@@ -36,6 +36,11 @@ var tierNames = map[Tier]string{
 
 // String gives its name, such as "pinned".
 func (t Tier) String() string { return nameOf(tierNames, t) }
+
+var codecNames = map[Codec]string{CodecNone: "none", CodecLossless: "lossless"}
+
+// String gives its name, such as "lossless".
+func (c Codec) String() string { return nameOf(codecNames, c) }
 
 var routeNames = map[Route]string{
 	RouteAny: "any", RouteCPU: "cpu", RoutePlain: "plain", RouteKernel: "kernel", RouteRing: "ring",
@@ -66,6 +71,7 @@ var counterNames = map[Counter]string{
 	CounterThreadIOFallbacks: "thread_io_fallbacks", CounterDirectIOBytes: "direct_io_bytes",
 	CounterBufferedIOBytes: "buffered_io_bytes", CounterReplayIDErrors: "replay_id_errors",
 	CounterMisses: "misses", CounterArrivedBytes: "arrived_bytes",
+	CounterPackedRawBytes: "packed_raw_bytes", CounterPackedBytes: "packed_bytes",
 }
 
 // String gives its name, such as "transfers".

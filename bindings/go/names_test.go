@@ -55,6 +55,7 @@ func TestEveryConstantOfTheHeaderHasItsName(t *testing.T) {
 	checkNames[Status](t, "KVF_ERROR_", camelCase)
 	checkNames[Dtype](t, "KVF_DTYPE_", strings.ToUpper)
 	checkNames[Tier](t, "KVF_TIER_", strings.ToLower)
+	checkNames[Codec](t, "KVF_CODEC_", strings.ToLower)
 	checkNames[Route](t, "KVF_ROUTE_", strings.ToLower)
 	checkNames[BlockState](t, "KVF_BLOCK_", strings.ToLower)
 	checkNames[Axis](t, "KVF_AXIS_", strings.ToLower)

@@ -23,10 +23,14 @@ const (
 
 // AllocateShared allocates a zeroed cache in system or pinned memory that can be exported with no agent.
 func (c *Context) AllocateShared(layout *Layout, tier Tier) (*Cache, error) {
+	return c.AllocateSharedWith(layout, tier, nil)
+}
+
+// AllocateSharedWith is the same with options, of which a shared pool takes only a codec and a budget.
+func (c *Context) AllocateSharedWith(layout *Layout, tier Tier, options *AllocateOptions) (*Cache, error) {
 	return get(func(s *scope) *Cache {
-		options := C.kvf_allocate_options{size: C.sizeof_kvf_allocate_options, flags: C.KVF_ALLOCATE_SHARED}
 		var made *C.kvf_cache
-		s.check(C.kvf_cache_allocate(c.raw(s), layout.raw(s), C.uint32_t(tier), &options, &made, &s.err))
+		s.check(C.kvf_cache_allocate(c.raw(s), layout.raw(s), C.uint32_t(tier), options.raw(s, C.KVF_ALLOCATE_SHARED), &made, &s.err))
 		return newCache(made)
 	})
 }

@@ -57,6 +57,15 @@ const (
 	TierRemote Tier = C.KVF_TIER_REMOTE
 )
 
+// Codec is how a pool keeps its values.
+type Codec uint32
+
+const (
+	CodecNone Codec = C.KVF_CODEC_NONE
+	// CodecLossless packs them into fewer bytes, from which every bit comes back.
+	CodecLossless Codec = C.KVF_CODEC_LOSSLESS
+)
+
 // Route is the way that a copy takes.
 type Route uint32
 

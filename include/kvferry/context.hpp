@@ -29,6 +29,8 @@ enum class Counter : uint32_t {
     replay_id_errors = KVF_COUNTER_REPLAY_ID_ERRORS,
     misses = KVF_COUNTER_MISSES,
     arrived_bytes = KVF_COUNTER_ARRIVED_BYTES,
+    packed_raw_bytes = KVF_COUNTER_PACKED_RAW_BYTES,
+    packed_bytes = KVF_COUNTER_PACKED_BYTES,
 };
 
 using Logger = std::function<void(LogLevel, std::string_view line)>;

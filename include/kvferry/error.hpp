@@ -43,6 +43,7 @@ enum class Status : kvf_status {
     not_found = KVF_ERROR_NOT_FOUND,
     remote = KVF_ERROR_REMOTE,
     internal = KVF_ERROR_INTERNAL,
+    no_room = KVF_ERROR_NO_ROOM,
 };
 
 /// A failure. `what()` names the argument, its value and the remedy.

@@ -14,12 +14,19 @@ struct AllocateOptions {
     /// A power of two. The default is a page on the host, and 256 bytes on the GPU.
     uint64_t alignment = 0;
     std::optional<uint32_t> numa_node = {};
+    /// Only for a cache in system or pinned memory.
+    Codec codec = Codec::none;
+    /// The most memory that a pool with a codec takes. The default is room for any data. Under a smaller budget, a
+    /// block that finds no room fails alone with Status::no_room, and keeps what it held.
+    uint64_t budget_bytes = 0;
 
     /// The C form, which points into this object.
     kvf_allocate_options raw() const noexcept {
         auto options = detail::sized<kvf_allocate_options>();
         options.alignment = alignment;
         options.numa_node = detail::pointer_to(numa_node);
+        options.codec = uint32_t(codec);
+        options.budget_bytes = budget_bytes;
         return options;
     }
 };
@@ -71,9 +78,10 @@ struct CacheInfo {
     Tier tier;
     int32_t device;
     bool read_only;
+    Codec codec = Codec::none;
 
     using Raw = kvf_cache_info;
-    static CacheInfo from(const Raw &raw) { return {Tier(raw.tier), raw.device, raw.read_only != 0}; }
+    static CacheInfo from(const Raw &raw) { return {Tier(raw.tier), raw.device, raw.read_only != 0, Codec(raw.codec)}; }
 };
 
 /// A layout bound to memory: see also Context::allocate and Context::borrow.
@@ -99,6 +107,13 @@ public:
     /// The address at which a (block, layer, kv) region starts.
     Result<void *> locate(uint64_t block, uint64_t layer, uint64_t kv) const {
         return detail::get<void *, void *>(kvf_cache_locate, get(), block, layer, kv);
+    }
+
+    /// The room that each of these blocks takes, with its headers and rounding: the raw size unless it is packed.
+    Result<std::vector<uint64_t>> stored_bytes(Span<int64_t> ids) const {
+        std::vector<uint64_t> bytes(ids.size());
+        return detail::call_then<std::vector<uint64_t>>([&] { return std::move(bytes); }, kvf_cache_stored_bytes, get(),
+                                                        ids.data(), ids.size(), bytes.data());
     }
 
     /// These blocks, as one side of a copy.

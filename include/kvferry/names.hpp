@@ -37,6 +37,7 @@ inline std::string name_of(Status value) {
         case Status::not_found: return "NotFound";
         case Status::remote: return "Remote";
         case Status::internal: return "Internal";
+        case Status::no_room: return "NoRoom";
     }
     return unnamed("Status", value);
 }
@@ -79,6 +80,14 @@ inline std::string name_of(Tier value) {
         case Tier::remote: return "remote";
     }
     return unnamed("Tier", value);
+}
+
+inline std::string name_of(Codec value) {
+    switch (value) {
+        case Codec::none: return "none";
+        case Codec::lossless: return "lossless";
+    }
+    return unnamed("Codec", value);
 }
 
 inline std::string name_of(Route value) {
@@ -132,6 +141,8 @@ inline std::string name_of(Counter value) {
         case Counter::replay_id_errors: return "replay_id_errors";
         case Counter::misses: return "misses";
         case Counter::arrived_bytes: return "arrived_bytes";
+        case Counter::packed_raw_bytes: return "packed_raw_bytes";
+        case Counter::packed_bytes: return "packed_bytes";
     }
     return unnamed("Counter", value);
 }

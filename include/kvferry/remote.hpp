@@ -81,11 +81,13 @@ public:
     }
 };
 
-/// Allocates a zeroed cache in system or pinned memory that can be exported with no agent.
-inline Result<Cache> allocate_shared(const Context &context, const Layout &layout, Tier tier) {
-    auto options = detail::sized<kvf_allocate_options>();
-    options.flags = KVF_ALLOCATE_SHARED;
-    return detail::get<Cache>(kvf_cache_allocate, context.get(), layout.get(), uint32_t(tier), &options);
+/// Allocates a zeroed cache in system or pinned memory that can be exported with no agent. Of the options, it takes
+/// only a codec and a budget.
+inline Result<Cache> allocate_shared(const Context &context, const Layout &layout, Tier tier,
+                                     const AllocateOptions &options = {}) {
+    kvf_allocate_options raw = options.raw();
+    raw.flags = KVF_ALLOCATE_SHARED;
+    return detail::get<Cache>(kvf_cache_allocate, context.get(), layout.get(), uint32_t(tier), &raw);
 }
 
 /// The cache that a descriptor describes. `fds` stay the caller's. A descriptor made through an agent

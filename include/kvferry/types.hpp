@@ -56,6 +56,13 @@ enum class Tier : uint32_t {
     remote = KVF_TIER_REMOTE,
 };
 
+/// How a pool keeps its values.
+enum class Codec : uint32_t {
+    none = KVF_CODEC_NONE,
+    /// Packed into fewer bytes, from which every bit comes back.
+    lossless = KVF_CODEC_LOSSLESS,
+};
+
 enum class Route : uint32_t {
     /// The planner's choice, or for a counter the sum over all routes.
     any = 0,

@@ -7,6 +7,7 @@ pub(super) const ESCAPE: u8 = 7;
 /// What a function may write past the end of its output.
 pub(super) const SPARE_BYTES: usize = 64;
 pub(super) const ONES: u64 = 0x0101_0101_0101_0101;
+const LOW_HALF: u64 = 0xffff_ffff;
 
 /// The steps that a compiler does not turn into vector instructions by itself. Values come in multiples of 32.
 ///
@@ -39,30 +40,6 @@ pub(super) trait Bits: Copy {
         u32::from_le_bytes(found)
     }
 
-    /// The unary code of eight distances, and its length.
-    #[inline(always)]
-    fn unary_of(self, distances: [u8; 8]) -> (u64, u32) {
-        // Each byte of the product sums the distances up to its own, and the ones before it add to that.
-        let ends = (u64::from_le_bytes(distances).wrapping_mul(ONES) + 0x0706_0504_0302_0100).to_le_bytes();
-        (ends.iter().fold(0, |code, end| code | 1 << end), u32::from(ends[7]) + 1)
-    }
-
-    /// Writes each distance as that many zeros and a one, and then zeros to the end of a word.
-    #[inline(always)]
-    fn write_unary(self, distances: &[u8], code: &mut [u8]) {
-        let (mut at, mut pending, mut pending_bits) = (0, 0u64, 0);
-        for &eight in distances.as_chunks().0 {
-            let (bits, length) = self.unary_of(eight);
-            let joined = pending | bits << pending_bits;
-            code[at..at + 8].copy_from_slice(&joined.to_le_bytes());
-            let is_full = pending_bits + length >= 64;
-            pending = std::hint::select_unpredictable(is_full, bits >> 1 >> (63 - pending_bits), joined);
-            at += 8 * usize::from(is_full);
-            pending_bits = (pending_bits + length) % 64;
-        }
-        code[at..at + 8].copy_from_slice(&pending.to_le_bytes());
-    }
-
     /// Writes the zeros before each of the first `count` ones, or more than an escape's if there are more. It gives how
     /// many ones there were, or at least `count`.
     #[inline(always)]
@@ -78,6 +55,89 @@ pub(super) trait Bits: Copy {
             carried = runs.left_over;
         }
         at
+    }
+}
+
+/// Writes each distance as that many zeros and a one, and then zeros to the end of a word.
+#[inline(always)]
+pub(super) fn write_unary(distances: &[u8], code: &mut [u8]) {
+    let mut writer = BitWriter::new(code);
+    let (batches, rest) = distances.as_chunks::<256>();
+    for batch in batches {
+        append_unary::<256, 64, 32>(batch, &mut writer);
+    }
+    for batch in rest.as_chunks::<32>().0 {
+        append_unary::<32, 8, 4>(batch, &mut writer);
+    }
+    writer.finish();
+}
+
+/// The codes of four and then of eight distances become vector instructions, and leave the writer one step for sixteen.
+#[inline(always)]
+fn append_unary<const COUNT: usize, const FOURS: usize, const EIGHTS: usize>(
+    distances: &[u8; COUNT],
+    writer: &mut BitWriter<'_>,
+) {
+    let (mut fours, mut four_lengths) = ([[0; 4]; FOURS], [[0; 4]; FOURS]);
+    for ((&four, bits), length) in distances.as_chunks().0.iter().zip(&mut fours).zip(&mut four_lengths) {
+        // Each byte of the product sums the distances up to its own, and the ones before it add to that.
+        let ends = u32::from_le_bytes(four).wrapping_mul(0x0101_0101) + 0x0302_0100;
+        let one = |byte: u32| 1u32.wrapping_shl(ends >> (8 * byte));
+        (*bits, *length) = ((one(0) | one(1) | one(2) | one(3)).to_le_bytes(), ((ends >> 24) + 1).to_le_bytes());
+    }
+    let (mut eights, mut lengths) = ([0; EIGHTS], [0; EIGHTS]);
+    let pairs = fours.as_flattened().as_chunks().0.iter().zip(four_lengths.as_flattened().as_chunks().0);
+    for (((&two, &two_lengths), bits), length) in pairs.zip(&mut eights).zip(&mut lengths) {
+        let (two, two_lengths) = (u64::from_le_bytes(two), u64::from_le_bytes(two_lengths));
+        *bits = two & LOW_HALF | (two >> 32).wrapping_shl(two_lengths as u32);
+        *length = (two_lengths & LOW_HALF) + (two_lengths >> 32);
+    }
+    for (&[first, second], &[first_length, second_length]) in eights.as_chunks().0.iter().zip(lengths.as_chunks().0) {
+        // Real distances nearly always make a code this short.
+        if first_length + second_length <= BitWriter::SHORT {
+            writer.append_short(first | second << first_length, first_length + second_length);
+        } else {
+            writer.append(first, first_length);
+            writer.append(second, second_length);
+        }
+    }
+}
+
+/// Appends to a string of bits without a branch.
+struct BitWriter<'a> {
+    bytes: &'a mut [u8],
+    /// The byte that is being filled, what it holds, and how many bits that is.
+    at: usize,
+    pending: u64,
+    pending_bits: u64,
+}
+
+impl<'a> BitWriter<'a> {
+    /// The most bits that fit in a word beside those of a byte that is not full.
+    const SHORT: u64 = 56;
+
+    fn new(bytes: &'a mut [u8]) -> Self {
+        Self { bytes, at: 0, pending: 0, pending_bits: 0 }
+    }
+
+    #[inline(always)]
+    fn append_short(&mut self, bits: u64, length: u64) {
+        let (joined, joined_bits) = (self.pending | bits << self.pending_bits, self.pending_bits + length);
+        self.bytes[self.at..][..8].copy_from_slice(&joined.to_le_bytes());
+        self.at += joined_bits as usize / 8;
+        (self.pending, self.pending_bits) = (joined >> (joined_bits / 8 * 8), joined_bits % 8);
+    }
+
+    #[inline(always)]
+    fn append(&mut self, bits: u64, length: u64) {
+        self.append_short(bits & LOW_HALF, length.min(32));
+        self.append_short(bits >> 32, length.saturating_sub(32));
+    }
+
+    /// Writes zeros up to the end of a word, and beyond.
+    #[inline(always)]
+    fn finish(mut self) {
+        self.append_short(0, 0);
     }
 }
 

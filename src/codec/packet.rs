@@ -3,7 +3,7 @@
 //! A value is turned left by one bit, so that its top byte starts with the exponent. Only the exponent is coded: as its
 //! side of the packet's centre, and its distance from there in unary. Every other bit is kept, in planes.
 
-use super::bits::{Bits, ESCAPE, Portable, SPARE_BYTES, Work};
+use super::bits::{Bits, ESCAPE, Portable, SPARE_BYTES, Work, write_unary};
 use super::format::{Format, HEADER_BYTES, MOST_RAW_BYTES, MOST_VALUES};
 #[cfg(target_arch = "x86_64")]
 use super::x86::Vectors;
@@ -178,17 +178,17 @@ fn pack_as<const BYTES: usize, const EXPONENT: u32>(bits: impl Bits, format: &Fo
         bits.gather_plane(tops, bit, &mut packet[at..at + count / 8]);
         at += count / 8;
     }
-    let mut is_below = [0; MOST_VALUES];
-    is_below.iter_mut().zip(&*tops).for_each(|(is_below, top)| *is_below = u8::from(top >> (8 - EXPONENT) < centre));
-    bits.gather_plane(&is_below[..count], 0, &mut packet[at..at + count / 8]);
+    let sides = at..at + count / 8;
     at += count / 8;
-    bits.write_unary(distances, &mut packet[at..]);
+    write_unary(distances, &mut packet[at..]);
     at += 4 * usize::from(unary_words);
     each_escape(bits, distances, |index| {
         packet[at] = tops[index] >> (8 - EXPONENT);
         at += 1;
     });
     packet[at..at + 3].fill(0);
+    tops.iter_mut().for_each(|top| *top = u8::from(*top >> (8 - EXPONENT) < centre));
+    bits.gather_plane(tops, 0, &mut packet[sides]);
     header.write(format, packet)
 }
 

@@ -3,11 +3,14 @@
 //! Two transfers may name the same block at once, so the memory is never borrowed as a slice.
 
 use std::ops::Range;
-use std::ptr::{copy_nonoverlapping, write_bytes};
+use std::ptr::copy_nonoverlapping;
 
 use super::format::{Areas, GRANULE_PAYLOAD, HEADER_BYTES, Keeping, MOST_RAW_BYTES};
 use super::granules::Granules;
 use super::packet::{self, EMPTY, Packet};
+
+/// Copies so many bytes from a source to a destination.
+pub(crate) type CopyBytes = unsafe fn(*const u8, *mut u8, usize);
 
 pub(crate) struct Packets {
     memory: Places,
@@ -25,6 +28,7 @@ struct Places {
     areas: Areas,
     base: *mut u8,
     granules: Option<Granules>,
+    fill_place: CopyBytes,
 }
 
 /// The part of a range of bytes that one packet holds.
@@ -66,8 +70,14 @@ impl Packets {
     /// `base` must be the address of the areas' bytes, which stay readable, and writable if anything is written.
     pub unsafe fn new(areas: Areas, base: u64) -> Self {
         // SAFETY: the caller vouches for the memory.
-        let memory = Places { areas, base: base as *mut u8, granules: unsafe { Granules::new(&areas, base) } };
+        let granules = unsafe { Granules::new(&areas, base) };
+        let memory = Places { areas, base: base as *mut u8, granules, fill_place: copy_nonoverlapping };
         Self { memory, packed_raw_bytes: 0, packed_bytes: 0, packet: EMPTY, raw: [0; MOST_RAW_BYTES] }
+    }
+
+    /// Has primary places written in another way, such as past the CPU's cache.
+    pub fn fill_places_with(&mut self, copy: CopyBytes) {
+        self.memory.fill_place = copy;
     }
 
     /// Unpacks the bytes from `offset` on.
@@ -76,6 +86,7 @@ impl Packets {
         let whole = areas.format.raw_bytes() as usize;
         for share in shares(areas, offset, bytes.len()) {
             self.memory.fetch(&share, &mut self.packet);
+            self.memory.prefetch_after(&share);
             if share.in_packet.len() == whole {
                 packet::unpack(&areas.format, &self.packet, &mut bytes[share.in_range]);
             } else {
@@ -104,11 +115,11 @@ impl Packets {
             }
             if areas.keeping == Keeping::Headers {
                 packet::measure(format, raw, &mut self.packet);
-                self.memory.store(&share, &self.packet[..HEADER_BYTES]);
+                self.memory.store(&share, &mut self.packet, HEADER_BYTES);
                 continue;
             }
             let length = packet::pack(format, raw, &mut self.packet);
-            self.memory.store(&share, &self.packet[..length]);
+            self.memory.store(&share, &mut self.packet, length);
             self.packed_raw_bytes += share.held as u64;
             self.packed_bytes += format.primary_bytes().max(length as u64);
         }
@@ -120,12 +131,13 @@ impl Packets {
         assert_eq!((areas.format, areas.sheet_bytes), (src_areas.format, src_areas.sheet_bytes));
         for (to, from) in shares(areas, offset, bytes).zip(shares(src_areas, src_offset, bytes)) {
             assert!(to.is_whole() && from.is_whole());
-            if areas.keeping == Keeping::Headers {
-                self.memory.store(&to, &src.memory.header(&from));
+            let length = if areas.keeping == Keeping::Headers {
+                self.packet[..HEADER_BYTES].copy_from_slice(&src.memory.header(&from));
+                HEADER_BYTES
             } else {
-                let length = src.memory.fetch(&from, &mut self.packet);
-                self.memory.store(&to, &self.packet[..length]);
-            }
+                src.memory.fetch(&from, &mut self.packet)
+            };
+            self.memory.store(&to, &mut self.packet, length);
         }
     }
 
@@ -174,14 +186,25 @@ impl Places {
         }
     }
 
-    /// `packet` must be no longer than the longest, or where only headers are kept be one.
-    fn store(&self, share: &Share, packet: &[u8]) {
+    /// Has the next packet arrive from memory while this one is unpacked (`packed_cpu`).
+    fn prefetch_after(&self, share: &Share) {
+        #[cfg(target_arch = "x86_64")]
+        super::x86::prefetch(
+            self.base.wrapping_add(self.areas.places(share.packet + 1)[0] as usize),
+            self.areas.place_bytes(),
+        );
+        #[cfg(not(target_arch = "x86_64"))]
+        let _ = share;
+    }
+
+    /// `length` must be no longer than the longest, or where only headers are kept be a header's.
+    fn store(&self, share: &Share, packet: &mut Packet, length: usize) {
         let (room, [primary, overflow]) = (self.areas.place_bytes() as usize, self.of(share));
-        let (first, rest) = packet.split_at(packet.len().min(room));
+        packet[length.min(room)..room].fill(0);
+        let (first, rest) = packet[..length.max(room)].split_at(room);
         // SAFETY: `shares` gives only the areas' packets, and the two places together hold the longest.
         unsafe {
-            copy_nonoverlapping(first.as_ptr(), primary, first.len());
-            write_bytes(primary.add(first.len()), 0, room - first.len());
+            (self.fill_place)(first.as_ptr(), primary, room);
             match &self.granules {
                 _ if rest.is_empty() => {}
                 None => copy_nonoverlapping(rest.as_ptr(), overflow, rest.len()),

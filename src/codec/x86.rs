@@ -2,8 +2,16 @@
 
 use std::arch::x86_64::*;
 
-use super::bits::{Bits, ESCAPE, ONES, Portable, Work};
-use super::format::Format;
+use super::bits::{Bits, ESCAPE, ONES, Portable, SPARE_BYTES, Work};
+use super::format::{Format, MOST_VALUES};
+
+/// Asks for memory that need not exist to be brought into the cache.
+pub(super) fn prefetch(start: *const u8, bytes: u64) {
+    for offset in (0..bytes as usize).step_by(64) {
+        // SAFETY: every x86-64 processor has SSE, and a prefetch never faults.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(start.wrapping_add(offset).cast()) };
+    }
+}
 
 /// Proof that the processor has AVX2 and BMI2, and with `WIDE` also AVX-512 up to VBMI2.
 #[derive(Clone, Copy)]
@@ -74,42 +82,36 @@ impl<const WIDE: bool> Bits for Vectors<WIDE> {
         }
     }
 
-    #[inline(always)]
-    fn unary_of(self, distances: [u8; 8]) -> (u64, u32) {
-        // SAFETY: `self` proves the instructions.
-        unsafe {
-            let powers = _mm_cvtsi64_si128(0x8040_2010_0804_0201u64 as i64);
-            let ones = _mm_cvtsi128_si64(_mm_shuffle_epi8(powers, _mm_cvtsi64_si128(i64::from_le_bytes(distances))));
-            let codes = ones as u64 | (ones as u64 - ONES);
-            (_pext_u64(ones as u64, codes), codes.count_ones())
-        }
-    }
-
+    /// It gathers the place of each one, modulo 256, and takes their differences.
     #[inline(always)]
     fn read_unary(self, code: &[u8], count: usize, distances: &mut [u8]) -> usize {
-        if !WIDE {
+        let (words, rest) = code.as_chunks();
+        // Only a word of zeros, which no packer writes, can put two ones 256 places apart.
+        if !WIDE || words.iter().fold(false, |any, &word| any | (word == [0; 8])) {
             return Portable.read_unary(code, count, distances);
         }
-        let (places, after): ([u8; 64], [u8; 64]) =
-            (std::array::from_fn(|place| place as u8), std::array::from_fn(|place| place.wrapping_sub(1) as u8));
-        let (words, rest) = code.as_chunks();
         let last_word = rest.first_chunk().map(|&half| u32::from_le_bytes(half).into());
-        let (mut at, mut carried) = (0, 0);
+        // A one is taken to come just before the code.
+        let (mut ends, mut found) = ([u8::MAX; 1 + MOST_VALUES + SPARE_BYTES], 0);
+        let mut places: [u8; 64] = std::array::from_fn(|place| place as u8);
         for word in words.iter().map(|&word| u64::from_le_bytes(word)).chain(last_word) {
-            if at >= count {
+            if found >= count {
                 break;
             }
             // SAFETY: `self` proves the instructions, and each range is one vector.
             unsafe {
-                let [places, after] = [&places, &after].map(|bytes| _mm512_loadu_si512(bytes.as_ptr().cast()));
-                let ends = _mm512_maskz_compress_epi8(word, places);
-                let earlier = _mm512_mask_permutexvar_epi8(_mm512_set1_epi8(!carried), !1, after, ends);
-                let zeros = _mm512_add_epi8(_mm512_sub_epi8(ends, earlier), _mm512_set1_epi8(-1));
-                _mm512_storeu_si512(distances[at..at + 64].as_mut_ptr().cast(), zeros);
+                let all = _mm512_loadu_si512(places.as_ptr().cast());
+                _mm512_storeu_si512(
+                    ends[1 + found..][..64].as_mut_ptr().cast(),
+                    _mm512_mask_compress_epi8(all, word, all),
+                );
+                _mm512_storeu_si512(places.as_mut_ptr().cast(), _mm512_add_epi8(all, _mm512_set1_epi8(64)));
             }
-            at += word.count_ones() as usize;
-            carried = word.leading_zeros() as i8;
+            found += word.count_ones() as usize;
         }
-        at
+        for ((distance, earlier), end) in distances[..count].iter_mut().zip(&ends).zip(&ends[1..]) {
+            *distance = end.wrapping_sub(*earlier).wrapping_sub(1);
+        }
+        found
     }
 }

@@ -6,7 +6,7 @@ use crate::error::Result;
 use crate::layout::{Axis, Step};
 
 /// Evenly spaced runs: all the turns of a nest's innermost loop, so that the caller's hot loop is its own.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Default, Debug)]
 pub(crate) struct Runs {
     /// The first run's address on each side.
     pub addresses: [u64; 2],

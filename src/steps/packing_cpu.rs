@@ -1,6 +1,7 @@
 //! A job with a packed side in host memory, on this thread. Its values pass unpacked through the CPU's cache.
 
 use super::job::{Job, Memory, Op, Operand};
+use super::streaming;
 use crate::codec::pool::Packets;
 use crate::error::{Result, error, try_vec};
 use crate::layout::Axis;
@@ -52,6 +53,11 @@ fn pass_tiles(job: &Job, packed: usize, stream: bool, counters: &Counters, run_a
     // A tile that ended inside a packet would have it packed twice, and at first to a length that has found no room.
     let sheet_bytes = pool.areas().map_or(0, |areas| areas.sheet_bytes);
     let (tiling, mut packets) = (Tiling::new(&pool.selection, TILE_BYTES.max(sheet_bytes)), packets_of(pool)?);
+    // Whoever changes another part of a packet next must see this thread's stores, so only whole ones are streamed.
+    let streams_packets = stream && packed == DST && pool.has_whole_sheets();
+    if streams_packets {
+        packets.fill_places_with(streaming::copy_one);
+    }
     let layout = tiling.staging_layout(&pool.selection)?;
     let mut unpacked = try_vec(layout.buffer_bytes() as usize, "bytes of unpacked values")?;
     unpacked.resize(layout.buffer_bytes() as usize, 0u8);
@@ -72,6 +78,9 @@ fn pass_tiles(job: &Job, packed: usize, stream: bool, counters: &Counters, run_a
                 Ok(())
             })?;
         }
+    }
+    if streams_packets {
+        streaming::fence();
     }
     counters.add(Counter::PackedRawBytes, Route::Cpu, packets.packed_raw_bytes);
     counters.add(Counter::PackedBytes, Route::Cpu, packets.packed_bytes);

@@ -28,6 +28,16 @@ pub(super) unsafe fn copy(runs: Runs, bytes: usize, stream: bool) {
     }
 }
 
+/// Streams one run.
+///
+/// # Safety
+/// As for [`copy`].
+pub(super) unsafe fn copy_one(src: *const u8, dst: *mut u8, bytes: usize) {
+    let run = Runs { addresses: [src as u64, dst as u64], count: 1, ..Runs::default() };
+    // SAFETY: the caller vouches for the run.
+    unsafe { copy(run, bytes, true) }
+}
+
 /// Inlined, so that a constant length becomes one move instead of a call.
 #[inline(always)]
 unsafe fn copy_each(runs: Runs, bytes: usize) {

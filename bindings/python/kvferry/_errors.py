@@ -88,6 +88,12 @@ class RemoteError(Error):
     status = abi.KVF_ERROR_REMOTE
 
 
+class NoRoomError(Error):
+    """A block found no room in a pool's budget. It keeps what it held."""
+
+    status = abi.KVF_ERROR_NO_ROOM
+
+
 class InternalError(Error):
     """A bug in this library."""
 

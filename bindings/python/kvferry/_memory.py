@@ -16,7 +16,7 @@ from ._layout import Geometry, Layout, layout_of
 from ._library import call, describe, fetch, lib, sized
 from ._process import Process
 from ._streams import current_device
-from ._values import CODECS, TIERS, address, instance, items, numbers, u32, u64
+from ._values import CODECS, TIERS, address, instance, integer, items, numbers, u32, u64
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -45,6 +45,12 @@ def allocate_options(alignment: int, numa_node: int | None) -> abi.kvf_allocate_
         options.node_storage = c_uint32(u32(numa_node, "numa_node"))
         options.numa_node = addressof(options.node_storage)
     return options
+
+
+def set_packing(options: abi.kvf_allocate_options, codec: str | None, budget_bytes: int | None) -> None:
+    options.codec = CODECS.optional(codec, "codec")
+    if budget_bytes is not None:
+        options.budget_bytes = integer(budget_bytes, "budget_bytes", 1, 2**64 - 1)
 
 
 def _borrow_options(tier: str | None, read_only: bool) -> abi.kvf_borrow_options:
@@ -289,6 +295,7 @@ def allocate(
     dtype: object = None,
     tier: str | None = None,
     codec: str | None = None,
+    budget_bytes: int | None = None,
     alignment: int = 0,
     numa_node: int | None = None,
     device: object = None,
@@ -302,12 +309,15 @@ def allocate(
             `tokens`, `heads`, `dim`) are as for `Layout`.
         tier: "system", "pinned" or "device". The default is "device" if `device` names a GPU, and else "system".
         codec: "lossless" makes a packed pool in host memory, which orders its axes itself. The default is "none".
+        budget_bytes: The most memory that a packed pool takes. The default is room for any data. Under a smaller
+            budget, a block that finds no room fails alone with NoRoomError, and keeps what it held.
         alignment: A power of two. The default is a page on the host, and 256 bytes on the GPU.
         numa_node: The node to take host memory from. Where the system refuses that, a warning is logged.
         device: The GPU. The default is that of `like`, or else the current one.
     """
     layout, options = layout_of(axes, like, dtype, extents), allocate_options(alignment, numa_node)
-    options.codec, tier = CODECS.optional(codec, "codec"), _tier_for(tier, device)
+    set_packing(options, codec, budget_bytes)
+    tier = _tier_for(tier, device)
     context = context_of(context, device, tier, getattr(like, "_gpu", None))
     arguments = context._open(), layout._open(), TIERS.code(tier, "tier"), byref(options)
     raw = create(lib.kvf_cache_free, lib.kvf_cache_allocate, *arguments)

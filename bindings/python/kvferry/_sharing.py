@@ -11,11 +11,11 @@ from ._errors import NoGpuError
 from ._handles import Handle, Raw, create, raw_of
 from ._layout import Layout, layout_of
 from ._library import call, lib, sized, wait
-from ._memory import Cache, context_of
+from ._memory import Cache, context_of, set_packing
 from ._nixl import wheel_library
 from ._streams import Stream, current_stream, stream_pointer
 from ._transfer import Transfer
-from ._values import CODECS, TIERS, i32, items, refuse, text
+from ._values import TIERS, i32, items, refuse, text
 
 
 def _bytes(value: object, name: str) -> tuple[bytes, int]:
@@ -97,6 +97,7 @@ def allocate_shared(
     dtype: object = None,
     tier: str = "system",
     codec: str | None = None,
+    budget_bytes: int | None = None,
     device: object = None,
     context: Context | None = None,
     **extents: int,
@@ -104,7 +105,8 @@ def allocate_shared(
     """As `allocate`, in system or pinned memory that other processes on this machine can import."""
     layout = layout_of(axes, like, dtype, extents)
     context = context_of(context, device, tier, getattr(like, "_gpu", None))
-    options = sized(abi.kvf_allocate_options, flags=abi.KVF_ALLOCATE_SHARED, codec=CODECS.optional(codec, "codec"))
+    options = sized(abi.kvf_allocate_options, flags=abi.KVF_ALLOCATE_SHARED)
+    set_packing(options, codec, budget_bytes)
     arguments = context._open(), layout._open(), TIERS.code(tier, "tier"), byref(options)
     return Cache._of(create(lib.kvf_cache_free, lib.kvf_cache_allocate, *arguments), context.device)
 

@@ -32,6 +32,12 @@ pub const CASES: &[Case] = &[
         |bench| on_sample(bench, "packed_by_layer", by_layer),
     ),
     Case::gpu(
+        "packed_budget",
+        "To and from a pool whose budget is the raw size over 1.42. Reports the worse direction.",
+        "A plain copy between the GPU and pinned memory, in the same direction.",
+        |bench| on_sample(bench, "packed_budget", |trip, case| both_ways(&trip.within_budget()?, case)),
+    ),
+    Case::gpu(
         "packed_random",
         "Random bytes on the GPU to a packed pool and back. Reports the worse direction.",
         "A plain copy between the GPU and pinned memory, in the same direction.",
@@ -45,7 +51,7 @@ pub const CASES: &[Case] = &[
         "packed_cpu",
         "Layer-separate blocks of --sample in host memory to a packed pool and back. Reports the worse direction.",
         "The same copy with a raw pool.",
-        |bench| on_sample(bench, "packed_cpu", both_ways),
+        |bench| on_sample(bench, "packed_cpu", |trip, case| both_ways(&trip, case)),
     ),
 ];
 
@@ -53,6 +59,8 @@ pub const CASES: &[Case] = &[
 const SHEETS: &str = "block layer head kv token dim";
 /// The values of one layer, kv and head in a block of the reference cache.
 const SHEET_BYTES: usize = 4096;
+/// How many times as many blocks as raw memory the pool of `packed_budget` holds.
+const BUDGET_GAIN: f64 = 1.42;
 const MOST_SAMPLE_BYTES: u64 = 1 << 30;
 
 /// Reads BF16 values, which come 2,048 at a time from one layer, kv and head.
@@ -79,10 +87,18 @@ impl<'a> Trip<'a> {
     pub fn new(bench: &'a Bench, tier: Tier) -> Result<Self> {
         let host = if tier == Tier::Device { Tier::Pinned } else { Tier::System };
         let (engine, raw) = (bench.pool(LAYER_SEPARATE, tier)?, bench.pool(SHEETS, host)?);
-        let mut options = AllocateOptions::default();
-        options.codec = Codec::Lossless;
-        let packed = Cache::allocate(&bench.context, raw.cache.layout(), host, &options)?;
-        Ok(Self { bench, engine, raw, packed })
+        Ok(Self { bench, packed: packed_like(bench, &raw.cache, 0)?, engine, raw })
+    }
+
+    /// The same with a pool that has a budget. Its other blocks are written too, so that it is as full as in use.
+    fn within_budget(self) -> Result<Self> {
+        let (layout, Self { bench, engine, raw, .. }) = (self.raw.cache.layout().clone(), self);
+        let packed = packed_like(bench, &raw.cache, (layout.buffer_bytes() as f64 / BUDGET_GAIN) as u64)?;
+        let all = Vec::from_iter(0..layout.geometry().blocks as i64);
+        let sources = Vec::from_iter(engine.ids.iter().copied().cycle().take(all.len()));
+        let trip = Self { bench, engine, raw, packed };
+        trip.run(CacheCopy::new(Side::blocks(&trip.engine.cache, &sources), Side::blocks(&trip.packed, &all)))?;
+        Ok(trip)
     }
 
     /// Fills the engine's blocks with `sample`, over and over. Each packet is coded alone, so none gains by that.
@@ -146,7 +162,13 @@ impl<'a> Trip<'a> {
     }
 }
 
-fn on_sample(bench: &Bench, case: &str, measure: fn(&Trip<'_>, &str) -> Result<Line>) -> Result<Vec<Line>> {
+fn packed_like(bench: &Bench, raw: &Cache, budget_bytes: u64) -> Result<Cache> {
+    let mut options = AllocateOptions::default();
+    (options.codec, options.budget_bytes) = (Codec::Lossless, budget_bytes);
+    Ok(Cache::allocate(&bench.context, raw.layout(), raw.tier(), &options)?)
+}
+
+fn on_sample(bench: &Bench, case: &str, measure: fn(Trip<'_>, &str) -> Result<Line>) -> Result<Vec<Line>> {
     let Some(sample) = &bench.sample else {
         let blank = Line { case: case.into(), ..Line::default() };
         return Ok(vec![blank.note("skipped", "it needs a real model's values; give --sample")]);
@@ -154,10 +176,10 @@ fn on_sample(bench: &Bench, case: &str, measure: fn(&Trip<'_>, &str) -> Result<L
     let needs_gpu = CASES.iter().any(|each| each.name == case && each.needs_gpu);
     let trip = Trip::new(bench, if needs_gpu { Tier::Device } else { Tier::System })?;
     trip.fill(sample)?;
-    Ok(vec![measure(&trip, case)?])
+    Ok(vec![measure(trip, case)?])
 }
 
-fn size(trip: &Trip<'_>, case: &str) -> Result<Line> {
+fn size(trip: Trip<'_>, case: &str) -> Result<Line> {
     let wrong_bytes = trip.check_packing()?;
     Ok(Line { case: case.into(), ratio: Some(trip.size_ratio()?), wrong_bytes, ..Line::default() })
 }
@@ -168,7 +190,7 @@ fn both_ways(trip: &Trip<'_>, case: &str) -> Result<Line> {
     Ok(there.worse(back).note("packing", packing).note("unpacking", unpacking))
 }
 
-fn by_layer(trip: &Trip<'_>, case: &str) -> Result<Line> {
+fn by_layer(trip: Trip<'_>, case: &str) -> Result<Line> {
     let (bench, stream) = (trip.bench, trip.bench.baseline()?.stream(0)?);
     trip.load(case, |copy| {
         let transfer = bench.context.submit(&[copy.by_layer()], Order::After(stream), &Default::default())?;
