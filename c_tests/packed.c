@@ -50,7 +50,7 @@ static void a_budget_holds_all_but_one_block(uint32_t engine_tier, uint32_t pool
 
     uint64_t rooms[2];
     OK(kvf_cache_stored_bytes(pool, ALL + 1, 2, rooms, &error));
-    CHECK(rooms[0] == 2820 + 22 * 64 && rooms[1] == 2820);
+    CHECK(rooms[0] == 2820 + 14 * 96 && rooms[1] == 2820);
     OK(kvf_cache_stored_bytes(pool, NULL, 0, NULL, &error));
     REFUSED(kvf_cache_stored_bytes(pool, ALL, 1, NULL, &error), "bytes");
     kvf_cache_free(engine);

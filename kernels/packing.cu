@@ -6,7 +6,7 @@ using namespace kvf;
 
 constexpr uint32_t WARPS = 4, THREADS = WARPS * WARP, CHUNK_BYTES = 16;
 // A granule's last word is the number of the next, from 1 on.
-constexpr uint32_t GRANULE_WORDS = 16, PAYLOAD_WORDS = GRANULE_WORDS - 1;
+constexpr uint32_t GRANULE_WORDS = 24, PAYLOAD_WORDS = GRANULE_WORDS - 1;
 
 // Of all that a context's kernels have packed: the bytes of the values, and of their packets.
 struct Totals {

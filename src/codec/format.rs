@@ -21,8 +21,9 @@ const PRIMARY_EXPONENT_BITS: u64 = 3;
 /// The most that headers and padding may add to data that does not shrink.
 const MOST_GROWTH_PERCENT: u64 = 3;
 
-/// Under a budget, overflow lies in granules of this size: a payload, and then a link to the next.
-pub(crate) const GRANULE_BYTES: usize = 64;
+/// Under a budget, overflow lies in granules of this size: a payload, and then a link to the next. Most real
+/// overflows fit in one, and with smaller ones the links of a packet that is kept raw would cost over 3%.
+pub(crate) const GRANULE_BYTES: usize = 96;
 pub(crate) const LINK_BYTES: usize = 4;
 pub(crate) const GRANULE_PAYLOAD: usize = GRANULE_BYTES - LINK_BYTES;
 

@@ -18,7 +18,7 @@ const EXTENTS: Extents = [8, 2, 2, 16, 2, 128];
 const BLOCK_BYTES: usize = 32 << 10;
 /// What a block takes whatever it holds, and what random bytes take beyond that.
 const LEAST: u64 = 8 * (2816 + 4);
-const RANDOM_EXTRA: u64 = 8 * 22 * 64;
+const RANDOM_EXTRA: u64 = 8 * 14 * 96;
 const NO_ROOM: Option<ErrorKind> = Some(ErrorKind::NoRoom);
 
 /// A raw cache whose blocks have these distributions.
@@ -67,7 +67,7 @@ fn a_block_that_finds_no_room_fails_alone_and_keeps_what_it_held() {
         assert_eq!(write(&[6, 5], &[5, 0]), [None, None]);
 
         let refused = run(&rig, src.blocks(&[1]), Side::blocks(&pool.cache, &[2])).unwrap_err();
-        assert!(refused.message().contains("block 2 needs 11264 more bytes, but the pool's budget has 0 left"));
+        assert!(refused.message().contains("block 2 needs 10752 more bytes, but the pool's budget has 0 left"));
         let rooms = pool.cache.stored_bytes(&[0, 1, 7]).unwrap();
         assert_eq!(rooms, [LEAST + RANDOM_EXTRA, LEAST, LEAST + RANDOM_EXTRA]);
     }
@@ -80,7 +80,7 @@ fn check_chains(pool: &Packed) {
     for number in 0..total {
         let length = format.decode(&format.packet(&memory, total, number)).0;
         let chain: Vec<_> = format.chain(&memory, total, number).take(30).collect();
-        assert_eq!(chain.len(), length.saturating_sub(format.primary).div_ceil(60));
+        assert_eq!(chain.len(), length.saturating_sub(format.primary).div_ceil(92));
         assert!(chain.into_iter().all(|start| seen.insert(start)));
     }
 }
@@ -171,9 +171,9 @@ fn fills_and_other_pools_find_room_as_copies_do() {
 #[test]
 fn the_memory_is_within_the_budget_and_one_that_is_too_small_says_what_it_holds() {
     let rig = Rig::shared();
-    for budget in [8 * LEAST, 8 * LEAST + 63, 8 * LEAST + 5000, 8 * BLOCK_BYTES as u64] {
+    for budget in [8 * LEAST, 8 * LEAST + 95, 8 * LEAST + 5000, 8 * BLOCK_BYTES as u64] {
         let pool = Packed::new(&rig, Tier::System, Dtype::BF16, EXTENTS, Some(budget));
-        assert!((budget - 128..=budget).contains(&(contents(&pool.cache).0.len() as u64)));
+        assert!((budget - 160..=budget).contains(&(contents(&pool.cache).0.len() as u64)));
     }
     let roomy = Packed::new(&rig, Tier::System, Dtype::BF16, EXTENTS, Some(u64::MAX));
     assert_eq!(contents(&roomy.cache).1, None);

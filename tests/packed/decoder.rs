@@ -69,16 +69,16 @@ impl Format {
         let (first, count) = (total * self.primary, self.granules.unwrap());
         let follow = move |link: usize| {
             let granule = u32::from_le_bytes(memory[link..link + 4].try_into().unwrap()) as usize;
-            (1..=count).contains(&granule).then(|| first + 64 * (granule - 1))
+            (1..=count).contains(&granule).then(|| first + 96 * (granule - 1))
         };
-        std::iter::successors(follow(first + 64 * count + 4 * number), move |start| follow(start + 60))
+        std::iter::successors(follow(first + 96 * count + 4 * number), move |start| follow(start + 92))
     }
 
     /// Packet `number` of a pool that has `total`, with whatever follows it in its places.
     pub fn packet(&self, memory: &[u8], total: usize, number: usize) -> Vec<u8> {
         let mut packet = memory[number * self.primary..][..self.primary].to_vec();
         if self.granules.is_some() {
-            let chained = self.chain(memory, total, number).flat_map(|start| &memory[start..start + 60]);
+            let chained = self.chain(memory, total, number).flat_map(|start| &memory[start..start + 92]);
             packet.extend(chained.chain(std::iter::repeat(&0)).take(self.overflow));
         } else {
             packet.extend(&memory[total * self.primary + number * self.overflow..][..self.overflow]);
@@ -95,7 +95,7 @@ impl Format {
                 let (length, decoded) = self.decode(&self.packet(memory, sheets * self.packets, number));
                 values.extend(decoded);
                 let overflow = length.saturating_sub(self.primary);
-                let overflow = if self.granules.is_some() { 4 + 64 * overflow.div_ceil(60) } else { overflow };
+                let overflow = if self.granules.is_some() { 4 + 96 * overflow.div_ceil(92) } else { overflow };
                 *room += (self.primary + overflow) as u64;
             }
             let values = values.iter().take(self.sheet_values);

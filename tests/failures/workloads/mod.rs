@@ -7,6 +7,7 @@ mod files;
 mod large;
 mod memory;
 mod network;
+mod packed;
 mod raw;
 mod sharing;
 mod transfers;
@@ -45,7 +46,7 @@ impl List {
 /// them is a large allocation, and the others get every route on little data.
 pub fn of(source: Source) -> Vec<Workload> {
     let mut list = List::default();
-    let small = [memory::add, transfers::add, raw::add, files::add, checkpoints::add, sharing::add];
+    let small = [memory::add, transfers::add, packed::add, raw::add, files::add, checkpoints::add, sharing::add];
     match source {
         Source::Heap => large::add(&mut list),
         Source::Driver | Source::System => small.into_iter().for_each(|add| add(&mut list)),
