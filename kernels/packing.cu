@@ -5,6 +5,8 @@
 using namespace kvf;
 
 constexpr uint32_t WARPS = 4, THREADS = WARPS * WARP, CHUNK_BYTES = 16;
+// As many as Hopper's shared memory holds, so that registers allow no fewer.
+constexpr uint32_t BLOCKS_ON_AN_SM = 6;
 // A granule's last word is the number of the next, from 1 on.
 constexpr uint32_t GRANULE_WORDS = 24, PAYLOAD_WORDS = GRANULE_WORDS - 1;
 
@@ -176,6 +178,56 @@ __device__ inline void move_part(const Packing &p, const Side &src, const Side &
     }
 }
 
+// The usual case, in which a packet is parts of at most 32 aligned rows, and the copy covers them all. Then a lane
+// looks up one token for the warp, and not one for each of its own chunks.
+struct Rows {
+    bool is_usual;
+    uint32_t first_token;
+    uint64_t own;  // the address of this lane's
+};
+
+__device__ inline Rows find_rows(const Packing &p, const uint32_t *words, const Item &item, bool packs) {
+    uint32_t first = item.first_value, last = first + p.format.values - 1;
+    divide(first, p.dim);
+    divide(last, p.dim);
+    bool is_covered = first >= item.first_token && last < item.end_token;
+    if (!p.has_chunks || p.raw_dim.period.value < p.dim.value || !is_covered || last - first >= WARP) return {};
+    uint64_t own = find_token(p, words, item, packs, min(first + lane(), last));
+    return {__all_sync(ALL_LANES, own != 0 && own % CHUNK_BYTES == 0) != 0, first, own};
+}
+
+// Where one of the packet's chunks lies in the rows. All lanes must call it.
+__device__ inline uint4 *chunk_in(const Packing &p, const Item &item, const Rows &rows, uint32_t chunk) {
+    uint32_t token = item.first_value + chunk * (CHUNK_BYTES / p.format.element), dim = divide(token, p.dim);
+    return global<uint4>(from_lane(rows.own, token - rows.first_token) + dim * p.format.element);
+}
+
+__device__ inline void gather_rows(const Packing &p, const Item &item, const Rows &rows, Bench &bench) {
+    uint32_t count = raw_bytes(p.format) / CHUNK_BYTES;
+#pragma unroll 1
+    for (uint32_t first = lane(); first < count + lane(); first += IN_FLIGHT * WARP) {
+        uint4 chunks[IN_FLIGHT];
+#pragma unroll
+        for (uint32_t step = 0; step < IN_FLIGHT; step++) {
+            chunks[step] = *chunk_in(p, item, rows, min(first + step * WARP, count - 1));
+        }
+#pragma unroll
+        for (uint32_t step = 0; step < IN_FLIGHT; step++) {
+            if (first + step * WARP < count) reinterpret_cast<uint4 *>(bench.raw)[first + step * WARP] = chunks[step];
+        }
+    }
+    __syncwarp();
+}
+
+__device__ inline void scatter_rows(const Packing &p, const Item &item, const Rows &rows, const Bench &bench) {
+    uint32_t count = raw_bytes(p.format) / CHUNK_BYTES;
+#pragma unroll 1
+    for (uint32_t chunk = lane(); chunk < count + lane(); chunk += WARP) {
+        uint4 *to = chunk_in(p, item, rows, min(chunk, count - 1));
+        if (chunk < count) *to = reinterpret_cast<const uint4 *>(bench.raw)[chunk];
+    }
+}
+
 // All the loads come before the first store, since either place may be across the link.
 __device__ inline void fetch(uint4 *to, uint64_t from, uint32_t bytes) {
     constexpr uint32_t DEPTH = 6;
@@ -234,6 +286,29 @@ __device__ inline void load_and_unpack(const Packing &p, const Item &item, Bench
     if (format.element == 2) unpack_packet<2>(format, bench);
     if (format.element == 4) unpack_packet<4>(format, bench);
     __syncwarp();
+}
+
+// Gathers any packet's values, and says whether the copy writes any. Tokens that the copy skips keep their values, so
+// then the old packet is unpacked and gathered over.
+__device__ inline bool gather_parts(const Packing &p, const uint32_t *words, const Item &item, float scale,
+                                    Bench &bench) {
+    uint8_t *raw = reinterpret_cast<uint8_t *>(bench.raw);
+#pragma unroll 1
+    for (bool has_old = false;; has_old = true) {
+        bool has_any = false, lacks_any = false;
+        for_each_part(p, words, item, true, [&](uint32_t offset, uint64_t address, bool is_in_sheet) {
+            if (address) move_part(p, p.raw, p.pool, scale, global<const uint8_t>(address), raw + offset, address);
+            uint32_t filler = is_in_sheet ? 0 : p.has_chunks ? CHUNK_BYTES : p.format.element;
+#pragma unroll 1
+            for (uint32_t byte = 0; byte < filler; byte++) raw[offset + byte] = 0;
+            has_any |= address != 0;
+            lacks_any |= is_in_sheet && !address;
+        });
+        __syncwarp();
+        if (!__any_sync(ALL_LANES, has_any)) return false;
+        if (has_old || !__any_sync(ALL_LANES, lacks_any)) return true;
+        load_and_unpack(p, item, bench);
+    }
 }
 
 // It gives the packet's length.
@@ -307,24 +382,9 @@ __device__ inline void pack(const Packing &p, const uint32_t *words) {
     if (threadIdx.x == 0 && !p.is_a_measure) atomicAdd(&global<Totals>(p.totals)->running_blocks, 1);
 
     for_each_item(p, words, true, [&](const Item &item, Bench &bench, float scale) {
-        uint8_t *raw = reinterpret_cast<uint8_t *>(bench.raw);
-        // Tokens that the copy skips keep their values, so then the old packet is unpacked and gathered over.
-#pragma unroll 1
-        for (bool has_old = false;; has_old = true) {
-            bool has_any = false, lacks_any = false;
-            for_each_part(p, words, item, true, [&](uint32_t offset, uint64_t address, bool is_in_sheet) {
-                if (address) move_part(p, p.raw, p.pool, scale, global<const uint8_t>(address), raw + offset, address);
-                uint32_t filler = is_in_sheet ? 0 : p.has_chunks ? CHUNK_BYTES : p.format.element;
-#pragma unroll 1
-                for (uint32_t byte = 0; byte < filler; byte++) raw[offset + byte] = 0;
-                has_any |= address != 0;
-                lacks_any |= is_in_sheet && !address;
-            });
-            __syncwarp();
-            if (!__any_sync(ALL_LANES, has_any)) return;
-            if (has_old || !__any_sync(ALL_LANES, lacks_any)) break;
-            load_and_unpack(p, item, bench);
-        }
+        Rows rows = find_rows(p, words, item, true);
+        if (rows.is_usual) gather_rows(p, item, rows, bench);
+        if (!rows.is_usual && !gather_parts(p, words, item, scale, bench)) return;
         if (p.is_a_measure) return measure_and_store(p.format, item, bench);
         uint32_t length = pack_and_store(p, item, bench);
         uint32_t values = min(p.format.values, p.block_tokens.value * p.dim.value - item.first_value);
@@ -345,7 +405,9 @@ __device__ inline void pack(const Packing &p, const uint32_t *words) {
 
 __device__ inline void unpack(const Packing &p, const uint32_t *words) {
     for_each_item(p, words, false, [&](const Item &item, Bench &bench, float scale) {
+        Rows rows = find_rows(p, words, item, false);
         load_and_unpack(p, item, bench);
+        if (rows.is_usual) return scatter_rows(p, item, rows, bench);
         const uint8_t *raw = reinterpret_cast<const uint8_t *>(bench.raw);
         for_each_part(p, words, item, false, [&](uint32_t offset, uint64_t address, bool) {
             if (address) move_part(p, p.pool, p.raw, scale, raw + offset, global<uint8_t>(address), address);
@@ -353,10 +415,10 @@ __device__ inline void unpack(const Packing &p, const uint32_t *words) {
     });
 }
 
-#define PACKING_ENTRY(body, count)                                            \
-    extern "C" __global__ void __launch_bounds__(THREADS)                     \
+#define PACKING_ENTRY(body, count)                                             \
+    extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_ON_AN_SM)     \
         kvf_##body##_##count(const __grid_constant__ PackingParams<count> p) { \
-        body(p.packing, p.words);                                             \
+        body(p.packing, p.words);                                              \
     }
 
 PACKING_ENTRY(pack, 512)
