@@ -25,6 +25,10 @@ SAMPLE_SHEETS = 907
 def cache_of(name: str, text: Path, dtype: torch.dtype) -> torch.Tensor:
     """The cache as [layer, kv, head, token, dim]. FP8 is a BF16 model's, with engines' default scale of 1."""
     model = transformers.AutoModel.from_pretrained(name, dtype=torch.bfloat16 if dtype.itemsize == 1 else dtype)
+    # PyTorch's CPU takes many minutes over 16-bit weights that lie as GPT-2's do.
+    for module in model.modules():
+        if isinstance(module, transformers.Conv1D):
+            module.weight.data = module.weight.data.T.contiguous().T
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     ids = tokenizer(" ".join(text.read_text().split()), truncation=True, max_length=TOKENS, return_tensors="pt")
     with torch.no_grad():

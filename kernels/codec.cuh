@@ -12,6 +12,22 @@ struct Format {
     uint32_t primary_bytes, overflow_bytes;
 };
 
+// The same with the dtype's widths as constants, which spares many instructions.
+template <int ELEMENT, int EXPONENT_BITS>
+struct FormatOf : Format {
+    static constexpr uint32_t element = ELEMENT, exponent_bits = EXPONENT_BITS;
+};
+
+// Gives what `work` does with the format's `FormatOf`.
+template <typename Work>
+__device__ inline auto with_dtype(const Format &format, Work work) {
+    if (format.element == 2 && format.exponent_bits == 8) return work(FormatOf<2, 8>{format});
+    if (format.element == 2) return work(FormatOf<2, 5>{format});
+    if (format.element == 4) return work(FormatOf<4, 8>{format});
+    if (format.exponent_bits == 4) return work(FormatOf<1, 4>{format});
+    return work(FormatOf<1, 5>{format});
+}
+
 constexpr uint32_t HEADER_BYTES = 4, MOST_RAW_BYTES = 4096, KIND_RAW = 1, KIND_CODED = 2, ESCAPE = 7;
 // A header counts the unary code's words, and the escapes, in a byte each.
 constexpr uint32_t MOST_COUNTED = 255;
@@ -25,19 +41,23 @@ struct __align__(16) Bench {
     uint32_t packet[PACKET_ROOM / 4];
 };
 
-__device__ inline uint32_t raw_bytes(const Format &format) { return format.values * format.element; }
+template <typename F>
+__device__ inline uint32_t raw_bytes(const F &format) { return format.values * format.element; }
 
-__device__ inline uint32_t bit_planes_start(const Format &format) {
+template <typename F>
+__device__ inline uint32_t bit_planes_start(const F &format) {
     return HEADER_BYTES + (format.element - 1) * format.values;
 }
 
 // The planes of bits are the top byte's spare bits, and then the sides of the centre.
-__device__ inline uint32_t unary_start(const Format &format) {
+template <typename F>
+__device__ inline uint32_t unary_start(const F &format) {
     return bit_planes_start(format) + (9 - format.exponent_bits) * format.values / 8;
 }
 
 // The length of a packet. A header that no packer writes counts as zeros, which are only a header.
-__device__ inline uint32_t packet_length(const Format &format, uint32_t header) {
+template <typename F>
+__device__ inline uint32_t packet_length(const F &format, uint32_t header) {
     uint32_t kind = header & 0xff, longest = HEADER_BYTES + raw_bytes(format);
     uint32_t coded = unary_start(format) + 4 * (header >> 16 & 0xff) + ((header >> 24) + 3) / 4 * 4;
     if (kind == KIND_RAW) return longest;
@@ -121,13 +141,15 @@ __device__ inline Eight<BYTES> turned_planes(const uint32_t *raw, uint32_t group
     return turned;
 }
 
-__device__ inline uint32_t exponents_of(const Format &format, uint32_t tops) {
-    return tops >> (8 - format.exponent_bits) & ((1 << format.exponent_bits) - 1) * ONES;
+template <typename F>
+__device__ inline uint32_t exponents_of(const F &format, uint32_t tops) {
+    return tops >> (8 - format.exponent_bits) & ((1u << format.exponent_bits) - 1) * ONES;
 }
 
 // The centre of a packet's exponents, or 0 if all its bits are.
-template <int BYTES>
-__device__ inline uint32_t find_centre(const Format &format, const uint32_t *raw) {
+template <typename F>
+__device__ inline uint32_t find_centre(const F &format, const uint32_t *raw) {
+    constexpr int BYTES = F::element;
     uint32_t pairs = 0, any_bits = 0, sum = 0;
     for (uint32_t group = lane(); group < format.values / 8; group += WARP) {
         Eight<BYTES> turned = turned_planes<BYTES>(raw, group);
@@ -163,8 +185,9 @@ __device__ inline Distances measure(uint32_t exponents, uint32_t centre) {
 
 // Writes the planes and the unary code into a packet of zeros, and gathers the escapes. It gives the count of unary
 // bits, with that of the escapes from bit 16 on. What a header could not count is left out.
-template <int BYTES>
-__device__ inline uint32_t write_code(const Format &format, Bench &bench, uint32_t centre) {
+template <typename F>
+__device__ inline uint32_t write_code(const F &format, Bench &bench, uint32_t centre) {
+    constexpr int BYTES = F::element;
     uint8_t *packet = reinterpret_cast<uint8_t *>(bench.packet);
     uint32_t *unary = bench.packet + unary_start(format) / 4;
     uint32_t groups = format.values / 8, spare_bits = 8 - format.exponent_bits, counts = 0;
@@ -186,7 +209,8 @@ __device__ inline uint32_t write_code(const Format &format, Bench &bench, uint32
             plane[1] = turned.words[1][byte];
         }
         uint8_t *bits = packet + bit_planes_start(format) + group;
-        for (uint32_t bit = 0; bit < spare_bits; bit++) {
+#pragma unroll
+        for (uint32_t bit = 0; bit != spare_bits; bit++) {
             bits[bit * groups] = gather_bits(tops[0] >> bit) | gather_bits(tops[1] >> bit) << 4;
         }
         bits[spare_bits * groups] = gather_bits(low.is_below) | gather_bits(high.is_below) << 4;
@@ -206,7 +230,8 @@ __device__ inline uint32_t write_code(const Format &format, Bench &bench, uint32
 }
 
 // The header for what `write_code` counts.
-__device__ inline uint32_t header_of(const Format &format, uint32_t centre, uint32_t counts) {
+template <typename F>
+__device__ inline uint32_t header_of(const F &format, uint32_t centre, uint32_t counts) {
     uint32_t unary_words = ((counts & 0xffff) + 31) / 32, escapes = counts >> 16;
     uint32_t coded = KIND_CODED | centre << 8 | unary_words << 16 | escapes << 24;
     bool fits = unary_words <= MOST_COUNTED && escapes <= MOST_COUNTED && packet_length(format, coded) > HEADER_BYTES;
@@ -214,9 +239,10 @@ __device__ inline uint32_t header_of(const Format &format, uint32_t centre, uint
 }
 
 // The header that `pack_packet` would write.
-template <int BYTES>
-__device__ inline uint32_t measure_packet(const Format &format, const uint32_t *raw) {
-    uint32_t centre = find_centre<BYTES>(format, raw), own = 0, counts = 0;
+template <typename F>
+__device__ inline uint32_t measure_packet(const F &format, const uint32_t *raw) {
+    constexpr int BYTES = F::element;
+    uint32_t centre = find_centre(format, raw), own = 0, counts = 0;
     if (centre == 0) return 0;
     for (uint32_t group = lane(); group < format.values / 8; group += WARP) {
         Eight<BYTES> turned = turned_planes<BYTES>(raw, group);
@@ -231,15 +257,15 @@ __device__ inline uint32_t measure_packet(const Format &format, const uint32_t *
 }
 
 // Packs `bench.raw`, and gives the packet's length. Zeros follow it, to the end of its place or of 16 bytes.
-template <int BYTES>
-__device__ inline uint32_t pack_packet(const Format &format, Bench &bench) {
+template <typename F>
+__device__ inline uint32_t pack_packet(const F &format, Bench &bench) {
     uint4 *room = reinterpret_cast<uint4 *>(bench.packet);
     for (uint32_t at = lane(); at < PACKET_ROOM / 16; at += WARP) room[at] = uint4{};
     __syncwarp();
-    uint32_t centre = find_centre<BYTES>(format, bench.raw);
+    uint32_t centre = find_centre(format, bench.raw);
     if (centre == 0) return HEADER_BYTES;
 
-    uint32_t header = header_of(format, centre, write_code<BYTES>(format, bench, centre));
+    uint32_t header = header_of(format, centre, write_code(format, bench, centre));
     uint32_t unary_words = header >> 16 & 0xff, escapes = header >> 24;
     __syncwarp();
     if (header == KIND_RAW) {
@@ -254,64 +280,83 @@ __device__ inline uint32_t pack_packet(const Format &format, Bench &bench) {
     return packet_length(format, header);
 }
 
-// Reads a distance for each value. A longer run of zeros than an escape's is one too, and those that the code lacks
-// are 0.
-__device__ inline void read_unary(const uint32_t *unary, uint32_t words, uint32_t count, uint8_t *distances) {
-    clear_words(reinterpret_cast<uint32_t *>(distances), count / 4);
-    __syncwarp();
-    uint32_t ones = 0;
+// The ones of a word of unary code that follow an escape's zeros, or more.
+__device__ inline uint32_t escapes_in(uint32_t word, uint32_t previous) {
+    static_assert(ESCAPE == 7);
+    uint64_t ones = uint64_t(word) << 32 | previous, near = ones << 1;
+    near |= near << 1;
+    near |= near << 2;
+    near |= near << 3;
+    return word & ~uint32_t(near >> 32);
+}
+
+// Gives each value a byte from which its side and the centre make its exponent. That is its distance, unless it is an
+// escape. Values that the code lacks get 0.
+template <typename F>
+__device__ inline void read_steps(const F &format, const uint32_t *packet, uint8_t *steps) {
+    uint32_t centre = packet[0] >> 8 & 0xff, words = packet[0] >> 16 & 0xff, escape_count = packet[0] >> 24;
+    const uint32_t *unary = packet + unary_start(format) / 4, *sides = unary - format.values / 32;
+    const uint8_t *escaped = reinterpret_cast<const uint8_t *>(unary + words);
+    uint32_t counts = 0;  // of values, and from bit 16 on of escapes
+#pragma unroll 1
     for (uint32_t index = lane(); index < words + lane(); index += WARP) {
-        uint32_t word = index < words ? unary[index] : 0;
-        uint32_t at = sum_before(__popc(word), ones);
-        int run_start = word && index ? -__clz(unary[index - 1]) : 0;
-        for (; word && at < count; word &= word - 1) {
-            int end = __ffs(word);
-            distances[at++] = min(end - 1 - run_start, int(ESCAPE));
-            run_start = end;
+        uint32_t word = index < words ? unary[index] : 0, previous = word && index ? unary[index - 1] : ~0u;
+        uint32_t escapes = escapes_in(word, previous);
+        uint32_t before = sum_before(__popc(word) + (__popc(escapes) << 16), counts);
+        uint32_t first = before & 0xffff, end = min(first + __popc(word), format.values);
+        if (first >= end) continue;
+
+        uint32_t reversed = __brev(word), zeros = __clz(reversed);
+        steps[first] = zeros + __clz(previous);
+#pragma unroll 1
+        for (uint32_t at = first + 1; at < end; at++) {
+            reversed <<= zeros + 1;
+            steps[at] = zeros = __clz(reversed);
+        }
+        for (uint32_t place = before >> 16; escapes; escapes &= escapes - 1, place++) {
+            uint32_t at = first + __popc(word & (escapes - 1) & ~escapes);
+            uint32_t exponent = place < escape_count ? escaped[place] : 0;
+            if (at < end) steps[at] = (exponent - centre) ^ (sides[at / 32] >> at % 32 & 1) * 0xff;
         }
     }
+    for (uint32_t at = (counts & 0xffff) + lane(); at < format.values; at += WARP) steps[at] = 0;
     __syncwarp();
 }
 
 // Unpacks any bytes at all into `bench.raw`.
-template <int BYTES>
-__device__ inline void unpack_packet(const Format &format, Bench &bench) {
+template <typename F>
+__device__ inline void unpack_packet(const F &format, Bench &bench) {
+    constexpr int BYTES = F::element;
+    constexpr uint32_t SPARE_BITS = 8 - F::exponent_bits;
     uint32_t header = bench.packet[0], length = packet_length(format, header);
     if (length == HEADER_BYTES) return clear_words(bench.raw, raw_bytes(format) / 4);
     if ((header & 0xff) == KIND_RAW) return copy_words(bench.raw, bench.packet + 1, raw_bytes(format) / 4);
 
-    const uint8_t *packet = reinterpret_cast<const uint8_t *>(bench.packet);
-    uint32_t centres = (header >> 8 & 0xff) * ONES, unary_words = header >> 16 & 0xff, escape_count = header >> 24;
-    const uint8_t *escaped = packet + unary_start(format) + 4 * unary_words;
     // They lie at the end of the values' room, where each is read before the values reach it.
-    uint8_t *all_distances = reinterpret_cast<uint8_t *>(bench.raw) + MOST_RAW_BYTES - format.values;
-    read_unary(bench.packet + unary_start(format) / 4, unary_words, format.values, all_distances);
+    uint8_t *all_steps = reinterpret_cast<uint8_t *>(bench.raw) + MOST_RAW_BYTES - format.values;
+    read_steps(format, bench.packet, all_steps);
 
-    uint32_t groups = format.values / 8, spare_bits = 8 - format.exponent_bits, escapes_seen = 0;
+    const uint8_t *bit_planes = reinterpret_cast<const uint8_t *>(bench.packet) + bit_planes_start(format);
+    uint32_t groups = format.values / 8, centres = (header >> 8 & 0xff) * ONES;
 #pragma unroll 1
     for (uint32_t group = lane(); group < groups + lane(); group += WARP) {
         bool is_active = group < groups;
-        uint2 distances = is_active ? reinterpret_cast<const uint2 *>(all_distances)[group] : uint2{};
-        // No distance is above 7, so only an escape carries into bit 3.
-        uint32_t escapes = gather_bits((distances.x + ONES) >> 3) | gather_bits((distances.y + ONES) >> 3) << 4;
-        uint32_t place = sum_before(__popc(escapes), escapes_seen);
+        uint2 eight_steps = is_active ? reinterpret_cast<const uint2 *>(all_steps)[group] : uint2{};
         __syncwarp();
         if (!is_active) continue;
 
-        const uint8_t *bits = packet + bit_planes_start(format) + group;
+        const uint8_t *bits = bit_planes + group;
         Eight<BYTES> values;
 #pragma unroll
         for (int half = 0; half < 2; half++) {
             // Below the centre every bit of the distance is flipped, which gives its negative less one.
-            uint32_t steps = (half ? distances.y : distances.x) ^ spread_bits(bits[spare_bits * groups] >> 4 * half) * 0xff;
+            uint32_t is_below = spread_bits(bits[SPARE_BITS * groups] >> 4 * half) * 0xff;
+            uint32_t steps = (half ? eight_steps.y : eight_steps.x) ^ is_below;
             uint32_t exponents = ((steps & ~HIGH_BITS) + (centres & ~HIGH_BITS)) ^ ((steps ^ centres) & HIGH_BITS);
-            for (uint32_t own = escapes >> 4 * half & 15; own; own &= own - 1, place++) {
-                uint32_t shift = 8 * (__ffs(own) - 1), exponent = place < escape_count ? escaped[place] : 0;
-                exponents = (exponents & ~(0xffu << shift)) | exponent << shift;
-            }
             uint32_t turned[BYTES], planes[BYTES];
-            turned[BYTES - 1] = (exponents & ((1 << format.exponent_bits) - 1) * ONES) << spare_bits;
-            for (uint32_t bit = 0; bit < spare_bits; bit++) {
+            turned[BYTES - 1] = (exponents & ((1u << F::exponent_bits) - 1) * ONES) << SPARE_BITS;
+#pragma unroll
+            for (uint32_t bit = 0; bit != SPARE_BITS; bit++) {
                 turned[BYTES - 1] |= spread_bits(bits[bit * groups] >> 4 * half) << bit;
             }
 #pragma unroll

@@ -7,8 +7,6 @@ using namespace kvf;
 constexpr uint32_t WARPS = 4, THREADS = WARPS * WARP, CHUNK_BYTES = 16;
 // As many as Hopper's shared memory holds, so that registers allow no fewer.
 constexpr uint32_t BLOCKS_ON_AN_SM = 6;
-// A granule's last word is the number of the next, from 1 on.
-constexpr uint32_t GRANULE_WORDS = 24, PAYLOAD_WORDS = GRANULE_WORDS - 1;
 
 // Of all that a context's kernels have packed: the bytes of the values, and of their packets.
 struct Totals {
@@ -33,7 +31,7 @@ struct Packing {
     uint32_t last_report, first_scale;
     uint32_t items;   // packets, counted through a sheet, the three axes, and the pool's ids
     uint32_t tokens;  // of the copy
-    uint32_t granules;
+    uint32_t granules, granule_words, unused;
     uint32_t is_a_measure;  // whether the pool is only headers
     uint32_t has_slots;
     uint32_t has_chunks;  // whether values are unchanged, and contiguous for 16 bytes at a time
@@ -257,14 +255,15 @@ __device__ inline uint32_t overflow_of(const Format &format, uint32_t length) {
 // far as the chain reaches.
 template <typename Visit>
 __device__ inline void for_each_chained_word(const Packing &p, const Item &item, uint32_t length, Visit visit) {
-    uint32_t first = p.format.primary_bytes / 4, end = length / 4;
+    // A granule's last word is the number of the next, from 1 on.
+    uint32_t first = p.format.primary_bytes / 4, end = length / 4, payload = p.granule_words - 1;
     uint32_t granule = first < end ? *global<const uint32_t>(item.overflow) : 0;
 #pragma unroll 1
-    for (; first < end && granule - 1 < p.granules; first += PAYLOAD_WORDS) {
-        uint32_t *place = global<uint32_t>(p.overflow) + uint64_t(granule - 1) * GRANULE_WORDS + lane();
-        uint32_t held = lane() < GRANULE_WORDS ? *place : 0;
-        if (lane() < PAYLOAD_WORDS && first + lane() < end) visit(first + lane(), place, held);
-        granule = from_lane(held, PAYLOAD_WORDS);
+    for (; first < end && granule - 1 < p.granules; first += payload) {
+        uint32_t *place = global<uint32_t>(p.overflow) + uint64_t(granule - 1) * p.granule_words + lane();
+        uint32_t held = lane() < p.granule_words ? *place : 0;
+        if (lane() < payload && first + lane() < end) visit(first + lane(), place, held);
+        granule = from_lane(held, payload);
     }
 }
 
@@ -282,9 +281,7 @@ __device__ inline void load_and_unpack(const Packing &p, const Item &item, Bench
     uint32_t length = packet_length(format, bench.packet[0]), overflow = overflow_of(format, length);
     if (p.heads) fetch_chain(p, item, length, bench.packet);
     fetch(packet + format.primary_bytes / CHUNK_BYTES, item.overflow, p.heads ? 0 : overflow);
-    if (format.element == 1) unpack_packet<1>(format, bench);
-    if (format.element == 2) unpack_packet<2>(format, bench);
-    if (format.element == 4) unpack_packet<4>(format, bench);
+    with_dtype(format, [&](auto known) { unpack_packet(known, bench); });
     __syncwarp();
 }
 
@@ -314,9 +311,7 @@ __device__ inline bool gather_parts(const Packing &p, const uint32_t *words, con
 // It gives the packet's length.
 __device__ inline uint32_t pack_and_store(const Packing &p, const Item &item, Bench &bench) {
     const Format &format = p.format;
-    uint32_t length = format.element == 1   ? pack_packet<1>(format, bench)
-                      : format.element == 2 ? pack_packet<2>(format, bench)
-                                            : pack_packet<4>(format, bench);
+    uint32_t length = with_dtype(format, [&](auto known) { return pack_packet(known, bench); });
     const uint4 *packet = reinterpret_cast<const uint4 *>(bench.packet);
     uint32_t primary = format.primary_bytes / CHUNK_BYTES, overflow = overflow_of(format, length) / CHUNK_BYTES;
     for (uint32_t at = lane(); at < primary; at += WARP) store_once(global<uint4>(item.primary) + at, packet[at]);
@@ -333,9 +328,7 @@ __device__ inline uint32_t pack_and_store(const Packing &p, const Item &item, Be
 }
 
 __device__ inline void measure_and_store(const Format &format, const Item &item, const Bench &bench) {
-    uint32_t header = format.element == 1   ? measure_packet<1>(format, bench.raw)
-                      : format.element == 2 ? measure_packet<2>(format, bench.raw)
-                                            : measure_packet<4>(format, bench.raw);
+    uint32_t header = with_dtype(format, [&](auto known) { return measure_packet(known, bench.raw); });
     if (lane() == 0) *global<uint32_t>(item.primary) = header;
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::cache::Cache;
 use super::request::Ids;
 use crate::codec::Codec;
-use crate::codec::format::{ALIGNMENT, Areas, GRANULE_BYTES, Keeping, sheet_layout};
+use crate::codec::format::{ALIGNMENT, Areas, Keeping, sheet_layout};
 use crate::codec::pool::Packets;
 use crate::error::{Result, error, require, try_collect};
 use crate::layout::{Axis, Dtype, Layout, Placement};
@@ -39,7 +39,7 @@ fn keeping_within(like: &Layout, budget: u64) -> Result<Keeping> {
     };
     // The storage has a whole number of bytes for each packet.
     let spare = budget / areas.packets() * areas.packets() - least;
-    Ok(Keeping::Granules(u32::try_from(spare / GRANULE_BYTES as u64).unwrap_or(u32::MAX)))
+    Ok(Keeping::Granules(u32::try_from(spare / areas.format.granule_bytes).unwrap_or(u32::MAX)))
 }
 
 impl Cache {

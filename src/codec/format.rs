@@ -4,6 +4,8 @@
 //! which holds nearly all of real data, and one in the overflow area for the rest. So no length is needed to find a
 //! packet or to start a copy engine, and writers of different sheets share no byte.
 
+use std::ops::RangeInclusive;
+
 use crate::error::Result;
 use crate::layout::{Axis, Dtype, Layout};
 use crate::limits::MAX_EXTENT;
@@ -18,14 +20,15 @@ const GROUP: u64 = 32;
 pub(crate) const ALIGNMENT: u64 = 16;
 /// A real cache's exponents take 2.8 bits, and in about one packet of ten more than this (`packed_size`).
 const PRIMARY_EXPONENT_BITS: u64 = 3;
-/// The most that headers and padding may add to data that does not shrink.
+/// The most that headers, links and padding may add to data that does not shrink.
 const MOST_GROWTH_PERCENT: u64 = 3;
+/// Smaller packets may fit a sheet with less padding.
+const MOST_EXTRA_PACKETS: u64 = 8;
 
-/// Under a budget, overflow lies in granules of this size: a payload, and then a link to the next. Most real
-/// overflows fit in one, and with smaller ones the links of a packet that is kept raw would cost over 3%.
-pub(crate) const GRANULE_BYTES: usize = 96;
-pub(crate) const LINK_BYTES: usize = 4;
-pub(crate) const GRANULE_PAYLOAD: usize = GRANULE_BYTES - LINK_BYTES;
+/// Under a budget, overflow lies in granules: a payload, and then a link to the next. Most real overflows fit in one of
+/// the least size, and a warp reads one of the largest at once.
+const GRANULE_SIZES: RangeInclusive<u64> = 64..=128;
+pub(crate) const LINK_BYTES: u64 = 4;
 
 /// The packets of one dtype and size of sheet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,6 +39,8 @@ pub(crate) struct Format {
     pub values: u64,
     /// In each sheet.
     pub packets: u64,
+    /// The size that wastes least on a packet that is kept raw.
+    pub granule_bytes: u64,
 }
 
 impl Format {
@@ -52,13 +57,20 @@ impl Format {
         if sheet_values > MAX_EXTENT / element_bytes {
             return None;
         }
-        let packets = sheet_values.div_ceil((MOST_RAW_BYTES as u64 / element_bytes).min(MOST_VALUES as u64));
-        let values = sheet_values.div_ceil(packets).next_multiple_of(GROUP);
-        let format = Self { element_bytes, exponent_bits, values, packets };
-        let raw_bytes = sheet_values * element_bytes;
-        let growth = packets * format.longest() - raw_bytes;
-        let is_worthwhile = packets * format.primary_bytes() < raw_bytes;
-        (is_worthwhile && 100 * growth <= MOST_GROWTH_PERCENT * raw_bytes).then_some(format)
+        let fewest = sheet_values.div_ceil((MOST_RAW_BYTES as u64 / element_bytes).min(MOST_VALUES as u64));
+        (fewest..=fewest + MOST_EXTRA_PACKETS).find_map(|packets| {
+            let values = sheet_values.div_ceil(packets).next_multiple_of(GROUP);
+            let with_granule = |granule_bytes| Self { element_bytes, exponent_bits, values, packets, granule_bytes };
+            let formats = GRANULE_SIZES.step_by(LINK_BYTES as usize).map(with_granule);
+            let format = formats.min_by_key(|format| format.chained_bytes(format.longest()));
+            format.filter(|format| format.is_worthwhile(sheet_values * element_bytes))
+        })
+    }
+
+    fn is_worthwhile(&self, sheet_bytes: u64) -> bool {
+        let most_room = self.primary_bytes() + self.overflow_bytes().max(self.chained_bytes(self.longest()));
+        let can_shrink = self.packets * self.primary_bytes() < sheet_bytes;
+        can_shrink && 100 * self.packets * most_room <= (100 + MOST_GROWTH_PERCENT) * sheet_bytes
     }
 
     /// The values of a packet, unpacked.
@@ -82,9 +94,18 @@ impl Format {
         (self.longest() - self.primary_bytes()).next_multiple_of(ALIGNMENT)
     }
 
+    pub fn granule_payload(&self) -> u64 {
+        self.granule_bytes - LINK_BYTES
+    }
+
     /// How many granules the overflow of a packet of this length takes.
-    pub fn granules(&self, length: usize) -> usize {
-        length.saturating_sub(self.primary_bytes() as usize).div_ceil(GRANULE_PAYLOAD)
+    pub fn granules(&self, length: u64) -> u64 {
+        length.saturating_sub(self.primary_bytes()).div_ceil(self.granule_payload())
+    }
+
+    /// Their bytes, and those of the head of their chain.
+    fn chained_bytes(&self, length: u64) -> u64 {
+        LINK_BYTES + self.granules(length) * self.granule_bytes
     }
 }
 
@@ -152,7 +173,7 @@ impl Areas {
     pub fn heads_start(&self) -> u64 {
         let overflow_bytes = match self.keeping {
             Keeping::Places => self.packets() * self.format.overflow_bytes(),
-            Keeping::Granules(count) => u64::from(count) * GRANULE_BYTES as u64,
+            Keeping::Granules(count) => u64::from(count) * self.format.granule_bytes,
             Keeping::Headers => 0,
         };
         self.primary_bytes() + overflow_bytes
@@ -160,14 +181,14 @@ impl Areas {
 
     pub fn bytes(&self) -> u64 {
         let has_heads = matches!(self.keeping, Keeping::Granules(_));
-        self.heads_start() + if has_heads { self.packets() * LINK_BYTES as u64 } else { 0 }
+        self.heads_start() + if has_heads { self.packets() * LINK_BYTES } else { 0 }
     }
 
     /// The room that a packet of this length takes.
     pub fn stored_bytes(&self, length: usize) -> u64 {
         let primary = self.format.primary_bytes();
         match self.keeping {
-            Keeping::Granules(_) => primary + (LINK_BYTES + self.format.granules(length) * GRANULE_BYTES) as u64,
+            Keeping::Granules(_) => primary + self.format.chained_bytes(length as u64),
             _ => primary.max(length as u64),
         }
     }

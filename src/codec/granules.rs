@@ -1,16 +1,17 @@
 //! The overflow of a pool with a budget: a chain of granules for each packet that has any.
 //!
-//! Granules have one size, so any free one serves any packet, and rewriting cannot fragment the room.
+//! A pool's granules have one size, so any free one serves any packet, and rewriting cannot fragment the room.
 
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
-use super::format::{Areas, GRANULE_BYTES, GRANULE_PAYLOAD, Keeping, LINK_BYTES};
+use super::format::{Areas, Keeping, LINK_BYTES};
 
 /// Granules are numbered from 1, and this ends a chain.
 const END: u32 = 0;
 
 pub(crate) struct Granules {
     count: u32,
+    bytes_each: usize,
     first: *mut u8,
     heads: *mut u8,
 }
@@ -40,14 +41,14 @@ impl Granules {
     pub unsafe fn new(areas: &Areas, base: u64) -> Option<Self> {
         let Keeping::Granules(count) = areas.keeping else { return None };
         let [first, heads] = [areas.primary_bytes(), areas.heads_start()].map(|offset| (base + offset) as *mut u8);
-        Some(Self { count, first, heads })
+        Some(Self { count, bytes_each: areas.format.granule_bytes as usize, first, heads })
     }
 
     /// # Safety
     /// The packet must be one of the areas'.
     unsafe fn head(&self, packet: u64) -> &AtomicU32 {
         // SAFETY: each packet has a head, and they are aligned.
-        unsafe { AtomicU32::from_ptr(self.heads.add(packet as usize * LINK_BYTES).cast()) }
+        unsafe { AtomicU32::from_ptr(self.heads.add((packet * LINK_BYTES) as usize).cast()) }
     }
 
     /// The payload and the link of a granule, or `None` for a number that names none.
@@ -55,8 +56,8 @@ impl Granules {
         let index = number.checked_sub(1).filter(|&index| index < self.count)?;
         // SAFETY: it is one of the granules, each of which ends with an aligned link.
         unsafe {
-            let payload = self.first.add(index as usize * GRANULE_BYTES);
-            Some((payload, AtomicU32::from_ptr(payload.add(GRANULE_PAYLOAD).cast())))
+            let payload = self.first.add(index as usize * self.bytes_each);
+            Some((payload, AtomicU32::from_ptr(payload.add(self.bytes_each - LINK_BYTES as usize).cast())))
         }
     }
 

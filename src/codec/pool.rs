@@ -5,7 +5,7 @@
 use std::ops::Range;
 use std::ptr::copy_nonoverlapping;
 
-use super::format::{Areas, GRANULE_PAYLOAD, HEADER_BYTES, Keeping, MOST_RAW_BYTES};
+use super::format::{Areas, HEADER_BYTES, Keeping, MOST_RAW_BYTES};
 use super::granules::Granules;
 use super::packet::{self, EMPTY, Packet};
 
@@ -146,6 +146,16 @@ impl Packets {
         self.lengths(offset, bytes).map(|length| self.memory.areas.stored_bytes(length)).sum()
     }
 
+    /// Whether each of their packets has all the granules that its length calls for.
+    pub fn are_whole(&self, offset: u64, bytes: usize) -> bool {
+        let Places { areas, granules: Some(granules), .. } = &self.memory else { return true };
+        (areas.first_packet(offset)..).zip(self.lengths(offset, bytes)).all(|(packet, length)| {
+            let last = areas.format.granules(length as u64).checked_sub(1);
+            // SAFETY: `lengths` gives only those of the areas' packets.
+            last.is_none_or(|last| unsafe { granules.chain(packet) }.nth(last as usize).is_some())
+        })
+    }
+
     /// The length of each of their packets.
     pub fn lengths(&self, offset: u64, bytes: usize) -> impl Iterator<Item = usize> {
         let areas = self.memory.areas;
@@ -156,6 +166,10 @@ impl Packets {
 impl Places {
     fn of(&self, share: &Share) -> [*mut u8; 2] {
         self.areas.places(share.packet).map(|offset| self.base.wrapping_add(offset as usize))
+    }
+
+    fn payload_bytes(&self) -> usize {
+        self.areas.format.granule_payload() as usize
     }
 
     fn header(&self, share: &Share) -> [u8; HEADER_BYTES] {
@@ -177,7 +191,7 @@ impl Places {
                 None => copy_nonoverlapping(overflow, rest.as_mut_ptr(), rest.len()),
                 Some(granules) => {
                     rest.fill(0);
-                    for (part, payload) in rest.chunks_mut(GRANULE_PAYLOAD).zip(granules.chain(share.packet)) {
+                    for (part, payload) in rest.chunks_mut(self.payload_bytes()).zip(granules.chain(share.packet)) {
                         copy_nonoverlapping(payload, part.as_mut_ptr(), part.len());
                     }
                 }
@@ -209,7 +223,7 @@ impl Places {
                 _ if rest.is_empty() => {}
                 None => copy_nonoverlapping(rest.as_ptr(), overflow, rest.len()),
                 Some(granules) => {
-                    for (part, payload) in rest.chunks(GRANULE_PAYLOAD).zip(granules.chain(share.packet)) {
+                    for (part, payload) in rest.chunks(self.payload_bytes()).zip(granules.chain(share.packet)) {
                         copy_nonoverlapping(part.as_ptr(), payload, part.len());
                     }
                 }

@@ -48,6 +48,8 @@ pub(crate) struct Packing {
     pub items: u32,
     pub tokens: u32,
     pub granules: u32,
+    pub granule_words: u32,
+    pub unused: u32,
     pub is_a_measure: u32,
     pub has_slots: u32,
     pub has_chunks: u32,

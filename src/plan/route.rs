@@ -246,7 +246,7 @@ fn obstacle(facts: &Facts, route: Route) -> Option<&'static str> {
         Route::Plain if is_packed => "a plain copy cannot pack or unpack",
         Route::Kernel if is_packed && !crosses => "only the CPU packs and unpacks within host memory",
         Route::Ring if crosses && facts.packing == Packing::Scattered => {
-            "it carries a packed pool's whole blocks, so not slots, nor a head's block of more than 16 MiB"
+            "it carries a packed pool's whole blocks, so not slots, small parts of blocks, or a head's over 16 MiB"
         }
         Route::File | Route::Remote => "both sides are in this process's memory",
         Route::Cpu if facts.direction != Direction::Host => "a side is in GPU memory",

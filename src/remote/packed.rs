@@ -14,7 +14,7 @@ use crate::error::{Result, error, try_push};
 use crate::layout::Axis;
 use crate::pipeline::chain::{self, Step};
 use crate::pipeline::slots::Slot;
-use crate::plan::{DST, SRC, Selection, Tiling, each_run};
+use crate::plan::{DST, SRC, Selection, each_run};
 use crate::routes::mover::Mover;
 use crate::steps::job::{Job, Operand};
 
@@ -57,11 +57,7 @@ impl PackedTiles {
         }
         let mut parts = Vec::new();
         let mut cut = |job: &Job| {
-            // A window inside one block is measured by its own tokens, though whole sheets travel.
-            let guide = job.selections()[far];
-            let per_block = guide.layout.extent(Axis::Token);
-            let tokens = if guide.positions().len() == 1 { guide.window.count(Axis::Token) } else { per_block };
-            let tiling = Tiling::new(guide, slot_bytes / sheet_room * (areas.sheet_bytes / per_block * tokens));
+            let tiling = job.operands()[far].tiling_of_sheets(slot_bytes / sheet_room);
             (0..tiling.count()).try_for_each(|tile| try_push(&mut parts, job.narrow(&tiling.tile(tile)), "tiles"))
         };
         match pool.has_block_ids() {

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::mover::Mover;
 use super::staged::StagedTask;
-use crate::codec::format::{Areas, GRANULE_BYTES, HEADER_BYTES, Keeping, sheet_layout};
+use crate::codec::format::{Areas, HEADER_BYTES, Keeping, sheet_layout};
 use crate::codec::granules::Granules;
 use crate::codec::pool::Packets;
 use crate::error::{Error, Result, error, try_collect, try_push, try_vec};
@@ -63,6 +63,15 @@ fn heap_of(job: &Job) -> Result<&OverflowHeap> {
     job.dst.overflow_heap().ok_or_else(|| error!(Internal, "the destination has no budget"))
 }
 
+fn areas_of(side: &Operand) -> Result<Areas> {
+    side.areas().ok_or_else(|| error!(Internal, "a pool with a budget is not packed"))
+}
+
+/// The id of a side's first block.
+fn id_of(side: &Operand) -> u64 {
+    side.selection.ids.get(side.selection.positions().start as u64)
+}
+
 impl AdmissionTask {
     pub fn new(engine: &Engine, job: Job) -> Result<Self> {
         let (way, blocks) = (job.direction(), job.dst.selection.positions().len() as u64);
@@ -107,11 +116,10 @@ impl AdmissionTask {
             let headers = measure.narrow(&measure.window().with(Axis::Token, tokens)).dst;
             let written = self.part(block..block + 1).dst;
             if let Err(Shortfall { needed, free }) = make_room(&written, &headers, &slots[0], turn)? {
-                let (positions, [needed, free]) =
-                    (written.selection.positions(), [needed, free].map(|count| count * GRANULE_BYTES as u64));
-                let id = written.selection.ids.get(positions.start as u64);
+                let granule_bytes = areas_of(&written)?.format.granule_bytes;
+                let (id, needed, free) = (id_of(&written), needed * granule_bytes, free * granule_bytes);
                 let cause = format!("block {id} needs {needed} more bytes, but the pool's budget has {free} left");
-                worker.fail(0, positions, error!(NoRoom, "{cause}; it keeps what it held"));
+                worker.fail(0, written.selection.positions(), error!(NoRoom, "{cause}; it keeps what it held"));
             } else if let Some(run) = runs.last_mut().filter(|run| run.end == block) {
                 run.end += 1;
             } else {
@@ -127,6 +135,23 @@ impl AdmissionTask {
         }
         let staged = StagedTask::new(worker.engine, part)?;
         (0..staged.pieces()).try_for_each(|piece| staged.run(piece, worker))
+    }
+
+    /// Fails a block whose packets have outgrown their measure. A cut packet would spoil values that did not change.
+    fn check_written(&self, block: u64, worker: &Worker<'_>) -> Result<()> {
+        let written = self.part(block..block + 1).dst;
+        // SAFETY: the job holds the pool, and nothing is written.
+        let (packets, mut is_whole) = (unsafe { Packets::new(areas_of(&written)?, written.bases()[0]) }, true);
+        each_run([&written.selection; 2], |[offset, _], bytes| {
+            is_whole &= packets.are_whole(offset, bytes);
+            Ok(())
+        })?;
+        if !is_whole {
+            let cause = format!("the source of block {} changed after it was measured", id_of(&written));
+            let error = error!(InvalidArgument, "{cause}; the block is undefined until it is saved again");
+            worker.fail(0, written.selection.positions(), error);
+        }
+        Ok(())
     }
 }
 
@@ -153,19 +178,19 @@ fn headers_bytes(part: &Job) -> Result<u64> {
 
 /// Gives the packets of one block the granules that their new `headers`, which are in `slot`, call for.
 fn make_room(written: &Operand, headers: &Operand, slot: &Slot, turn: &WriteTurn<'_>) -> Result<Result<(), Shortfall>> {
-    let broken = || error!(Internal, "a pool with a budget has no granules");
-    let (pool, measured) = written.areas().zip(headers.areas()).ok_or_else(broken)?;
+    let (pool, measured) = (areas_of(written)?, areas_of(headers)?);
     // SAFETY: the job holds the pool and may write it, and the slot has the headers' areas.
     let (granules, packets) =
         unsafe { (Granules::new(&pool, written.bases()[0]), Packets::new(measured, slot.as_ptr() as u64)) };
     let mut wanted = try_vec(pool.first_packet(written.selection.bytes()) as usize, "packets")?;
     each_run([&written.selection, &headers.selection], |[in_pool, in_slot], bytes| {
-        let counts = packets.lengths(in_slot, bytes).map(|length| pool.format.granules(length));
+        let counts = packets.lengths(in_slot, bytes).map(|length| pool.format.granules(length as u64) as usize);
         wanted.extend((pool.first_packet(in_pool)..).zip(counts));
         Ok(())
     })?;
+    let granules = granules.ok_or_else(|| error!(Internal, "a pool with a budget has no granules"))?;
     // SAFETY: they are the pool's granules, and the turn covers the block.
-    Ok(unsafe { turn.make_room(&granules.ok_or_else(broken)?, &wanted) })
+    Ok(unsafe { turn.make_room(&granules, &wanted) })
 }
 
 impl Task for AdmissionTask {
@@ -187,6 +212,10 @@ impl Task for AdmissionTask {
         let ids = try_collect(self.positions(0, piece..piece + 1).map(id_at), "ids")?;
         let turn = heap_of(&self.job)?.take_turn(&ids);
         let admitted = self.admit(self.blocks_of(piece..piece + 1), &turn, worker)?;
-        admitted.into_iter().try_for_each(|blocks| self.write(self.part(blocks), worker))
+        for mut blocks in admitted {
+            self.write(self.part(blocks.clone()), worker)?;
+            blocks.try_for_each(|block| self.check_written(block, worker))?;
+        }
+        Ok(())
     }
 }

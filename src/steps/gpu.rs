@@ -64,14 +64,18 @@ impl GpuJob {
             Op::Scan { .. } => Some([scratch(Tier::Device)?, scratch(Tier::Pinned)?]),
             _ => None,
         };
-        let guide = job.selections()[facts.direction.host_side()];
+        let host = job.operands()[facts.direction.host_side()];
+        let guide = &host.selection;
         let (tile_bytes, tiles_per_piece) = match route {
             Route::Ring => (RING_SLOT_BYTES, (PIECE_BYTES / RING_SLOT_BYTES) as usize),
             _ if facts.direction == Direction::Local => (u64::MAX, 1),
             _ => (PIECE_BYTES, 1),
         };
-        let sheet_bytes = job.operands()[facts.direction.host_side()].areas().map_or(0, |areas| areas.sheet_bytes);
-        let tiling = Tiling::new(guide, tile_bytes.max(sheet_bytes));
+        let tiling = match host.areas() {
+            Some(areas) if route == Route::Ring => host.tiling_of_sheets(tile_bytes / areas.sheet_bytes),
+            Some(areas) => Tiling::new(guide, tile_bytes.max(areas.sheet_bytes)),
+            None => Tiling::new(guide, tile_bytes),
+        };
         let ring_layout = (route == Route::Ring).then(|| tiling.mirrored_layout(guide)).transpose()?;
         Ok(Self { job, route, facts, tiling, tiles_per_piece, ring_layout, report, totals })
     }

@@ -10,7 +10,9 @@ use crate::memory::{Bound, Buffer, OverflowHeap, Tier};
 use crate::numeric::checksum::Sum;
 use crate::numeric::pattern::Pattern;
 use crate::pipeline::slots::Slot;
-use crate::plan::{self, Direction, Facts, IdList, Nest, Nesting, Packing, SRC, Selection, Setting, Spans, Window};
+use crate::plan::{
+    self, Direction, Facts, IdList, Nest, Nesting, Packing, SRC, Selection, Setting, Spans, Tiling, Window,
+};
 use crate::sync::Mutex;
 
 /// A slot of the ring takes whole sheets.
@@ -151,6 +153,21 @@ impl Operand {
         self.is_packed() && self.has_block_ids() && has_whole_blocks && has_whole_tokens
     }
 
+    /// Whether it names so much of its blocks that carrying them whole wastes little.
+    fn wants_most_of_its_blocks(&self) -> bool {
+        let reached = self.selection.positions().len() as u64 * self.selection.tokens_per_id();
+        self.has_block_ids() && self.selection.window.count(Axis::Token) >= reached - reached / 4
+    }
+
+    /// Cuts it into tiles that each reach at most `sheets` of its sheets. It must have block ids.
+    pub fn tiling_of_sheets(&self, sheets: u64) -> Tiling {
+        let (selection, layout) = (&self.selection, self.layout());
+        // A tiling measures a window inside one block by its own tokens.
+        let is_in_one_block = selection.positions().len() == 1;
+        let tokens = if is_in_one_block { selection.window.count(Axis::Token) } else { layout.extent(Axis::Token) };
+        Tiling::new(selection, sheets * tokens * layout.extent(Axis::Dim) * layout.dtype().size())
+    }
+
     /// `selection` laid over a slot that holds the selection's layout as packets.
     pub fn packed_in_slot(selection: Selection, slot: &Slot, keeping: Keeping) -> Self {
         assert!(Areas::of(&selection.layout, keeping).is_some_and(|areas| areas.bytes() <= slot.capacity()));
@@ -289,7 +306,7 @@ impl Job {
             _ if !is_packed => Packing::None,
             Some(areas)
                 if direction.crosses_the_link()
-                    && host.has_block_ids()
+                    && host.wants_most_of_its_blocks()
                     && !self.is_a_measure()
                     && areas.sheet_bytes <= LARGEST_CARRIED_SHEET =>
             {

@@ -121,6 +121,7 @@ fn describe_sheets(job: &Job, sides: [usize; 2], areas: &Areas) -> Packing {
         && (along_dim.period.unwrap_or(dim) * format.element_bytes).is_multiple_of(CHUNK_BYTES);
     Packing {
         first_scale: first_scale as u32,
+        granule_words: format.granule_bytes as u32 / 4,
         is_a_measure: job.is_a_measure().into(),
         has_slots: (pool.tokens_per_id() < pool.layout.extent(Axis::Token)).into(),
         has_chunks: (is_contiguous && matches!(job.op, Op::Copy)).into(),

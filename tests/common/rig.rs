@@ -32,9 +32,9 @@ impl Rig {
 
     pub fn alone() -> Self {
         let claim = PROCESS.write().unwrap_or_else(|poisoned| poisoned.into_inner());
-        // Earlier tests' threads may still be freeing memory, which under compute-sanitizer seems to spoil a capture.
+        // Earlier tests' threads may still be freeing memory, which waits for a stall and may spoil a capture.
         let began = Instant::now();
-        while is_brief() && has_library_threads() && began.elapsed() < Duration::from_secs(2) {
+        while has_gpu() && has_library_threads() && began.elapsed() < Duration::from_secs(2) {
             std::thread::sleep(Duration::from_millis(1));
         }
         Self { context: context(|_| {}), _claim: (None, Some(claim)) }

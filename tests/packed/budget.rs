@@ -1,17 +1,19 @@
 //! Pools with a budget: what fits, what fails alone, and that no room is lost.
 
 use std::collections::HashSet;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use fastrand::Rng;
 use kvferry::{Cache, CacheCopy, Context, Dtype, ErrorKind, Order, Pattern, Side, Tier};
 
 use crate::common::cases::{for_seeds, one_of};
 use crate::common::oracle::{BLOCK, Extents, HEAD, Pick};
-use crate::common::pool::{Listed, Pool, run, submit, write};
-use crate::common::rig::{MIB, PATIENCE, Rig, context, invalid, scaled, tiers};
+use crate::common::pool::{Listed, Pool, noise, run, submit, write};
+use crate::common::rig::{MIB, PATIENCE, Rig, context, eventually, invalid, scaled, tiers};
 use crate::forged::contents;
 use crate::pool::{Packed, SHEETS, layout_as, raw, within};
-use crate::values::{Distribution, fill_with, widths};
+use crate::values::{Distribution, PACKED_DTYPES, fill_with, widths};
 
 /// Eight blocks of 32 KiB, with eight packets each.
 const EXTENTS: Extents = [8, 2, 2, 16, 2, 128];
@@ -80,7 +82,7 @@ fn check_chains(pool: &Packed) {
     for number in 0..total {
         let length = format.decode(&format.packet(&memory, total, number)).0;
         let chain: Vec<_> = format.chain(&memory, total, number).take(30).collect();
-        assert_eq!(chain.len(), length.saturating_sub(format.primary).div_ceil(92));
+        assert_eq!(chain.len(), length.saturating_sub(format.primary).div_ceil(format.granule - 4));
         assert!(chain.into_iter().all(|start| seen.insert(start)));
     }
 }
@@ -184,6 +186,57 @@ fn the_memory_is_within_the_budget_and_one_that_is_too_small_says_what_it_holds(
     invalid(allocate(Dtype::BF16, 8 * LEAST - 1), &["8 blocks take at least 180480 bytes", "holds 7 at most"]);
     invalid(allocate(Dtype::I16, EXTENTS[BLOCK] * BLOCK_BYTES as u64 - 1), &["kept raw", "holds 7 at most"]);
     allocate(Dtype::I16, EXTENTS[BLOCK] * BLOCK_BYTES as u64).unwrap();
+}
+
+#[test]
+fn random_values_take_at_most_three_percent_more_room_in_any_shape() {
+    let (rig, mut packed_shapes) = (Rig::shared(), 0);
+    let usual = [(1, 128), (1, 576), (16, 64), (16, 80), (16, 96), (16, 112), (16, 128), (16, 576), (64, 80), (7, 77)];
+    for (dtype, (tokens, dim)) in PACKED_DTYPES.into_iter().flat_map(|dtype| usual.map(|sheet| (dtype, sheet))) {
+        let (extents, raw_bytes) = ([8, 1, 1, tokens, 1, dim], tokens * dim * dtype.size());
+        let roomy = Packed::new(&rig, Tier::System, dtype, extents, None);
+        assert!(roomy.format.is_some() || tokens < 16, "{dtype} {extents:?}");
+        assert!(100 * contents(&roomy.cache).0.len() as u64 <= 103 * 8 * raw_bytes, "{dtype} {extents:?}");
+        let pool = Packed::chained(&rig, Tier::System, dtype, extents);
+        let fill =
+            rig.fill(&Side::blocks(&pool.cache, &[3]), Pattern::Random(1), Order::Unordered, &Default::default());
+        fill.unwrap().wait(PATIENCE).unwrap();
+        assert!(100 * pool.cache.stored_bytes(&[3]).unwrap()[0] <= 103 * raw_bytes, "{dtype} {extents:?}");
+        packed_shapes += usize::from(pool.has_budget());
+    }
+    assert!(packed_shapes >= 30);
+}
+
+#[test]
+fn a_save_whose_source_changes_fails_or_keeps_the_values_that_did_not() {
+    let rig = Rig::shared();
+    let src = source(&rig, Tier::System, &mut Rng::with_seed(1), [Distribution::Narrow; 8]);
+    let dst = raw(&rig, Tier::System, SHEETS, Dtype::BF16, EXTENTS, &mut Rng::with_seed(2));
+    let pool = Packed::chained(&rig, Tier::System, Dtype::BF16, EXTENTS);
+    // The second half of the first packet turns into noise and back, over and over.
+    let (start, is_over) = (src.starts[0] as usize, AtomicBool::new(false));
+    let change = || {
+        let versions = [&src.mirror[start + 2048..][..2048], &noise(2048)];
+        let meanwhile = versions.into_iter().cycle().take_while(|_| !is_over.load(Relaxed));
+        meanwhile.for_each(|bytes| write(&src.memory, src.starts[0] + 2048, bytes));
+    };
+    let save_is_refused = || match run(&rig, src.blocks(&[0]), Side::blocks(&pool.cache, &[0])) {
+        Ok(()) => {
+            run(&rig, Side::blocks(&pool.cache, &[0]), dst.blocks(&[0])).unwrap();
+            assert!(dst.contents()[dst.starts[0] as usize..][..2048] == src.mirror[start..][..2048]);
+            false
+        }
+        failed => {
+            invalid(failed, &["source of block 0 changed"]);
+            true
+        }
+    };
+    std::thread::scope(|scope| {
+        scope.spawn(change);
+        let outcome = catch_unwind(AssertUnwindSafe(|| eventually("a save meets a change", save_is_refused)));
+        is_over.store(true, Relaxed);
+        outcome.unwrap();
+    });
 }
 
 #[test]

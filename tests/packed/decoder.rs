@@ -11,21 +11,27 @@ pub struct Format {
     pub packets: usize,
     pub primary: usize,
     pub overflow: usize,
+    pub granule: usize,
     /// Of a pool with a budget.
     pub granules: Option<usize>,
 }
 
 impl Format {
     /// `None` where a pool keeps the values raw.
-    pub fn new((bits, exponent): Widths, sheet_values: usize) -> Option<Self> {
-        let packets = sheet_values.div_ceil(if bits == 32 { 1024 } else { 2048 });
+    pub fn new(widths: Widths, sheet_values: usize) -> Option<Self> {
+        let fewest = sheet_values.div_ceil(if widths.0 == 32 { 1024 } else { 2048 });
+        (fewest..=fewest + 8).find_map(|packets| Self::with_packets(widths, sheet_values, packets))
+    }
+
+    fn with_packets((bits, exponent): Widths, sheet_values: usize, packets: usize) -> Option<Self> {
         let values = sheet_values.div_ceil(packets).next_multiple_of(32);
         let primary = (values * (bits - exponent + 3) / 8).next_multiple_of(16);
         let (longest, raw) = (4 + values * bits / 8, sheet_values * bits / 8);
-        (exponent > 0 && packets * primary < raw && packets * longest * 100 <= raw * 103).then(|| {
-            let overflow = (longest - primary).next_multiple_of(16);
-            Self { bits, exponent, sheet_values, values, packets, primary, overflow, granules: None }
-        })
+        let rest = longest.checked_sub(primary).filter(|_| exponent > 0 && packets * primary < raw)?;
+        let chained = |granule: usize| granule * rest.div_ceil(granule - 4);
+        let (granule, overflow) = ((64..=128).step_by(4).min_by_key(|&size| chained(size))?, rest.next_multiple_of(16));
+        let format = Self { bits, exponent, sheet_values, values, packets, primary, overflow, granule, granules: None };
+        (packets * (primary + overflow.max(4 + chained(granule))) * 100 <= raw * 103).then_some(format)
     }
 
     /// The length of a packet, and its values.
@@ -66,19 +72,19 @@ impl Format {
 
     /// Where the granules of packet `number` start, in a pool that has `total` packets.
     pub fn chain(&self, memory: &[u8], total: usize, number: usize) -> impl Iterator<Item = usize> {
-        let (first, count) = (total * self.primary, self.granules.unwrap());
+        let (first, count, size) = (total * self.primary, self.granules.unwrap(), self.granule);
         let follow = move |link: usize| {
             let granule = u32::from_le_bytes(memory[link..link + 4].try_into().unwrap()) as usize;
-            (1..=count).contains(&granule).then(|| first + 96 * (granule - 1))
+            (1..=count).contains(&granule).then(|| first + size * (granule - 1))
         };
-        std::iter::successors(follow(first + 96 * count + 4 * number), move |start| follow(start + 92))
+        std::iter::successors(follow(first + size * count + 4 * number), move |start| follow(start + size - 4))
     }
 
     /// Packet `number` of a pool that has `total`, with whatever follows it in its places.
     pub fn packet(&self, memory: &[u8], total: usize, number: usize) -> Vec<u8> {
         let mut packet = memory[number * self.primary..][..self.primary].to_vec();
         if self.granules.is_some() {
-            let chained = self.chain(memory, total, number).flat_map(|start| &memory[start..start + 92]);
+            let chained = self.chain(memory, total, number).flat_map(|start| &memory[start..][..self.granule - 4]);
             packet.extend(chained.chain(std::iter::repeat(&0)).take(self.overflow));
         } else {
             packet.extend(&memory[total * self.primary + number * self.overflow..][..self.overflow]);
@@ -95,7 +101,11 @@ impl Format {
                 let (length, decoded) = self.decode(&self.packet(memory, sheets * self.packets, number));
                 values.extend(decoded);
                 let overflow = length.saturating_sub(self.primary);
-                let overflow = if self.granules.is_some() { 4 + 96 * overflow.div_ceil(92) } else { overflow };
+                let overflow = if self.granules.is_some() {
+                    4 + self.granule * overflow.div_ceil(self.granule - 4)
+                } else {
+                    overflow
+                };
                 *room += (self.primary + overflow) as u64;
             }
             let values = values.iter().take(self.sheet_values);

@@ -61,7 +61,7 @@ fn every_packer_gives_the_manuals_test_vectors() {
 fn the_manuals_whole_packet_is_that_of_its_first_vector() {
     let (rig, listing) = (Rig::shared(), MANUAL.split_once("```text\n").unwrap().1.split_once("```").unwrap().0);
     let digits: String = listing.lines().flat_map(|line| line[12..].split_whitespace()).collect();
-    assert_eq!(hex::encode(&packets_of(&rig, Dtype::BF16, &vector(Dtype::BF16, 96, 120, 4))[0]), digits);
+    assert_eq!(hex::encode(&packets_of(&rig, Dtype::BF16, &vector(Dtype::BF16, 352, 120, 4))[0]), digits);
 }
 
 fn damage(rng: &mut Rng, memory: &mut [u8], primary: usize) {

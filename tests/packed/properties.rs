@@ -8,7 +8,7 @@ use crate::common::driver::{Lane, has_gpu};
 use crate::common::oracle::{BLOCK, Extents, HEAD, KV, LAYER, Pick, TOKEN};
 use crate::common::pool::{Listed, Pool, statuses_of};
 use crate::common::rig::{MIB, PATIENCE, Rig, context, is_brief, refused, scaled, tiers};
-use crate::pool::{Packed, raw, with_values};
+use crate::pool::{Packed, SHEETS, raw, with_values};
 use crate::values::PACKED_DTYPES;
 
 fn host_tier(rng: &mut Rng) -> Tier {
@@ -153,7 +153,7 @@ pub fn random_pool(context: &Context, rng: &mut Rng, may_have_budget: bool) -> P
         0 => (rng.u64(1..40), rng.u64(1..150)),
         1 => (1, one_of(rng, &[64, 128, 576, 2049, 5000])),
         2 => (one_of(rng, &[48, 100]), one_of(rng, &[24, 64])),
-        _ => (one_of(rng, &[4, 16]), one_of(rng, &[64, 80, 128, 132])),
+        _ => (one_of(rng, &[8, 16]), one_of(rng, &[64, 80, 128, 132])),
     };
     let extents = [rng.u64(1..5), rng.u64(1..4), rng.u64(1..3), tokens, rng.u64(1..4), dim];
     any_pool(context, rng, dtype, extents, may_have_budget)
@@ -241,6 +241,32 @@ fn round_trip(context: &Context, rng: &mut Rng, pool: Extents, engine_tokens: u6
 fn copies_of_many_slots_and_pieces_arrive() {
     let Some(rig) = Rig::shared().unwatched() else { return };
     for_seeds(5, scaled(2, 1), |rng| round_trip(&rig, rng, [scaled(40, 18), 16, 2, 16, 8, 128], 16));
+}
+
+#[test]
+fn part_of_a_block_that_is_larger_than_the_rings_slot_arrives() {
+    let Some(rig) = Rig::shared().gpu().and_then(Rig::unwatched) else { return };
+    let (rng, extents) = (&mut Rng::with_seed(0), [1, 24, 2, 256, 8, 128]);
+    let mut pool = Packed::new(&rig, Tier::Pinned, Dtype::BF16, extents, None);
+    let src = raw(&rig, Tier::System, SHEETS, Dtype::BF16, extents, rng);
+    let whole = [Pick::blocks([0]), Pick::blocks([0])];
+    let handle = pool.cache.clone();
+    let save = CacheCopy::new(src.blocks(&[0]), Side::blocks(&handle, &[0]));
+    run_into(&rig, rng, save, &src, &mut pool, &whole);
+
+    let mut dst = raw(&rig, Tier::Device, "layer / kv block token head dim", Dtype::BF16, extents, rng);
+    // Whole sheets cross the link only where most of them is wanted.
+    for (tokens, route) in [(0..16, Route::Kernel), (100..200, Route::Kernel), (50..250, Route::Ring)] {
+        let picks = whole.clone().map(|pick| pick.only(TOKEN, tokens.clone()));
+        let [from, to] = picks.each_ref().map(|pick| Listed::new(&rig, pick));
+        let failed = dst.expect(&pool.model, &picks);
+        let load = CacheCopy::new(from.side(&handle), to.side(&dst.cache));
+        assert_eq!(rig.explain(&load, Order::Unordered).unwrap().route, route);
+        let transfer = rig.submit(&[load], Order::Unordered, &Default::default()).unwrap();
+        transfer.wait(PATIENCE).unwrap();
+        assert_eq!(transfer.statuses(0).unwrap(), statuses_of(&failed));
+        dst.check(route);
+    }
 }
 
 #[test]

@@ -105,8 +105,12 @@ fn a_cancelled_transfer_that_never_started_writes_nothing() {
 #[test]
 fn a_cancel_does_not_wait_for_a_stalled_stream() {
     let Some(rig) = Rig::alone().gpu().and_then(Rig::unwatched) else { return };
-    for (host, blocks) in [(Tier::System, 1), (Tier::Pinned, 34)] {
-        let (pair, lane) = (Pair::of(&rig, [Tier::Device, host], [UNIVERSAL; 2], mebibytes(blocks)), Lane::new());
+    let pair = |(host, blocks)| Pair::of(&rig, [Tier::Device, host], [UNIVERSAL; 2], mebibytes(blocks));
+    let (mut pairs, lane) = ([(Tier::System, 1), (Tier::Pinned, 34)].map(pair), Lane::new());
+    for pair in &mut pairs {
+        // Loading a kernel may wait for the GPU.
+        submit(&rig, &[pair.copy()], Order::After(lane.stream())).unwrap().wait(PATIENCE).unwrap();
+        pair.dst.scramble();
         let gate = lane.gate();
         let transfer = submit(&rig, &[pair.copy()], Order::After(lane.stream())).unwrap();
         transfer.cancel().unwrap();
