@@ -14,7 +14,11 @@ fn is_alone() -> bool {
     if std::env::var("KVFERRY_TEST_CHILD").is_ok() {
         return true;
     }
-    let mut child = processes::child(std::thread::current().name().unwrap(), String::new());
+    if std::env::var_os("KVFERRY_SANITIZER").is_some() {
+        skipped("it would count what compute-sanitizer does too");
+        return false;
+    }
+    let mut child = processes::child(std::thread::current().name().unwrap(), "alone".into());
     let output = child.stderr(Stdio::inherit()).output().unwrap();
     assert!(String::from_utf8_lossy(&output.stdout).contains(" 1 passed"), "{output:?}");
     false

@@ -15,6 +15,7 @@ const TAGS: [u64; 4] = [0, 1, 2, 3];
 
 /// This program again, running one test that finds `KVFERRY_TEST_CHILD` set.
 pub fn child(test: &str, argument: String) -> Command {
+    assert!(!argument.is_empty(), "compute-sanitizer drops an empty variable, so each child would start another");
     let mut command = Command::new(std::env::current_exe().unwrap());
     command.args(["--exact", test, "--nocapture"]).env("KVFERRY_TEST_CHILD", argument).stdout(Stdio::piped());
     command
@@ -106,7 +107,7 @@ fn peak_kib() -> Option<u64> {
 #[test]
 fn a_million_blocks_take_no_more_memory_than_a_few() {
     if std::env::var("KVFERRY_TEST_CHILD").is_err() {
-        let output = child("processes::a_million_blocks_take_no_more_memory_than_a_few", String::new())
+        let output = child("processes::a_million_blocks_take_no_more_memory_than_a_few", "alone".into())
             .stderr(Stdio::inherit())
             .output();
         return assert!(output.unwrap().status.success());
