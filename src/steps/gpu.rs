@@ -132,9 +132,16 @@ impl GpuJob {
 
     /// Queues pieces on a shared lane, for a thread that will sleep until they are done.
     pub fn queue_shared(&self, engine: &Engine, gpu: &Entered<'_>, pieces: Range<usize>) -> Result<Event> {
-        // Kernels that cross the link stay on one lane, so that their cap on thread blocks holds.
-        let lanes = if self.route == Route::Kernel { 1 } else { SHARED_LANES };
-        let takes_turns = self.direction() == Direction::Up && lanes > 1;
+        let is_upload = self.direction() == Direction::Up;
+        let lanes = match self.route {
+            // So that their cap on thread blocks holds.
+            Route::Kernel => 1,
+            // Changing lanes slows a model's launches (`beside_decode`). Unpacking waits longer for room beside a
+            // model, and needs the slots of both rings (`packed_beside`).
+            Route::Ring if is_upload && !self.job.has_packed_side() => 1,
+            _ => SHARED_LANES,
+        };
+        let takes_turns = is_upload && self.route != Route::Kernel;
         let mut last_upload = takes_turns.then(|| engine.lanes.last_upload.lock());
         let mut lane = engine.lanes.shared(self.direction(), lanes);
         let queue = || {

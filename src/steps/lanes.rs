@@ -24,7 +24,7 @@ const _: () = assert!(LARGEST_CARRIED_SHEET <= RING_SLOT_BYTES);
 /// model's to make room (`by_layer_beside`).
 const RING_SLOTS: usize = 3;
 /// Workers take turns on these, one piece each. A copy engine stays with a stream that never runs dry, so with one
-/// lane a long transfer would shut out every other copy, the caller's too.
+/// lane a long plain transfer would shut out every other copy, the caller's too.
 pub(crate) const SHARED_LANES: usize = 2;
 /// Ordered lanes of one kind past this many have no ring, which bounds the GPU memory that stalled streams can take.
 const ORDERED_RINGS: usize = 4;
