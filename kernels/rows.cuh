@@ -88,9 +88,9 @@ __device__ inline void store_once(Word *to, const Word &value) {
 #endif
 }
 
-template <typename Word>
+template <typename Word, int DEPTH = IN_FLIGHT>
 __device__ inline void move_words(const Row &row, uint32_t count, uint32_t bytes, uint32_t longest) {
-    deal<IN_FLIGHT>(
+    deal<DEPTH>(
         count, bytes, longest, sizeof(Word),
         [&](const Share &share) {
             const Word *from = share_of<const Word>(row.src, share);
@@ -107,7 +107,12 @@ __device__ inline void move_words(const Row &row, uint32_t count, uint32_t bytes
 // Copies the warp's rows, of `bytes` in this lane and at most `longest`, with the widest access that all allow.
 __device__ inline void move_rows(const Row &row, uint32_t count, uint32_t bytes, uint32_t longest) {
     uint64_t bits = row.src | row.dst | bytes;
-    if (aligned(row, bits, 16)) return move_words<uint4>(row, count, bytes, longest);
+    if (aligned(row, bits, 16)) {
+        // A last round that is nearly empty would cost a whole trip to memory (`permute_worst`).
+        bool is_just_over = (count * longest - 1) / (WARP * 16) == IN_FLIGHT;
+        if (is_just_over) return move_words<uint4, IN_FLIGHT + 1>(row, count, bytes, longest);
+        return move_words<uint4>(row, count, bytes, longest);
+    }
     if (aligned(row, bits, 8)) return move_words<uint2>(row, count, bytes, longest);
     if (aligned(row, bits, 4)) return move_words<uint32_t>(row, count, bytes, longest);
     if (aligned(row, bits, 2)) return move_words<uint16_t>(row, count, bytes, longest);
