@@ -594,6 +594,7 @@ typedef struct kvf_allocate_options {
     uint32_t reserved;
     // A KVF_CODEC_*. Only for kvf_cache_allocate, in system or pinned memory.
     uint32_t codec;
+    // Zero.
     uint32_t reserved_2;
     // The most memory that a pool with a codec takes. The default is room for any data. Under a smaller budget,
     // a block that finds no room fails alone with KVF_ERROR_NO_ROOM, and keeps what it held.
@@ -644,6 +645,7 @@ typedef struct kvf_cache_info {
     uint32_t reserved;
     // A KVF_CODEC_*.
     uint32_t codec;
+    // Zero.
     uint32_t reserved_2;
 } kvf_cache_info;
 

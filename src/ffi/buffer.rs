@@ -31,6 +31,7 @@ pub struct kvf_allocate_options {
     pub reserved: u32,
     /// A KVF_CODEC_*. Only for kvf_cache_allocate, in system or pinned memory.
     pub codec: u32,
+    /// Zero.
     pub reserved_2: u32,
     /// The most memory that a pool with a codec takes. The default is room for any data. Under a smaller budget,
     /// a block that finds no room fails alone with KVF_ERROR_NO_ROOM, and keeps what it held.

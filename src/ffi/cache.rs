@@ -31,6 +31,7 @@ pub struct kvf_cache_info {
     pub reserved: u32,
     /// A KVF_CODEC_*.
     pub codec: u32,
+    /// Zero.
     pub reserved_2: u32,
 }
 

@@ -20,7 +20,8 @@ fn vector(dtype: Dtype, count: u64, around: u64, spread: u64) -> Vec<u8> {
     let mantissa_bits = bits - 1 - exponent_bits;
     let value = |index: u64| {
         let exponent = if index % 61 == 60 { 1 } else { around + index * index % 101 % spread };
-        (index % 3 / 2) << (bits - 1) | exponent << mantissa_bits | (index * 2_654_435_761) % (1 << mantissa_bits)
+        let mantissa = (index * 2_654_435_761) % (1 << mantissa_bits);
+        ((index % 3 / 2) << (bits - 1)) | (exponent << mantissa_bits) | mantissa
     };
     (0..count).flat_map(|index| value(index).to_le_bytes().into_iter().take(bits / 8)).collect()
 }
