@@ -53,6 +53,11 @@ struct Walk<'a, F> {
     visit: F,
 }
 
+/// Whether its turns differ only by a stride on each side.
+fn is_even(each: &Loop) -> bool {
+    each.tokens + each.scales + each.steps[SRC].buffers + each.steps[DST].buffers == 0
+}
+
 impl Nest {
     /// Calls `visit` for every run. `bases` holds the address of each buffer of each side.
     pub fn walk(
@@ -61,9 +66,8 @@ impl Nest {
         bases: [&[u64]; 2],
         visit: impl FnMut(Runs) -> Result<()>,
     ) -> Result<()> {
-        let even = |each: &Loop| each.tokens + each.scales + each.steps[SRC].buffers + each.steps[DST].buffers == 0;
         let (row, outer) = match self.loops.split_first() {
-            Some((first, outer)) if even(first) => (*first, outer),
+            Some((first, outer)) if is_even(first) => (*first, outer),
             _ => (Loop { extent: 1, ..Loop::default() }, &self.loops[..]),
         };
         let mut walk = Walk { nest: self, sides, bases, row, visit };
@@ -85,18 +89,30 @@ impl<F: FnMut(Runs) -> Result<()>> Walk<'_, F> {
         }
     }
 
+    fn row_at(&self, at: Cursor) -> Runs {
+        Runs {
+            addresses: [SRC, DST].map(|side| self.bases[side][at.steps[side].buffers as usize] + at.steps[side].bytes),
+            strides: self.row.steps.map(|step| step.bytes),
+            count: self.row.extent,
+            elements: self.nest.run,
+            scale: at.scale as usize,
+            tokens: at.tokens,
+        }
+    }
+
     fn descend(&mut self, loops: &[Loop], at: Cursor) -> Result<()> {
         let Some((outer, inner)) = loops.split_last() else {
-            return (self.visit)(Runs {
-                addresses: [SRC, DST]
-                    .map(|side| self.bases[side][at.steps[side].buffers as usize] + at.steps[side].bytes),
-                strides: self.row.steps.map(|step| step.bytes),
-                count: self.row.extent,
-                elements: self.nest.run,
-                scale: at.scale as usize,
-                tokens: at.tokens,
-            });
+            let row = self.row_at(at);
+            return (self.visit)(row);
         };
+        // Whatever is stored between two rows waits behind their streaming stores (`cpu_permute`).
+        if inner.is_empty() && is_even(outer) {
+            let first = self.row_at(at);
+            return (0..outer.extent).try_for_each(|turn| {
+                let addresses = [SRC, DST].map(|side| first.addresses[side] + outer.steps[side].bytes * turn);
+                (self.visit)(Runs { addresses, ..first })
+            });
+        }
         for turn in 0..outer.extent {
             let mut next = Cursor {
                 steps: [SRC, DST].map(|side| at.steps[side] + outer.steps[side] * turn),

@@ -65,25 +65,16 @@ mod x86 {
     /// From this length on, streaming the middle of a run pays for copying its ragged ends the usual way.
     const RAGGED_RUN: usize = 1024;
 
+    // These take whole lines only. Every other instruction in their loops leaves fewer loads in flight (`cpu_permute`).
     macro_rules! streamer {
         ($name:ident, $feature:literal, $vector:ty, $load:ident, $store:ident) => {
             #[target_feature(enable = $feature)]
-            unsafe fn $name(runs: Runs, bytes: usize) {
+            unsafe fn $name(runs: Runs, lines: usize) {
                 for [src, dst] in runs.pairs() {
-                    let (src, dst) = (src as *const u8, dst as *mut u8);
-                    let head = dst.addr().wrapping_neg() % LINE;
-                    let end = head + (bytes - head) / LINE * LINE;
-                    // SAFETY: all offsets lie inside the run, and the stores are aligned.
-                    unsafe {
-                        if head > 0 || end < bytes {
-                            copy_nonoverlapping(src, dst, head);
-                            copy_nonoverlapping(src.add(end), dst.add(end), bytes - end);
-                        }
-                        for line in (head..end).step_by(LINE) {
-                            for at in (0..LINE).step_by(size_of::<$vector>()) {
-                                $store(dst.add(line + at).cast(), $load(src.add(line + at).cast()));
-                            }
-                        }
+                    let (src, dst) = (src as *const $vector, dst as *mut $vector);
+                    for at in 0..lines * (LINE / size_of::<$vector>()) {
+                        // SAFETY: the vector lies inside the run, whose destination is aligned.
+                        unsafe { $store(dst.add(at), $load(src.add(at))) };
                     }
                 }
             }
@@ -97,19 +88,43 @@ mod x86 {
     /// Streams the runs if they are whole cache lines or long, and says whether it did.
     pub unsafe fn copy(runs: Runs, bytes: usize) -> bool {
         let whole_lines = ((runs.addresses[DST] | runs.strides[DST]) as usize | bytes).is_multiple_of(LINE);
-        if !whole_lines && bytes < RAGGED_RUN {
-            return false;
-        }
-        // SAFETY: each instruction set is detected before its use; the caller vouches for the runs.
+        // SAFETY: the caller vouches for the runs.
         unsafe {
-            if is_x86_feature_detected!("avx512f") {
-                with_avx512(runs, bytes);
-            } else if is_x86_feature_detected!("avx") {
-                with_avx(runs, bytes);
+            if whole_lines {
+                stream_lines(runs, bytes / LINE);
+            } else if bytes >= RAGGED_RUN {
+                runs.pairs().for_each(|[src, dst]| copy_ragged(src as *const u8, dst as *mut u8, bytes));
             } else {
-                with_sse(runs, bytes);
+                return false;
             }
         }
         true
+    }
+
+    /// Streams the whole lines of a run that is longer than one, and copies its ends the usual way.
+    unsafe fn copy_ragged(src: *const u8, dst: *mut u8, bytes: usize) {
+        let head = dst.addr().wrapping_neg() % LINE;
+        let lines = (bytes - head) / LINE;
+        let end = head + lines * LINE;
+        // SAFETY: all three parts lie inside the run, and the middle one's destination is aligned.
+        unsafe {
+            copy_nonoverlapping(src, dst, head);
+            let addresses = [src.add(head) as u64, dst.add(head) as u64];
+            stream_lines(Runs { addresses, count: 1, ..Runs::default() }, lines);
+            copy_nonoverlapping(src.add(end), dst.add(end), bytes - end);
+        }
+    }
+
+    unsafe fn stream_lines(runs: Runs, lines: usize) {
+        // SAFETY: each instruction set is detected before its use; the caller vouches for the runs.
+        unsafe {
+            if is_x86_feature_detected!("avx512f") {
+                with_avx512(runs, lines);
+            } else if is_x86_feature_detected!("avx") {
+                with_avx(runs, lines);
+            } else {
+                with_sse(runs, lines);
+            }
+        }
     }
 }
