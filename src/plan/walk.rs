@@ -105,7 +105,7 @@ impl<F: FnMut(Runs) -> Result<()>> Walk<'_, F> {
             let row = self.row_at(at);
             return (self.visit)(row);
         };
-        // Whatever is stored between two rows waits behind their streaming stores (`cpu_permute`).
+        // Rows that are evenly spaced need no cursor each, which leaves less to do between them (`cpu_permute`).
         if inner.is_empty() && is_even(outer) {
             let first = self.row_at(at);
             return (0..outer.extent).try_for_each(|turn| {

@@ -65,7 +65,7 @@ mod x86 {
     /// From this length on, streaming the middle of a run pays for copying its ragged ends the usual way.
     const RAGGED_RUN: usize = 1024;
 
-    // These take whole lines only. Every other instruction in their loops leaves fewer loads in flight (`cpu_permute`).
+    // These take whole lines only: checking each run for ragged ends would slow short runs (`cpu_permute`).
     macro_rules! streamer {
         ($name:ident, $feature:literal, $vector:ty, $load:ident, $store:ident) => {
             #[target_feature(enable = $feature)]
@@ -101,7 +101,7 @@ mod x86 {
         true
     }
 
-    /// Streams the whole lines of a run that is longer than one, and copies its ends the usual way.
+    /// Streams the whole lines of a run, and copies its ends the usual way. The run must be at least a line long.
     unsafe fn copy_ragged(src: *const u8, dst: *mut u8, bytes: usize) {
         let head = dst.addr().wrapping_neg() % LINE;
         let lines = (bytes - head) / LINE;
