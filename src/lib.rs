@@ -36,6 +36,8 @@ mod numeric;
 mod parsing;
 mod pipeline;
 mod plan;
+#[doc(hidden)]
+pub mod probe;
 pub mod raw;
 pub mod remote;
 mod routes;

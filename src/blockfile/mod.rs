@@ -27,6 +27,7 @@ mod create;
 mod draft;
 mod duplicate;
 mod flush;
+mod format;
 mod geometry;
 mod header;
 mod lock;
@@ -53,6 +54,8 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+#[doc(hidden)]
+pub use format::Format;
 pub use header::MAX_IDENTITY_BYTES;
 pub use options::{CreateOptions, OpenOptions};
 pub use volume::BlockState;

@@ -1,7 +1,7 @@
 //! One GPU's primary context, borrowed for the length of a call.
 
 use std::cell::OnceCell;
-use std::ffi::{CStr, c_int, c_uint};
+use std::ffi::{CStr, c_char, c_int, c_uint};
 use std::marker::PhantomData;
 use std::ptr::null_mut;
 use std::sync::Arc;
@@ -77,6 +77,19 @@ impl DeviceInfo {
                 + attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
         })
     }
+}
+
+/// Where GPU `ordinal` sits on the PCI bus, as the driver writes it.
+pub(crate) fn pci_address(ordinal: u32) -> Result<String> {
+    type GetBusId = unsafe extern "C" fn(*mut c_char, c_int, c_int) -> c_uint;
+    let (driver, handle) = find(ordinal)?;
+    // SAFETY: the type is the one that the driver's header gives this symbol.
+    let get = unsafe { driver.optional::<GetBusId>("cuDeviceGetPCIBusId") };
+    let get = get.ok_or_else(|| error!(Unsupported, "the CUDA driver lacks cuDeviceGetPCIBusId"))?;
+    let mut address = [0u8; 32];
+    // SAFETY: the driver writes at most 31 bytes of `address`.
+    driver.check(unsafe { get(address.as_mut_ptr().cast(), 31, handle) }, "finding a GPU on the PCI bus")?;
+    Ok(CStr::from_bytes_until_nul(&address).unwrap_or_default().to_string_lossy().into_owned())
 }
 
 fn find(ordinal: u32) -> Result<(&'static Driver, c_int)> {

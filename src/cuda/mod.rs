@@ -11,7 +11,7 @@ pub(crate) mod packing;
 mod params;
 mod stream;
 
-pub(crate) use device::{Device, Entered};
+pub(crate) use device::{Device, Entered, pci_address};
 pub use device::{DeviceInfo, DriverInfo};
 pub(crate) use graph::Capture;
 pub(crate) use kernel::{Grid, Kernel};

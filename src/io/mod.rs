@@ -3,4 +3,4 @@
 
 pub mod channel;
 pub mod queue;
-mod ring;
+pub mod ring;

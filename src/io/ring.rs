@@ -22,13 +22,21 @@ pub(super) struct Ring<T> {
     pub is_broken: bool,
 }
 
+/// A new ring that can read and write, or why there is none.
+pub(crate) fn create() -> io::Result<IoUring> {
+    let ring = IoUring::new(DEPTH as u32)?;
+    // This feature came with the read and write operations, in Linux 5.6. An older ring would refuse each one.
+    if !ring.params().is_feature_rw_cur_pos() {
+        return Err(io::Error::new(io::ErrorKind::Unsupported, "the kernel is older than Linux 5.6"));
+    }
+    Ok(ring)
+}
+
 impl<T> Ring<T> {
     /// `None` where io_uring is refused.
     pub fn take(idle: &IdleRings) -> Option<Self> {
-        // This feature came with the read and write operations, in Linux 5.6. An older ring would refuse each one.
-        let create = || IoUring::new(DEPTH as u32).ok().filter(|ring| ring.params().is_feature_rw_cur_pos());
         let kept = idle.0.lock().pop();
-        let ring = kept.or_else(create)?;
+        let ring = kept.or_else(|| create().ok())?;
         Some(Self { ring, flying: [const { None }; DEPTH], is_broken: false })
     }
 

@@ -3,6 +3,7 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
+use super::host::Mapping;
 use crate::error::{Error, Result, error, require};
 
 const MAX_NODES: u32 = 1024;
@@ -43,6 +44,15 @@ pub(super) fn bind(address: u64, bytes: u64, node: u32) -> Result<Binding> {
         "numa_node is {node}, but the memory may come from any node, since mbind is refused: {cause}; {remedy}, or \
          leave numa_node unset"
     )))
+}
+
+/// Asks the kernel to bind a page to `node`, and keeps nothing.
+pub(crate) fn try_binding(node: u32) -> io::Result<()> {
+    if node >= MAX_NODES {
+        return Err(io::Error::from_raw_os_error(libc::EINVAL));
+    }
+    let page = Mapping::new(1, 1, None).map_err(io::Error::other)?;
+    mbind(page.address(), 1, node)
 }
 
 fn mbind(address: u64, bytes: u64, node: u32) -> io::Result<()> {

@@ -15,7 +15,7 @@ use crate::error::{Result, error};
 const LEAST_CHECKED_BYTES: u64 = 1 << 20;
 
 /// A bound on the memory of this process and its neighbours.
-pub(super) struct Limit {
+pub(crate) struct Limit {
     /// What it bounds, such as "this machine".
     pub holder: String,
     pub remedy: &'static str,
@@ -71,10 +71,16 @@ impl Figures {
 /// Refuses `bytes` of new system or pinned memory that this process's cgroups, the NUMA node that the memory is bound
 /// to, or the machine could not hold.
 pub(crate) fn check_room(bytes: u64, tier: Tier, node: Option<u32>) -> Result<()> {
-    const USED: [&str; 3] = ["Active(anon)", "Inactive(anon)", "Unevictable"];
     if bytes < LEAST_CHECKED_BYTES {
         return Ok(());
     }
+    let (limits, free_swap) = limits_and_free_swap(node);
+    limits.iter().try_for_each(|limit| limit.check(bytes, tier, free_swap))
+}
+
+/// The limits of this process's cgroups, of `node` and of the machine, and the bytes of swap that are free.
+pub(crate) fn limits_and_free_swap(node: Option<u32>) -> (Vec<Limit>, u64) {
+    const USED: [&str; 3] = ["Active(anon)", "Inactive(anon)", "Unevictable"];
     let mut limits = cgroup::limits();
     if let Some(node) = node {
         let figures = Figures::read(numa::folder(node).join("meminfo"));
@@ -97,7 +103,7 @@ pub(crate) fn check_room(bytes: u64, tier: Tier, node: Option<u32>) -> Result<()
         swap: u64::MAX,
     });
     let free_swap = figures.get("SwapFree").unwrap_or(in_bytes(system.freeswap));
-    limits.iter().try_for_each(|limit| limit.check(bytes, tier, free_swap))
+    (limits, free_swap)
 }
 
 /// Refuses to pin a mapped range if there is no room for those of its pages that are not in memory yet.
