@@ -15,8 +15,9 @@ pub fn first_gpu() -> kvferry::Result<DeviceInfo> {
     DeviceInfo::query(0)
 }
 
-fn huge_pages() -> String {
-    let modes = std::fs::read_to_string("/sys/kernel/mm/transparent_hugepage/enabled").unwrap_or_default();
+/// The mode of transparent huge pages under `setting`: `enabled` for private memory, or `shmem_enabled` for shared.
+pub fn huge_pages(setting: &str) -> String {
+    let modes = std::fs::read_to_string(format!("/sys/kernel/mm/transparent_hugepage/{setting}")).unwrap_or_default();
     modes.split(['[', ']']).nth(1).unwrap_or("unavailable").to_owned()
 }
 
@@ -33,7 +34,7 @@ pub fn run(json: bool) -> Result {
         return say(json!({
             "version": VERSION,
             "cores": cores(),
-            "huge_pages": huge_pages(),
+            "huge_pages": huge_pages("enabled"),
             "io_uring": io_uring,
             "driver": driver.as_ref().ok().map(|driver| json!({ "cuda": cuda(driver), "batch_copy": driver.batch_copy })),
             "no_gpu_because": driver.as_ref().err().map(ToString::to_string),
@@ -42,7 +43,7 @@ pub fn run(json: bool) -> Result {
     }
     let yes = |has: bool| if has { "yes" } else { "no" };
     say(format_args!("kvferry {VERSION}"))?;
-    say(format_args!("host    {} cores, huge pages: {}, io_uring: {}", cores(), huge_pages(), yes(io_uring)))?;
+    say(format_args!("host    {} cores, huge pages: {}, io_uring: {}", cores(), huge_pages("enabled"), yes(io_uring)))?;
     match &driver {
         Ok(driver) => say(format_args!("driver  CUDA {}, batch copies: {}", cuda(driver), yes(driver.batch_copy)))?,
         Err(error) => say(format_args!("driver  none: {error}"))?,

@@ -9,7 +9,7 @@ use kvferry::checkpoint::{Cast, Checkpoint, TensorDtype, Upload, UploadOptions};
 use kvferry::{Context, ContextOptions, Counter, ErrorKind};
 use serde_json::json;
 
-use crate::{Result, say};
+use crate::{Result, say, size};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -24,9 +24,9 @@ pub struct Args {
     /// Convert F16, BF16 and F32 tensors to this type
     #[arg(long, value_parser = |name: &str| name.to_uppercase().parse::<TensorDtype>())]
     dtype: Option<TensorDtype>,
-    /// The most staging memory, in MiB
-    #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
-    staging_mib: Option<u32>,
+    /// The most staging memory: a number of MiB, or a size with its unit, such as 1.5GiB
+    #[arg(long = "staging-mib", value_name = "SIZE", value_parser = parse_staging, allow_hyphen_values = true)]
+    staging_bytes: Option<u64>,
     /// Drop the files from the page cache as they are read
     #[arg(long)]
     release_page_cache: bool,
@@ -43,6 +43,16 @@ fn parse_device(text: &str) -> Result<Device> {
         (_, Some(_)) => Ok(Device(gpu)),
         _ => Err("use cpu, cuda or cuda:N".into()),
     }
+}
+
+fn parse_staging(text: &str) -> Result<u64> {
+    // The flag's name gives the unit of a bare number.
+    let is_bare = text.trim_end().ends_with(|last: char| last.is_ascii_digit());
+    let bytes = if is_bare { size::parse(&format!("{text} MiB"))? } else { size::parse(text)? };
+    if bytes < 1 << 20 {
+        return Err(format!("it is {}, but the least is 1 MiB", size::show(bytes)).into());
+    }
+    Ok(bytes)
 }
 
 pub fn run(args: &Args, json: bool) -> Result {
@@ -87,7 +97,7 @@ pub fn run(args: &Args, json: bool) -> Result {
 
 fn context(args: &Args) -> Result<Context> {
     let mut options = ContextOptions::default();
-    options.staging_bytes = u64::from(args.staging_mib.unwrap_or(0)) << 20;
+    options.staging_bytes = args.staging_bytes.unwrap_or(0);
     Ok(match Context::new(args.device.map_or(Some(0), |device| device.0), &options) {
         Err(error) if args.device.is_none() && error.kind() == ErrorKind::NoGpu => Context::new(None, &options)?,
         context => context?,

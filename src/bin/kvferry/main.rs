@@ -2,8 +2,11 @@
 
 mod bench;
 mod demo;
+mod doctor;
 mod info;
+mod inspect;
 mod load;
+mod size;
 mod verify;
 
 use std::io::Write;
@@ -30,10 +33,14 @@ enum Command {
     Demo,
     /// Show the driver, the GPUs and what this machine can do
     Info,
+    /// Find what would slow or stop kvferry on this machine, and say what to do about it
+    Doctor(doctor::Args),
     /// Measure each route beside the hardware's limit
     Bench(bench::Args),
     /// Load a safetensors checkpoint
     Load(load::Args),
+    /// Show a block file's header, its tags and how full it is
+    Inspect(inspect::Args),
     /// Check every block of a block file
     Verify(verify::Args),
 }
@@ -43,13 +50,21 @@ fn say(line: impl std::fmt::Display) -> Result {
     Ok(writeln!(std::io::stdout(), "{line}")?)
 }
 
+/// Fails after a report that tells of the failure. With `--json`, returning an error would print a second object.
+fn exit_after_report(failure: &str) -> ! {
+    _ = writeln!(std::io::stderr(), "kvferry: {failure}");
+    std::process::exit(1)
+}
+
 fn main() -> ExitCode {
     let Cli { json, command } = Cli::parse();
     let done = match command.unwrap_or(Command::Demo) {
         Command::Demo => demo::run(json),
         Command::Info => info::run(json),
+        Command::Doctor(args) => doctor::run(&args, json),
         Command::Bench(args) => bench::run(&args, json),
         Command::Load(args) => load::run(&args, json),
+        Command::Inspect(args) => inspect::run(&args, json),
         Command::Verify(args) => verify::run(&args, json),
     };
     let Err(error) = done else { return ExitCode::SUCCESS };

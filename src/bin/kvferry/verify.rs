@@ -1,6 +1,5 @@
 //! `kvferry verify`: reads every block that a block file holds, and lists the bad ones.
 
-use std::io::Write;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -10,7 +9,7 @@ use kvferry::{Cache, CacheCopy, Context, ContextOptions, ErrorKind, Geometry, La
 use serde::Serialize;
 use serde_json::json;
 
-use crate::{Result, say};
+use crate::{Result, exit_after_report, say};
 
 /// Blocks are read into about this much memory at a time, and never more than this many.
 const BATCH_BYTES: u64 = 128 << 20;
@@ -80,9 +79,7 @@ pub fn run(args: &Args, json: bool) -> Result {
         "changed": changed,
     }))?;
     if let Some(failure) = failure {
-        // Returning the error would print a second object after the report.
-        _ = writeln!(std::io::stderr(), "kvferry: {failure}");
-        std::process::exit(1);
+        exit_after_report(&failure);
     }
     Ok(())
 }
