@@ -6,6 +6,7 @@ test-remote: simgpu ## Install NIXL, and run real processes over loopback
 	scripts/with nixl -- $(CARGO) test --lib remote::session
 	scripts/with nixl -- $(ON_SIMGPU) $(CARGO) test --test remote
 	scripts/with nixl -- $(ON_SIMGPU) $(CARGO) test --test packed network
+	scripts/with nixl -- $(CARGO) test --test command nixl
 	UCX_MM_ERROR_HANDLING=y scripts/with nixl -- $(CARGO) test --test remote -- may_differ larger_than_a_slot
 
 test-remote-example: stage ## Prefill a real model in one process, and fetch its heads from two others
