@@ -31,7 +31,10 @@ struct Packing {
     uint32_t last_report, first_scale;
     uint32_t items;   // packets, counted through a sheet, the three axes, and the pool's ids
     uint32_t tokens;  // of the copy
-    uint32_t granules, granule_words, unused;
+    uint32_t granules, granule_words;
+    uint32_t first_area;    // the word at which the addresses of each block's two areas start, if they are apart
+    uint32_t is_apart;      // whether each block has areas of its own
+    uint32_t has_tails;     // whether the second starts with the offset of each packet's overflow
     uint32_t is_a_measure;  // whether the pool is only headers
     uint32_t has_slots;
     uint32_t has_chunks;  // whether values are unchanged, and contiguous for 16 bytes at a time
@@ -51,7 +54,8 @@ struct PackingParams {
 
 // The packet that a warp works on.
 struct Item {
-    uint64_t primary, overflow;  // its places, or for the second the head of its chain
+    uint64_t primary, overflow;  // its places, or for the second the head of its chain, or its block's tail
+    uint32_t in_block;           // its number
     uint64_t raw_bytes;  // what the sheet adds to the raw side's addresses
     uint32_t raw_buffer, scale;
     uint32_t first_value;             // of the packet, in its sheet
@@ -110,10 +114,19 @@ __device__ inline Item find_item(const Packing &p, const uint32_t *words, uint32
     item.end_token = item.first_token + tokens;
     item.token_offset = token - item.first_token;
 
-    number += block * per_block;
+    item.in_block = uint32_t(number);
+    uint64_t primary = p.primary, overflow = p.overflow;
+    if (p.is_apart) {
+        const uint32_t *areas = words + p.first_area + 4 * rest;
+        primary = areas[0] | uint64_t(areas[1]) << 32;
+        overflow = areas[2] | uint64_t(areas[3]) << 32;
+    } else {
+        number += block * per_block;
+    }
     uint32_t place_bytes = p.is_a_measure ? HEADER_BYTES : p.format.primary_bytes;
-    item.primary = p.staged ? p.staged + uint64_t(index) * place_bytes : p.primary + number * place_bytes;
-    item.overflow = p.heads ? p.heads + number * sizeof(uint32_t) : p.overflow + number * p.format.overflow_bytes;
+    item.primary = p.staged ? p.staged + uint64_t(index) * place_bytes : primary + number * place_bytes;
+    if (!p.has_tails) overflow += number * p.format.overflow_bytes;
+    item.overflow = p.heads ? p.heads + number * sizeof(uint32_t) : overflow;
     return item;
 }
 
@@ -280,7 +293,8 @@ __device__ inline void load_and_unpack(const Packing &p, const Item &item, Bench
     fetch(packet, item.primary, format.primary_bytes);
     uint32_t length = packet_length(format, bench.packet[0]), overflow = overflow_of(format, length);
     if (p.heads) fetch_chain(p, item, length, bench.packet);
-    fetch(packet + format.primary_bytes / CHUNK_BYTES, item.overflow, p.heads ? 0 : overflow);
+    uint32_t offset = p.has_tails && overflow ? global<const uint32_t>(item.overflow)[item.in_block] : 0;
+    fetch(packet + format.primary_bytes / CHUNK_BYTES, item.overflow + offset, p.heads ? 0 : overflow);
     with_dtype(format, [&](auto known) { unpack_packet(known, bench); });
     __syncwarp();
 }

@@ -263,6 +263,42 @@ impl<'a> Batch<'a> {
         self.parts.add_part(PartWork::Host(task), Role::Plain, once(copy as u32), once(0))
     }
 
+    /// Adds the next copy, with these stages and this many positions, for jobs and tasks to serve between them.
+    pub fn add_shared_copy(&mut self, stages: Range<u32>, positions: usize) -> Result<usize> {
+        plan::choose_stored(Route::Cpu, self.setting()?, None)?;
+        self.parts.add_copy(stages, positions)
+    }
+
+    /// Adds a job between two memories to such a copy. Its destination has all the copy's ids.
+    pub fn share_job(&mut self, copy: usize, request: Request) -> Result<()> {
+        let (choice, facts) = choose(self.engine, &request, self.setting()?)?;
+        self.log_route(copy, request.job.bytes(), &choice);
+        self.add_routed(copy, request, choice.route, facts)
+    }
+
+    /// Adds a task to such a copy. [`Self::share_entry`] says what it counts as.
+    pub fn share_task(&mut self, copy: usize, task: Arc<dyn Task>, stages: Range<u32>) -> Result<()> {
+        self.parts.add_part(PartWork::Host(task), Role::Plain, once(copy as u32), stages)
+    }
+
+    /// Has some positions of such a copy counted, with this many bytes each.
+    pub fn share_entry(&mut self, copy: usize, way: (Route, Flow), positions: Range<usize>, bytes: u64) -> Result<()> {
+        if bytes > 0 {
+            self.check_nonblocking(way.0)?;
+        }
+        let shares = Some(Shares { tokens: positions.start as u64..positions.end as u64, per_id: 1 });
+        self.parts.add_entry(Entry { copy, route: way.0, flow: way.1, bytes: bytes * positions.len() as u64, shares })
+    }
+
+    /// Fails positions of such a copy from the start, in all of its `stages`.
+    pub fn share_failures(&mut self, copy: usize, stages: Range<u32>, lost: Vec<(Range<usize>, Error)>) -> Result<()> {
+        if lost.is_empty() {
+            return Ok(());
+        }
+        lost.into_iter().for_each(|(positions, error)| self.parts.outcome.fail(copy, positions, error));
+        self.parts.add_part(PartWork::Nothing, Role::Plain, once(copy as u32), stages)
+    }
+
     fn check_nonblocking(&self, route: Route) -> Result<()> {
         if self.options.nonblocking && !route.is_gpu_only() && matches!(self.order, Order::On(_)) {
             return Err(error!(

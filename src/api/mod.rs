@@ -1,6 +1,7 @@
 //! The public types, and the checks and choices that turn a request into the parts of a transfer.
 
 mod allocation;
+pub(crate) mod apart;
 pub(crate) mod batch;
 mod bytes;
 pub mod cache;

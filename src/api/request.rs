@@ -137,7 +137,7 @@ impl<'a> Side<'a> {
 
     /// `names` are the start of this side's arguments in errors, and the names of its blocks and its slots.
     #[inline(always)]
-    pub(super) fn check(&self, engine: &Engine, names: [&str; 3]) -> Result<Operand> {
+    pub(crate) fn check(&self, engine: &Engine, names: [&str; 3]) -> Result<Operand> {
         let (layout, side) = (self.cache.layout(), names[0]);
         let (name, unit) = if self.slots { (names[2], "slots") } else { (names[1], "blocks") };
         engine.check_reach(self.cache.device(), format_args!("{side}cache"))?;
@@ -178,7 +178,7 @@ impl<'a> Side<'a> {
         })
     }
 
-    pub(super) fn check_writable(&self, written: &Selection) -> Result<()> {
+    pub(crate) fn check_writable(&self, written: &Selection) -> Result<()> {
         let layout = self.cache.layout();
         require!(!self.cache.is_read_only(), "the destination is read-only");
         if self.cache.codec() != Codec::None {

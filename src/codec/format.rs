@@ -118,6 +118,10 @@ pub(crate) enum Keeping {
     Granules(u32),
     /// Only their headers, which say how much room they would take.
     Headers,
+    /// As `Places`, but each block has two areas of its own, which may lie anywhere.
+    Apart,
+    /// As `Apart`, but a block's second area is its [tail](super::tail). It is only read.
+    Tails,
 }
 
 /// The layout of a packed pool with these extents: sheet after sheet, as if each were unpacked.
@@ -159,6 +163,10 @@ impl Areas {
         self.extents.iter().product::<u64>() * self.format.packets
     }
 
+    pub fn packets_in_a_block(&self) -> u64 {
+        self.packets() / self.extents[0]
+    }
+
     /// What each packet has of the primary area.
     pub fn place_bytes(&self) -> u64 {
         if self.keeping == Keeping::Headers { HEADER_BYTES as u64 } else { self.format.primary_bytes() }
@@ -172,9 +180,9 @@ impl Areas {
     /// Where the overflow area ends, and the heads of any chains start.
     pub fn heads_start(&self) -> u64 {
         let overflow_bytes = match self.keeping {
-            Keeping::Places => self.packets() * self.format.overflow_bytes(),
+            Keeping::Places | Keeping::Apart => self.packets() * self.format.overflow_bytes(),
             Keeping::Granules(count) => u64::from(count) * self.format.granule_bytes,
-            Keeping::Headers => 0,
+            Keeping::Headers | Keeping::Tails => 0,
         };
         self.primary_bytes() + overflow_bytes
     }

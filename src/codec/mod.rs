@@ -5,6 +5,7 @@ pub(crate) mod format;
 pub(crate) mod granules;
 pub(crate) mod packet;
 pub(crate) mod pool;
+pub(crate) mod tail;
 #[cfg(test)]
 mod tests;
 #[cfg(target_arch = "x86_64")]

@@ -4,6 +4,7 @@
 
 use std::ops::Range;
 use std::ptr::copy_nonoverlapping;
+use std::sync::Arc;
 
 use super::format::{Areas, HEADER_BYTES, Keeping, MOST_RAW_BYTES};
 use super::granules::Granules;
@@ -27,6 +28,8 @@ pub(crate) struct Packets {
 struct Places {
     areas: Areas,
     base: *mut u8,
+    /// The addresses of each block's two areas, where blocks lie apart. Then `base` is not used.
+    blocks: Option<Arc<[[u64; 2]]>>,
     granules: Option<Granules>,
     fill_place: CopyBytes,
 }
@@ -71,8 +74,18 @@ impl Packets {
     pub unsafe fn new(areas: Areas, base: u64) -> Self {
         // SAFETY: the caller vouches for the memory.
         let granules = unsafe { Granules::new(&areas, base) };
-        let memory = Places { areas, base: base as *mut u8, granules, fill_place: copy_nonoverlapping };
+        let memory = Places { areas, base: base as *mut u8, blocks: None, granules, fill_place: copy_nonoverlapping };
         Self { memory, packed_raw_bytes: 0, packed_bytes: 0, packet: EMPTY, raw: [0; MOST_RAW_BYTES] }
+    }
+
+    /// # Safety
+    /// As for [`Self::new`], for the two areas of each block. A tail must be [sound](super::tail::is_sound).
+    pub unsafe fn apart(areas: Areas, blocks: Arc<[[u64; 2]]>) -> Self {
+        assert!(matches!(areas.keeping, Keeping::Apart | Keeping::Tails) && blocks.len() as u64 == areas.extents[0]);
+        // SAFETY: such areas have no granules, so nothing is found from the base.
+        let mut packets = unsafe { Self::new(areas, 0) };
+        packets.memory.blocks = Some(blocks);
+        packets
     }
 
     /// Has primary places written in another way, such as past the CPU's cache.
@@ -164,8 +177,31 @@ impl Packets {
 }
 
 impl Places {
-    fn of(&self, share: &Share) -> [*mut u8; 2] {
-        self.areas.places(share.packet).map(|offset| self.base.wrapping_add(offset as usize))
+    fn primary(&self, share: &Share) -> *mut u8 {
+        match self.block_of(share) {
+            Some(([primary, _], packet)) => (primary + packet * self.areas.place_bytes()) as *mut u8,
+            None => self.base.wrapping_add(self.areas.places(share.packet)[0] as usize),
+        }
+    }
+
+    /// # Safety
+    /// The packet must have overflow, since a block with none has no tail.
+    unsafe fn overflow(&self, share: &Share) -> *mut u8 {
+        match self.block_of(share) {
+            Some(([_, tail], packet)) if self.areas.keeping == Keeping::Tails => {
+                // SAFETY: a tail starts with an offset for each packet.
+                let offset = unsafe { (tail as *const u32).add(packet as usize).read() };
+                (tail + u64::from(offset)) as *mut u8
+            }
+            Some(([_, overflow], packet)) => (overflow + packet * self.areas.format.overflow_bytes()) as *mut u8,
+            None => self.base.wrapping_add(self.areas.places(share.packet)[1] as usize),
+        }
+    }
+
+    /// Where blocks lie apart: the areas of the packet's block, and its number in that.
+    fn block_of(&self, share: &Share) -> Option<([u64; 2], u64)> {
+        let (blocks, per_block) = (self.blocks.as_ref()?, self.areas.packets_in_a_block());
+        Some((blocks[(share.packet / per_block) as usize], share.packet % per_block))
     }
 
     fn payload_bytes(&self) -> usize {
@@ -174,13 +210,13 @@ impl Places {
 
     fn header(&self, share: &Share) -> [u8; HEADER_BYTES] {
         // SAFETY: `shares` gives only the areas' packets, and each starts with a header.
-        unsafe { self.of(share)[0].cast::<[u8; HEADER_BYTES]>().read() }
+        unsafe { self.primary(share).cast::<[u8; HEADER_BYTES]>().read() }
     }
 
     /// Copies a packet, and gives its length. What a chain of granules lacks of it reads as zeros.
     fn fetch(&self, share: &Share, packet: &mut Packet) -> usize {
         assert_ne!(self.areas.keeping, Keeping::Headers);
-        let (room, [primary, overflow]) = (self.areas.place_bytes() as usize, self.of(share));
+        let (room, primary) = (self.areas.place_bytes() as usize, self.primary(share));
         // SAFETY: `shares` gives only the areas' packets, and no header gives a length that the places cannot hold.
         unsafe {
             copy_nonoverlapping(primary, packet[..room].as_mut_ptr(), room);
@@ -188,7 +224,7 @@ impl Places {
             let rest = &mut packet[room..length.max(room)];
             match &self.granules {
                 _ if rest.is_empty() => {}
-                None => copy_nonoverlapping(overflow, rest.as_mut_ptr(), rest.len()),
+                None => copy_nonoverlapping(self.overflow(share), rest.as_mut_ptr(), rest.len()),
                 Some(granules) => {
                     rest.fill(0);
                     for (part, payload) in rest.chunks_mut(self.payload_bytes()).zip(granules.chain(share.packet)) {
@@ -204,7 +240,7 @@ impl Places {
     fn prefetch_after(&self, share: &Share) {
         #[cfg(target_arch = "x86_64")]
         super::x86::prefetch(
-            self.base.wrapping_add(self.areas.places(share.packet + 1)[0] as usize),
+            self.primary(share).wrapping_add(self.areas.place_bytes() as usize),
             self.areas.place_bytes(),
         );
         #[cfg(not(target_arch = "x86_64"))]
@@ -213,7 +249,8 @@ impl Places {
 
     /// `length` must be no longer than the longest, or where only headers are kept be a header's.
     fn store(&self, share: &Share, packet: &mut Packet, length: usize) {
-        let (room, [primary, overflow]) = (self.areas.place_bytes() as usize, self.of(share));
+        let (room, primary) = (self.areas.place_bytes() as usize, self.primary(share));
+        assert_ne!(self.areas.keeping, Keeping::Tails);
         packet[length.min(room)..room].fill(0);
         let (first, rest) = packet[..length.max(room)].split_at(room);
         // SAFETY: `shares` gives only the areas' packets, and the two places together hold the longest.
@@ -221,7 +258,7 @@ impl Places {
             (self.fill_place)(first.as_ptr(), primary, room);
             match &self.granules {
                 _ if rest.is_empty() => {}
-                None => copy_nonoverlapping(rest.as_ptr(), overflow, rest.len()),
+                None => copy_nonoverlapping(rest.as_ptr(), self.overflow(share), rest.len()),
                 Some(granules) => {
                     for (part, payload) in rest.chunks(self.payload_bytes()).zip(granules.chain(share.packet)) {
                         copy_nonoverlapping(part.as_ptr(), payload, part.len());

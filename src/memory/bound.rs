@@ -24,6 +24,8 @@ pub(crate) struct Bound {
     pub packets: Option<Keeping>,
     /// Where this process writes it, and they share granules.
     pub overflow_heap: Option<OverflowHeap>,
+    /// Where its packets lie instead, if each block has memory of its own.
+    pub apart: Option<Apart>,
     /// Held to change part of a packet, since two threads may each have a part of one.
     pub partial_writes: Mutex<()>,
     pub placement: Placement,
@@ -38,6 +40,15 @@ pub(crate) struct Bound {
     pub buffers: Vec<Buffer>,
     bound_in: Process,
     pub release: Releaser,
+}
+
+/// Packed blocks that each have two areas of their own.
+pub(crate) struct Apart {
+    pub areas: Arc<[[u64; 2]]>,
+    /// The same as kernels address them, where the cache has `device_bases`.
+    pub device_areas: Vec<[u64; 2]>,
+    /// The primary areas as plain bytes, with a buffer for each block.
+    pub primaries: Arc<Bound>,
 }
 
 impl Bound {
@@ -78,6 +89,7 @@ impl Bound {
             codec: Codec::None,
             packets: None,
             overflow_heap: None,
+            apart: None,
             partial_writes: Mutex::default(),
             placement: Placement::new(layout, bases)?,
             device_bases: None,

@@ -13,7 +13,7 @@ mod room;
 mod scratch;
 mod seams;
 
-pub(crate) use bound::{Bound, tail};
+pub(crate) use bound::{Apart, Bound, tail};
 pub(crate) use buffer::Releaser;
 pub use buffer::{AllocateOptions, BorrowOptions, Buffer, Release, Tier};
 pub(crate) use deferred::Deferred;

@@ -6,7 +6,7 @@ use crate::codec::format::{Areas, Keeping};
 use crate::cuda::Device;
 use crate::error::Result;
 use crate::layout::{Axis, Layout};
-use crate::memory::{Bound, Buffer, OverflowHeap, Tier};
+use crate::memory::{Apart, Bound, Buffer, OverflowHeap, Tier};
 use crate::numeric::checksum::Sum;
 use crate::numeric::pattern::Pattern;
 use crate::pipeline::slots::Slot;
@@ -126,6 +126,11 @@ impl Operand {
         Areas::of(self.layout(), self.packets?)
     }
 
+    /// Where its blocks lie, if it is packed and each has memory of its own.
+    pub fn apart(&self) -> Option<&Apart> {
+        self.cache()?.apart.as_ref()
+    }
+
     /// What shares out its room, if it is a pool with a budget that this process writes.
     pub fn overflow_heap(&self) -> Option<&OverflowHeap> {
         self.cache()?.overflow_heap.as_ref()
@@ -136,12 +141,16 @@ impl Operand {
     pub fn carried(&self) -> Result<Self> {
         let Some(areas) = self.areas() else { return Ok(self.clone()) };
         let (Selection { ids, window, .. }, positions) = (&self.selection, self.selection.positions());
-        let mut selection = Selection::new(areas.primary_layout()?, ids.clone(), false);
+        let (layout, memory) = match self.apart() {
+            Some(Apart { primaries, .. }) => (primaries.layout.clone(), Memory::Cache(primaries.clone())),
+            None => (areas.primary_layout()?, self.memory.clone()),
+        };
+        let mut selection = Selection::new(layout, ids.clone(), false);
         selection.window = selection.window.with(Axis::Token, positions.start as u64..positions.end as u64);
         for axis in [Axis::Layer, Axis::Kv, Axis::Head] {
             selection.window = selection.window.with(axis, window.range(axis));
         }
-        Ok(Self::new(selection, self.memory.clone()))
+        Ok(Self::new(selection, memory))
     }
 
     /// Whether it is packed, and names all of each sheet that it reaches.

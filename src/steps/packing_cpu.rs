@@ -44,7 +44,12 @@ fn packets_of(side: &Operand) -> Result<Packets> {
         return Err(error!(Internal, "a packed side is not one buffer of packets"));
     };
     // SAFETY: a packed operand's memory has the bytes of its areas, and its job holds it and may write a destination.
-    Ok(unsafe { Packets::new(areas, base) })
+    Ok(unsafe {
+        match side.apart() {
+            Some(apart) => Packets::apart(areas, apart.areas.clone()),
+            None => Packets::new(areas, base),
+        }
+    })
 }
 
 /// Packs or unpacks side `packed`, a tile at a time.

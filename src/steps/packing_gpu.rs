@@ -18,6 +18,8 @@ use crate::plan::{DST, IdList, SRC, Selection};
 const CHUNK_BYTES: u64 = 16;
 /// Thread blocks that keep enough packets in flight to fill the link.
 const BLOCKS_ACROSS_THE_LINK: u32 = 48;
+/// A block that lies apart has the addresses of its two areas among a launch's words.
+const WORDS_OF_AREAS: usize = 4;
 /// A sheet's axes, innermost first.
 const SHEET_AXES: [Axis; 3] = [Axis::Kv, Axis::Head, Axis::Layer];
 
@@ -78,8 +80,18 @@ pub(super) fn queue(launcher: &Launcher<'_>, job: &Job, slot: Option<&Slot>, str
         let skipped = (positions.start - pool.positions().start) as u64 * per_position * areas.format.primary_bytes();
         packing.staged = slot.map_or(0, |slot| slot.as_ptr() as u64 + skipped);
 
-        let (blocks, write) =
-            (packing.items.div_ceil(WARPS).min(most_blocks), &|out: &mut [u32]| words.write(job, out));
+        let (apart, first_area) = (sides[packed].apart(), words.count);
+        packing.first_area = first_area as u32;
+        words.count += apart.map_or(0, |_| WORDS_OF_AREAS * positions.len());
+        let write = &|out: &mut [u32]| {
+            words.write(job, out);
+            if let Some(apart) = apart {
+                let areas = positions.clone().flat_map(|at| apart.device_areas[pool.ids.get(at as u64) as usize]);
+                let halves = areas.flat_map(|address| [address as u32, (address >> 32) as u32]);
+                out[first_area..].iter_mut().zip(halves).for_each(|(word, half)| *word = half);
+            }
+        };
+        let blocks = packing.items.div_ceil(WARPS).min(most_blocks);
         let launch = Launch { packs: packed == DST, blocks, packing: &packing, words: words.count, write };
         // SAFETY: the job was checked against its caches, which its transfer keeps, and the slot holds its tile.
         unsafe { launch.queue(gpu, stream) }?;
@@ -98,7 +110,9 @@ pub(crate) fn most_tokens(job: &Job) -> u64 {
     // Each side has half, and may reach into one more id at each end.
     let of_side = |side: &Selection| (words as u64 / 2 - 2) * ids_per_word(side) as u64 * side.tokens_per_id();
     let listed = job.selections().into_iter().filter(|side| matches!(side.ids, IdList::Host(_)));
-    listed.map(of_side).min().unwrap_or(MAX_EXTENT)
+    let of_areas = |side: &Operand| (words / 2 / WORDS_OF_AREAS - 2) as u64 * side.selection.tokens_per_id();
+    let apart = job.operands().into_iter().filter(|side| side.apart().is_some());
+    listed.map(of_side).chain(apart.map(of_areas)).min().unwrap_or(MAX_EXTENT)
 }
 
 /// The parameters that depend on neither the tokens nor the memory.
@@ -122,6 +136,8 @@ fn describe_sheets(job: &Job, sides: [usize; 2], areas: &Areas) -> Packing {
     Packing {
         first_scale: first_scale as u32,
         granule_words: format.granule_bytes as u32 / 4,
+        is_apart: matches!(areas.keeping, Keeping::Apart | Keeping::Tails).into(),
+        has_tails: (areas.keeping == Keeping::Tails).into(),
         is_a_measure: job.is_a_measure().into(),
         has_slots: (pool.tokens_per_id() < pool.layout.extent(Axis::Token)).into(),
         has_chunks: (is_contiguous && matches!(job.op, Op::Copy)).into(),
