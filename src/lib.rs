@@ -43,6 +43,7 @@ pub mod remote;
 mod routes;
 mod schedule;
 mod steps;
+pub mod store;
 mod sync;
 mod transfer;
 

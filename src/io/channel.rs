@@ -65,7 +65,7 @@ pub(crate) enum Caching {
 
 /// Whether direct I/O that failed so may work through the page cache. `EFAULT` is how memory that a disk's DMA cannot
 /// reach shows, as some drivers' pinned memory does.
-pub(super) fn is_refusal(errno: Option<i32>) -> bool {
+pub(crate) fn is_refusal(errno: Option<i32>) -> bool {
     matches!(errno, Some(libc::EINVAL | libc::EOPNOTSUPP | libc::EFAULT))
 }
 

@@ -9,7 +9,7 @@ use crate::plan::{self, Direction, Facts, Setting};
 use crate::steps::cpu;
 use crate::steps::engine::Engine;
 use crate::steps::gpu::GpuJob;
-use crate::steps::job::Job;
+use crate::steps::job::{Job, Op, Operand};
 use crate::steps::kernel::Launcher;
 
 /// Bounds the list of plans, and how long a stream is kept from other threads, where a slot holds many tiny jobs.
@@ -37,6 +37,15 @@ impl<'a> Mover<'a> {
             return Ok(());
         }
         Launcher::prepare(engine, &engine.enter()?, job)
+    }
+
+    /// The same for copies between a side on the GPU and blocks that are not known yet, and that may be packed.
+    pub fn prepare_packing(engine: &Engine, side: &Operand, is_packed: bool) -> Result<()> {
+        let gpu = engine.enter()?;
+        if is_packed {
+            Launcher::prepare_packing(engine, &gpu)?;
+        }
+        Launcher::prepare(engine, &gpu, &Job { op: Op::Copy, src: side.clone(), dst: side.clone() })
     }
 
     /// For a copy of `whole_bytes`. Only one that `uses_gpu` calls the driver.

@@ -26,6 +26,7 @@ enum QueueKey {
     Starts,
     Io,
     Admissions,
+    Puts,
     Host(Direction),
     Gpu(Direction),
     Flushes(usize),
@@ -41,6 +42,10 @@ impl WorkQueue {
     /// For writes across the link into pools with a budget. Some measure while the others keep the link full
     /// (`packed_budget`).
     pub const ADMISSIONS: Self = Self { key: QueueKey::Admissions, threads: 4 };
+
+    /// For puts across the link into a store. Some find room and finish blocks while the others keep the link full
+    /// (`store_memory`).
+    pub const PUTS: Self = Self { key: QueueKey::Puts, threads: 4 };
 
     /// For the reads and writes of all files, where io_uring is refused.
     const IO: Self = Self { key: QueueKey::Io, threads: 32 };

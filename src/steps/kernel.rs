@@ -143,14 +143,18 @@ impl<'a> Launcher<'a> {
     pub fn prepare(engine: &Engine, gpu: &Entered<'_>, job: &Job) -> Result<()> {
         kernel_for(&job.op).load(gpu)?;
         if job.has_packed_side() {
-            cuda::packing::load(gpu)?;
-            engine.packing_totals(gpu)?;
+            Self::prepare_packing(engine, gpu)?;
         }
         if matches!(job.op, Op::Copy) && may_transpose(job.selections()) {
             WalkKernel::Transpose(cuda::Tile::default()).load(gpu)?;
         }
         let mut reachable = job.operands().into_iter().filter(|operand| operand.device_bases().is_some());
         reachable.try_for_each(|operand| anchor(engine, gpu, operand).map(drop))
+    }
+
+    pub fn prepare_packing(engine: &Engine, gpu: &Entered<'_>) -> Result<()> {
+        cuda::packing::load(gpu)?;
+        engine.packing_totals(gpu).map(drop)
     }
 
     pub fn queue(&self, job: &Job, stream: Stream) -> Result<()> {

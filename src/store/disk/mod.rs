@@ -1,0 +1,9 @@
+//! The disk tier: its folder and format, the reading of both when a store opens, and its one writer.
+
+pub mod contents;
+pub mod files;
+pub mod folder;
+pub mod format;
+pub mod resize;
+pub mod restore;
+pub mod writer;

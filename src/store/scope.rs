@@ -1,0 +1,139 @@
+//! What a binding shares with its holds and transfers.
+
+use std::ops::Range;
+
+use super::index::arena::{Index, Ref};
+use super::index::keys::Level;
+use super::index::order::MOST_REUSES;
+use super::index::records::entry::REUSES;
+use super::session::Session;
+use super::share::Share;
+use super::space::{Description, Shape};
+use crate::api::cache::Cache;
+use crate::api::request::{Ids, Side};
+use crate::error::{Result, error, require};
+use crate::layout::Axis;
+use crate::plan::{Access, check_races};
+use crate::steps::engine::Engine;
+use crate::steps::job::Operand;
+
+pub(crate) struct Scope {
+    pub description: Description,
+    /// By their numbers.
+    pub shapes: Vec<Shape>,
+    pub caches: Vec<Option<Cache>>,
+    pub is_prefix: bool,
+    pub session: Session,
+}
+
+/// For each of a space's caches that this process has: its number, and the engine's blocks of one call.
+pub(crate) type Sides = Vec<(usize, Operand)>;
+
+impl Scope {
+    pub fn space(&self, index: &Index<'_>) -> Option<Ref> {
+        index.space(&self.description.digest())
+    }
+
+    /// The shapes of the caches that this process has.
+    pub fn own_shapes(&self) -> impl Iterator<Item = &Shape> + Clone {
+        self.shapes.iter().zip(&self.caches).filter(|(_, cache)| cache.is_some()).map(|(shape, _)| shape)
+    }
+
+    /// What this process reads of a key. A scheduler, which has no cache, prefetches all of it.
+    pub fn wanted(&self) -> Vec<Share> {
+        let own: Vec<_> = self.own_shapes().map(|shape| shape.own).collect();
+        if own.is_empty() { self.shapes.iter().map(|shape| shape.whole).collect() } else { own }
+    }
+
+    /// The stages of a call: one, or one for each layer.
+    pub fn stages(&self, by_layer: bool) -> Range<u32> {
+        let layers = self.own_shapes().map(|shape| shape.own.layer_count() as u32).max();
+        0..layers.filter(|_| by_layer).unwrap_or(1)
+    }
+
+    /// The `turn`th of `count` positions to be pinned. The first pinned ends up the newest, as a prefix's head must.
+    pub fn position_to_pin(&self, turn: usize, count: usize) -> usize {
+        if self.is_prefix { turn } else { count - 1 - turn }
+    }
+
+    /// Checks the engine's blocks of a call of `keys` keys.
+    pub fn sides(&self, engine: &Engine, blocks: Ids<'_>, keys: usize, are_written: bool) -> Result<Sides> {
+        let count = match blocks {
+            Ids::I32(ids) => ids.len(),
+            Ids::I64(ids) => ids.len(),
+            Ids::Device(_) => return Err(error!(Unsupported, "blocks are on the GPU; pass them from the host")),
+        };
+        require!(count == keys, "there are {keys} keys, but {count} blocks; give one block for each key");
+        let mut sides = Sides::new();
+        for (number, cache) in self.caches.iter().enumerate() {
+            let Some(side) = cache.as_ref().map(|cache| Side::blocks(cache, blocks)) else { continue };
+            let operand = side.check(engine, ["", "blocks", "slots"])?;
+            if are_written {
+                side.check_writable(&operand.selection)?;
+            }
+            sides.push((number, operand));
+        }
+        require!(!sides.is_empty(), "the binding has only layouts, so it cannot put or get; bind the engine's cache");
+        let written = sides.iter().filter(|_| are_written).filter_map(|(_, side)| {
+            Some(Access { placement: &side.cache()?.placement, selection: &side.selection, copy: None, writes: true })
+        });
+        check_races(written.collect()).map(|()| sides)
+    }
+
+    /// All ranks use a key together, so only the one with the first layer and head has that count as a reuse.
+    fn counts_reuse(&self) -> bool {
+        self.own_shapes().next().is_some_and(|shape| shape.own.layers[0] == 0 && shape.own.heads[0] == 0)
+    }
+}
+
+/// Counts the reuses of one call's keys, in their order.
+pub(crate) struct Reuses {
+    counts: bool,
+    is_prefix: bool,
+    /// No key of a prefix gets more than the one before it, so it is evicted first.
+    most: u64,
+}
+
+impl Reuses {
+    pub fn new(scope: &Scope) -> Self {
+        Self { counts: scope.counts_reuse(), is_prefix: scope.is_prefix, most: MOST_REUSES }
+    }
+
+    /// Gives a key these reuses, as far as it may have them.
+    pub fn set(&mut self, index: &Index<'_>, key: Ref, reuses: u64) {
+        let reuses = reuses.min(self.most);
+        if reuses != index.get(key, REUSES) {
+            index.touch(key, reuses);
+        }
+        if self.is_prefix {
+            self.most = reuses;
+        }
+    }
+
+    /// For a key that is there.
+    pub fn add_one(&mut self, index: &Index<'_>, key: Ref) {
+        if self.counts {
+            index.note_reuse(index.is_any_in(Level::Memory, key), true);
+        }
+        self.set(index, key, index.get(key, REUSES) + u64::from(self.counts));
+    }
+}
+
+/// Narrows a side to some of its layers and heads.
+pub(crate) fn narrowed(side: &Operand, [layers, heads]: [Range<u64>; 2]) -> Operand {
+    let mut side = side.clone();
+    side.selection.window = side.selection.window.with(Axis::Layer, layers).with(Axis::Head, heads);
+    side
+}
+
+/// The runs of neighbours among rising positions.
+pub(crate) fn runs(positions: impl Iterator<Item = usize>) -> Vec<Range<usize>> {
+    let mut runs = Vec::<Range<usize>>::new();
+    for position in positions {
+        match runs.last_mut() {
+            Some(run) if run.end == position => run.end += 1,
+            _ => runs.push(position..position + 1),
+        }
+    }
+    runs
+}
