@@ -429,8 +429,48 @@
 // The most bytes in a notification.
 #define KVF_MAX_MESSAGE_BYTES 1024
 
+// As a budget of kvf_store_open: keep the store's own, which for a new store is 0.
+#define KVF_KEEP_BUDGET 18446744073709551615ull
+
+// kvf_store_open keeps what this process puts as it is, and not packed with KVF_CODEC_LOSSLESS. Any process
+// reads both kinds.
+#define KVF_STORE_NO_CODEC 1
+
+// kvf_store_open accepts a damaged index, and keeps what can be saved of it. kvf_store_verify drops or mends
+// what is damaged.
+#define KVF_STORE_REPAIR 2
+
+// The keys of a call are no prefix, as for a sliding window or Mamba's state: each is held and evicted on its
+// own.
+#define KVF_BIND_NO_PREFIX 1
+
+// The key's last part came.
+#define KVF_KEY_STORED 1
+
+// The key left its last tier, or was removed or found damaged.
+#define KVF_KEY_EVICTED 2
+
+// The whole space was cleared. The event has no key.
+#define KVF_KEY_CLEARED 3
+
+// Also keep the keys in the memory tier: those that are there now, and those that a prefetch or a get brings.
+#define KVF_HOLD_IN_MEMORY 1
+
+// The longest key of a store, in bytes. The shortest is 1.
+#define KVF_MAX_KEY_BYTES 64
+
+// The most keys in one call.
+#define KVF_MAX_KEYS 16777216
+
 // A NIXL endpoint that serves this process's exports and reaches other agents'.
 typedef struct kvf_agent kvf_agent;
+
+// One space of a store's keys, with this process's caches. It keeps those and the store alive.
+//
+// Its calls take keys as three arguments. `keys` has their bytes end to end, `lengths` says how many belong to
+// each, from 1 to KVF_MAX_KEY_BYTES, and `count` is how many keys there are, KVF_MAX_KEYS at most. They are in
+// the order of their prefix: a later one is useless without those before it.
+typedef struct kvf_binding kvf_binding;
 
 // Bytes in system, pinned or device memory, owned or borrowed. Host buffers serve every context.
 typedef struct kvf_buffer kvf_buffer;
@@ -455,6 +495,10 @@ typedef struct kvf_event kvf_event;
 // are sent.
 typedef struct kvf_export kvf_export;
 
+// Keeps keys from being evicted until it is freed, or its process ends. They can still be removed. It keeps its
+// binding alive.
+typedef struct kvf_hold kvf_hold;
+
 // A dtype and a list of axes with extents and strides. It holds no memory.
 typedef struct kvf_layout kvf_layout;
 
@@ -463,6 +507,12 @@ typedef struct kvf_queue kvf_queue;
 
 // All of a context's figures at one time. It never changes, and does not keep its context alive.
 typedef struct kvf_snapshot kvf_snapshot;
+
+// KV blocks under keys, within a budget of memory and of disk, for every process that opens its folder.
+//
+// Any call on a store, a binding or a hold returns KVF_ERROR_BUSY if another process was stopped in the
+// microseconds for which it had the store's index.
+typedef struct kvf_store kvf_store;
 
 // The results of an upload, numbered in the order that they were enqueued.
 typedef struct kvf_tensors kvf_tensors;
@@ -933,6 +983,7 @@ typedef struct kvf_upload_entry {
 // Is told, with the `user_data` that was given with it, that `done_bytes` of `total_bytes` have arrived. It
 // runs on the thread that called kvf_upload_finish: at the start, about every 50 ms, and after the last
 // byte, but never after that call has returned. Returning other than 0 cancels what is left of the upload.
+// kvf_store_verify calls it likewise, after each batch of blocks.
 typedef int (*kvf_progress_callback)(void *user_data, uint64_t done_bytes, uint64_t total_bytes);
 
 // Options of kvf_upload_finish.
@@ -971,6 +1022,113 @@ typedef struct kvf_notification {
     size_t count;
 } kvf_notification;
 
+// Options of kvf_store_open.
+typedef struct kvf_store_options {
+    size_t size;
+    // KVF_STORE_NO_CODEC and KVF_STORE_REPAIR.
+    uint32_t flags;
+    uint32_t reserved;
+} kvf_store_options;
+
+// Options of kvf_store_verify.
+typedef struct kvf_store_verify_options {
+    size_t size;
+    // Is told the bytes that are checked, and about how many there are, or is NULL. It must return 0, since a
+    // check cannot be cancelled.
+    kvf_progress_callback progress;
+    // The first argument of `progress`.
+    void *progress_user_data;
+    // KVF_STORE_REPAIR.
+    uint32_t flags;
+    uint32_t reserved;
+} kvf_store_verify_options;
+
+// What kvf_store_verify found.
+typedef struct kvf_store_verification {
+    size_t size;
+    // The parts of keys that were read.
+    uint64_t parts;
+    // Their bytes.
+    uint64_t bytes;
+    // Those of them that are damaged, or could not be read.
+    uint64_t damaged_parts;
+    // The records of the index file that are damaged, and one more if its header is.
+    uint64_t damaged_records;
+} kvf_store_verification;
+
+// One of the caches that a space has under each key, as this process has it.
+typedef struct kvf_member {
+    size_t size;
+    // Tells it from the space's other caches. NULL is the empty string.
+    const char *name;
+    // A cache in host or GPU memory, to put blocks from and get them into. Its handle may be freed once the call
+    // returns.
+    const struct kvf_cache *cache;
+    // In place of `cache`, only its dtype and geometry, for a process that does not have it, such as a scheduler.
+    const struct kvf_layout *layout;
+    // Which of the model's layers its first one is.
+    uint64_t first_layer;
+    // The model's layers, or 0 if it has them all.
+    uint64_t total_layers;
+    // Which of the model's heads its first one is.
+    uint64_t first_head;
+    // The model's heads, or 0 if it has them all.
+    uint64_t total_heads;
+} kvf_member;
+
+// Options of kvf_store_bind.
+typedef struct kvf_bind_options {
+    size_t size;
+    // Whose GPU and threads move the blocks, or NULL for the store's context. Its handle may be freed once the
+    // call returns.
+    const struct kvf_context *context;
+    // KVF_BIND_NO_PREFIX.
+    uint32_t flags;
+    uint32_t reserved;
+} kvf_bind_options;
+
+// One change to the keys of a space.
+typedef struct kvf_key_event {
+    // A KVF_KEY_*. Later releases may add kinds.
+    uint32_t kind;
+    // How many bytes of `key` count.
+    uint32_t length;
+    // The key, and then zeros.
+    uint8_t key[64];
+} kvf_key_event;
+
+// What kvf_binding_feed read.
+typedef struct kvf_feed_info {
+    size_t size;
+    // How many events it stored. If that is the capacity, there may be more.
+    size_t count;
+    // Where the next call goes on.
+    uint64_t cursor;
+    // 1 if changes since the given cursor are lost, some of which may have been this space's, and otherwise 0.
+    uint32_t has_dropped;
+    uint32_t reserved;
+} kvf_feed_info;
+
+// One space of a store. Each string ends with a NUL.
+typedef struct kvf_space {
+    // 32 hexadecimal digits, which depend on the identity and the geometry alone.
+    char id[40];
+    // The identity. A long one is cut.
+    char identity[256];
+    // The geometry of each cache, for people. A long one is cut.
+    char geometry[256];
+    // The values of one key, as an engine holds them.
+    uint64_t block_bytes;
+    // The keys that are there.
+    uint64_t keys;
+    // Their room, each counted once.
+    uint64_t stored_bytes;
+    // Its blocks in the memory tier.
+    uint64_t memory_bytes;
+    // Its blocks in the disk tier.
+    uint64_t disk_bytes;
+} kvf_space;
+
 // The call succeeded.
 #define KVF_OK 0
 
@@ -1005,7 +1163,7 @@ typedef struct kvf_notification {
 // Data is damaged, or is not what was expected.
 #define KVF_ERROR_CORRUPT 10
 
-// A file, tensor or block does not exist.
+// A file, tensor, block or key does not exist.
 #define KVF_ERROR_NOT_FOUND 11
 
 // Another process or the link to it failed.
@@ -1014,7 +1172,7 @@ typedef struct kvf_notification {
 // A bug in this library.
 #define KVF_ERROR_INTERNAL 13
 
-// A block found no room in a pool's budget. It keeps what it held.
+// A block found no room in a pool's budget, and keeps what it held; or all that a store could evict is held.
 #define KVF_ERROR_NO_ROOM 14
 
 #ifdef __cplusplus
@@ -2191,6 +2349,278 @@ kvf_status kvf_event_wait_stream(const struct kvf_event *event,
 // Frees `event`, or ignores NULL. It does not block, and waits that are queued still finish. The process
 // that made an event must keep it for as long as others use it.
 void kvf_event_free(struct kvf_event *event);
+
+// Opens the store in `folder`, or makes one if that is new or empty. It blocks while it reads the index, or
+// while another process does.
+//
+// - `context`: logs the store's warnings, and is the default of its bindings. It may be freed first.
+// - `memory_bytes`, `disk_bytes`: the budget of each tier, or 0 to turn it off, or KVF_KEEP_BUDGET. Smaller
+//   budgets than before keep the most useful keys. While other processes have the store open, theirs stand,
+//   and kvf_store_warning says so.
+// - `options`: NULL for the defaults.
+// - `store`: receives a handle, for the caller to free with kvf_store_free.
+//
+// Returns KVF_ERROR_NOT_FOUND if there is no store and both budgets are KVF_KEEP_BUDGET; KVF_ERROR_CORRUPT if
+// its index is damaged and KVF_STORE_REPAIR is not set; KVF_ERROR_BUSY if another process is stuck in opening
+// it; and KVF_ERROR_UNSUPPORTED if others have it open and this process cannot share their memory.
+kvf_status kvf_store_open(const struct kvf_context *context,
+                          const char *folder,
+                          uint64_t memory_bytes,
+                          uint64_t disk_bytes,
+                          const struct kvf_store_options *options,
+                          struct kvf_store **store,
+                          struct kvf_error **error);
+
+// Returns a line on what the open of `store` did otherwise than it was asked, or had to drop. `index` counts
+// from 0, and the result is NULL past the last line, or for a NULL store. The handle owns the string, which
+// lives until kvf_store_free. The context has logged the same lines.
+const char *kvf_store_warning(const struct kvf_store *store,
+                              size_t index);
+
+// Blocks until what any process has put into `store` would last through a power cut, as far as the store
+// still has it. It does not wait for puts in flight.
+//
+// Returns KVF_ERROR_IO if the disk fails, and KVF_ERROR_TIMEOUT once it has been stalled for 10 seconds.
+kvf_status kvf_store_flush(const struct kvf_store *store,
+                           struct kvf_error **error);
+
+// Removes all keys of one space of `store`, held or not, and voids their puts in flight. It blocks until that
+// is durable, which takes no longer for more keys.
+//
+// - `space`: an id from kvf_store_spaces or kvf_binding_space, or NULL for every space. One that has no keys
+//   is no error.
+//
+// After KVF_ERROR_IO or KVF_ERROR_TIMEOUT the keys are gone all the same, but may be back after a restart.
+kvf_status kvf_store_clear(const struct kvf_store *store,
+                           const char *space,
+                           struct kvf_error **error);
+
+// Blocks while it reads and checks every block that `store` has on disk, and its index file. Others may use
+// the store meanwhile.
+//
+// - `options`: NULL to change nothing. Its progress callback runs on this thread, during this call.
+// - `verification`: receives the findings. The caller sets its `size`.
+//
+// Damage is a finding, not a failure. Returns KVF_ERROR_IO if the index file cannot be read, or a repair
+// cannot be written.
+kvf_status kvf_store_verify(const struct kvf_store *store,
+                            const struct kvf_store_verify_options *options,
+                            struct kvf_store_verification *verification,
+                            struct kvf_error **error);
+
+// Frees `store`, or ignores NULL. It blocks while it flushes, and only logs a failure of that, so call
+// kvf_store_flush first to learn of one. Bindings, holds and transfers in flight keep the store open in this
+// process, and the last of them to go flushes again. Its memory goes back to the system with the last process.
+void kvf_store_free(struct kvf_store *store);
+
+// Gives access to the keys of one model in `store`. The identity and the members' names, dtypes and whole
+// geometry make a space of keys. Their layouts, shards and order do not, so what two ranks put, one or four
+// can get. The first bind of a cache on a GPU blocks while it pins the memory tier, and any other is cheap.
+//
+// - `identity`: names all that the values depend on, such as the model and its weights, in 1 to 65,536 bytes.
+// - `members`, `count`: the caches under each key, from 1 to 1,024.
+// - `options`: NULL for the defaults.
+// - `binding`: receives a handle, for the caller to free with kvf_binding_free.
+//
+// Returns KVF_ERROR_INVALID_ARGUMENT if two members have one name, a shard is out of range, or a budget is too
+// small for one block; and KVF_ERROR_UNSUPPORTED for a file, a remote cache, a pool with a codec, or memory on
+// another GPU than the context's.
+kvf_status kvf_store_bind(const struct kvf_store *store,
+                          const char *identity,
+                          const struct kvf_member *members,
+                          size_t count,
+                          const struct kvf_bind_options *options,
+                          struct kvf_binding **binding,
+                          struct kvf_error **error);
+
+// Returns the id of the space of `binding`, in 32 hexadecimal digits, or "" for NULL. The handle owns the
+// string, which lives until kvf_binding_free.
+const char *kvf_binding_space(const struct kvf_binding *binding);
+
+// Starts to store this process's layers and heads of blocks under keys of `binding`. A key that is there is
+// only touched. The transfer ends when the engine may reuse its blocks and every process can find the parts.
+// The disk is written behind, unless the store has no memory tier.
+//
+// - `keys`, `lengths`, `count`: as kvf_binding describes them.
+// - `blocks`: one id for each key, which names a block of every cache of the binding.
+// - `flags`: 0, or KVF_COPY_BY_LAYER to make layer n of this process's caches stage n.
+// - `order`, `stream`, `options`, `transfer`: as in kvf_transfer_submit, so the caller frees the handle, and
+//   NULL means a wait. Under KVF_ORDER_ON_STREAM the call returns when host threads are done.
+//
+// The transfer is one copy, with a position for each key. That fails with KVF_ERROR_NO_ROOM if all that could
+// be evicted is held. Returns KVF_ERROR_INVALID_ARGUMENT for a bad key or id, or if the binding has only layouts.
+kvf_status kvf_binding_put(const struct kvf_binding *binding,
+                           const uint8_t *keys,
+                           const uint32_t *lengths,
+                           size_t count,
+                           const int64_t *blocks,
+                           uint32_t flags,
+                           uint32_t order,
+                           void *stream,
+                           const struct kvf_transfer_options *options,
+                           struct kvf_transfer **transfer,
+                           struct kvf_error **error);
+
+// Starts to bring keys of `binding` into blocks, from the nearest tier. What comes from the disk is verified,
+// and kept in memory. The keys are looked up now, or when the transfer starts if it is to follow another.
+//
+// `keys`, `lengths`, `count`, `blocks`, `flags`, `order`, `stream`, `options` and `transfer` are as in
+// kvf_binding_put, and so are the refusals. No block may be named twice.
+//
+// A position fails with KVF_ERROR_NOT_FOUND for a miss, or with KVF_ERROR_CORRUPT for a damaged key, which is
+// dropped so that it can be put again. The others arrive.
+kvf_status kvf_binding_get(const struct kvf_binding *binding,
+                           const uint8_t *keys,
+                           const uint32_t *lengths,
+                           size_t count,
+                           const int64_t *blocks,
+                           uint32_t flags,
+                           uint32_t order,
+                           void *stream,
+                           const struct kvf_transfer_options *options,
+                           struct kvf_transfer **transfer,
+                           struct kvf_error **error);
+
+// Starts to verify keys of `binding` into the memory tier: this process's layers and heads, or all if it has
+// only layouts.
+//
+// - `keys`, `lengths`, `count`: as kvf_binding describes them.
+// - `order`, `stream`: KVF_ORDER_NONE and NULL, since it touches no cache. Any other is KVF_ERROR_UNSUPPORTED.
+// - `options`, `transfer`: as in kvf_transfer_submit, so the caller frees the handle, and NULL means a wait.
+//
+// Positions fail as those of kvf_binding_get do, or with KVF_ERROR_NO_ROOM.
+kvf_status kvf_binding_prefetch(const struct kvf_binding *binding,
+                                const uint8_t *keys,
+                                const uint32_t *lengths,
+                                size_t count,
+                                uint32_t order,
+                                void *stream,
+                                const struct kvf_transfer_options *options,
+                                struct kvf_transfer **transfer,
+                                struct kvf_error **error);
+
+// Stores in `matched` how many leading keys `binding` has, in any tier. It never waits for the disk, and does
+// not count as a use of them. `keys`, `lengths` and `count` are as kvf_binding describes them.
+kvf_status kvf_binding_match(const struct kvf_binding *binding,
+                             const uint8_t *keys,
+                             const uint32_t *lengths,
+                             size_t count,
+                             size_t *matched,
+                             struct kvf_error **error);
+
+// Says which keys `binding` has, in any tier. It never waits for the disk, and does not count as a use of them.
+//
+// - `keys`, `lengths`, `count`: as kvf_binding describes them.
+// - `found`: the caller's array, which gets 1 for each key that is there and 0 for each that is not.
+kvf_status kvf_binding_contains(const struct kvf_binding *binding,
+                                const uint8_t *keys,
+                                const uint32_t *lengths,
+                                size_t count,
+                                uint8_t *found,
+                                struct kvf_error **error);
+
+// Removes keys of `binding`, held or not, and voids their puts in flight. It blocks until that is durable. A key
+// that is not there is no error. `keys`, `lengths` and `count` are as kvf_binding describes them.
+//
+// After KVF_ERROR_IO or KVF_ERROR_TIMEOUT the keys are gone all the same, but may be back after a restart.
+kvf_status kvf_binding_remove(const struct kvf_binding *binding,
+                              const uint8_t *keys,
+                              const uint32_t *lengths,
+                              size_t count,
+                              struct kvf_error **error);
+
+// Does what kvf_store_clear does, for the space of `binding`.
+kvf_status kvf_binding_clear(const struct kvf_binding *binding, struct kvf_error **error);
+
+// Frees `binding`, or ignores NULL. Its holds and transfers go on. If it is the last thing that keeps the store
+// open, it blocks as kvf_store_free does.
+void kvf_binding_free(struct kvf_binding *binding);
+
+// Lists what any process has stored or evicted in the space of `binding`, oldest first. It does not wait. The
+// store keeps only its latest changes, and says when a reader has missed some.
+//
+// - `cursor`: one that an earlier call gave, or 0 for when the first of the present processes opened the store.
+//   The keys that it found then make no events.
+// - `events`, `capacity`: the caller's array.
+// - `info`: receives how many there are, and the next cursor. The caller sets its `size`.
+kvf_status kvf_binding_feed(const struct kvf_binding *binding,
+                            uint64_t cursor,
+                            struct kvf_key_event *events,
+                            size_t capacity,
+                            struct kvf_feed_info *info,
+                            struct kvf_error **error);
+
+// Holds the leading keys that `binding` has, or under KVF_BIND_NO_PREFIX all that it has. It never waits for
+// the disk.
+//
+// - `keys`, `lengths`, `count`: as kvf_binding describes them.
+// - `flags`: 0 or KVF_HOLD_IN_MEMORY.
+// - `hold`: receives a handle, even if no key is there, for the caller to free with kvf_hold_free.
+//
+// Returns KVF_ERROR_NO_ROOM if the store's memory is full of held keys.
+kvf_status kvf_binding_hold(const struct kvf_binding *binding,
+                            const uint8_t *keys,
+                            const uint32_t *lengths,
+                            size_t count,
+                            uint32_t flags,
+                            struct kvf_hold **hold,
+                            struct kvf_error **error);
+
+// Stores in `count` how many leading keys `hold` holds. That never changes.
+kvf_status kvf_hold_count(const struct kvf_hold *hold, size_t *count, struct kvf_error **error);
+
+// Stores in `count` how many leading keys of `hold` a get would now find in memory. Under KVF_HOLD_IN_MEMORY,
+// they stay there.
+kvf_status kvf_hold_count_in_memory(const struct kvf_hold *hold,
+                                    size_t *count,
+                                    struct kvf_error **error);
+
+// Says which keys `hold` holds. Under KVF_BIND_NO_PREFIX, those after a miss are held too.
+//
+// - `held`, `count`: the caller's array, with exactly one entry for each key that kvf_binding_hold was given.
+//   Each gets 1 if its key is held, and otherwise 0.
+kvf_status kvf_hold_list(const struct kvf_hold *hold,
+                         uint8_t *held,
+                         size_t count,
+                         struct kvf_error **error);
+
+// Frees `hold`, so that its keys can be evicted, or ignores NULL. A get in flight keeps its own. If it is the
+// last thing that keeps the store open, it blocks as kvf_store_free does.
+void kvf_hold_free(struct kvf_hold *hold);
+
+// Reads every figure of `store` at one time, without waiting for the disk. Its counters are those of all its
+// processes, and outlive a restart.
+//
+// - `samples`, `capacity`: the caller's array, which gets as many as fit. Each has only a name, such as "keys"
+//   or "disk_hits", and a value. Later releases may add names.
+// - `count`: receives how many there are in all, which is the same at every call. So a capacity of 0 asks for it.
+kvf_status kvf_store_stats(const struct kvf_store *store,
+                           struct kvf_sample *samples,
+                           size_t capacity,
+                           size_t *count,
+                           struct kvf_error **error);
+
+// Renders the figures that `store` has now as a page of Prometheus's text format, version 0.0.4. Each name
+// starts with "kvferry_store_".
+//
+// - `text`, `capacity`: the caller's buffer, which gets as much as fits, with a NUL.
+// - `length`: receives the length of the whole text, without its NUL. The text was cut unless that is less
+//   than the capacity. Figures gain digits, so leave room to spare in the next call.
+kvf_status kvf_store_render(const struct kvf_store *store,
+                            char *text,
+                            size_t capacity,
+                            size_t *length,
+                            struct kvf_error **error);
+
+// Lists the spaces of `store` that have any part of a key, the newest first. It does not wait for the disk.
+//
+// - `spaces`, `capacity`: the caller's array, which gets as many as fit.
+// - `count`: receives how many there are in all. Other processes can change that between two calls.
+kvf_status kvf_store_spaces(const struct kvf_store *store,
+                            struct kvf_space *spaces,
+                            size_t capacity,
+                            size_t *count,
+                            struct kvf_error **error);
 
 // For kvferry's Python package alone. Returns the address of its private function `name`, or NULL if there
 // is none. Those functions change with the package, and no other program may rely on them. It does not

@@ -1,7 +1,8 @@
 //! Checked conversions of what C passes.
 
-use std::ffi::{CStr, c_char, c_void};
+use std::ffi::{CStr, OsStr, c_char, c_void};
 use std::mem::MaybeUninit;
+use std::os::unix::ffi::OsStrExt;
 use std::time::Duration;
 
 use super::constants::{KVF_FOREVER, KVF_ORDER_AFTER_STREAM, KVF_ORDER_NONE, KVF_ORDER_ON_STREAM};
@@ -73,6 +74,14 @@ pub(super) unsafe fn text<'a>(text: *const c_char, name: &str) -> Result<Option<
     text.to_str().map(Some).map_err(|_| error!(InvalidArgument, "{name} is {text:?}, which is not UTF-8"))
 }
 
+/// # Safety
+/// Unless it is NULL, `path` must end with a NUL.
+pub(super) unsafe fn path<'a>(path: *const c_char, name: &str) -> Result<&'a OsStr> {
+    require!(!path.is_null(), "{name} is NULL");
+    // SAFETY: the caller vouches for the string.
+    Ok(OsStr::from_bytes(unsafe { CStr::from_ptr(path) }.to_bytes()))
+}
+
 /// Writes as much of `text` as fits, with a NUL, and gives its whole length.
 ///
 /// # Safety
@@ -87,6 +96,14 @@ pub(super) unsafe fn write_text(text: &str, out: *mut c_char, capacity: usize) -
         }
     }
     text.len()
+}
+
+/// As much of `text` as fits a struct's field, and then NULs.
+pub(super) fn padded<const BYTES: usize>(text: &str) -> [c_char; BYTES] {
+    let mut padded = [0; BYTES];
+    // SAFETY: the array has that much room.
+    unsafe { write_text(text, padded.as_mut_ptr(), BYTES) };
+    padded
 }
 
 /// A struct that starts with its size as a `usize`, and in which every bit pattern is valid and zero is the default.

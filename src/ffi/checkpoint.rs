@@ -2,7 +2,7 @@
 
 pub(super) mod dlpack;
 mod tensors;
-mod upload;
+pub(super) mod upload;
 
 use std::ffi::{CStr, OsStr, c_char, c_void};
 use std::mem::MaybeUninit;

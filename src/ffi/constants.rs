@@ -29,13 +29,13 @@ pub const KVF_ERROR_BUSY: kvf_status = 8;
 pub const KVF_ERROR_IO: kvf_status = 9;
 /// Data is damaged, or is not what was expected.
 pub const KVF_ERROR_CORRUPT: kvf_status = 10;
-/// A file, tensor or block does not exist.
+/// A file, tensor, block or key does not exist.
 pub const KVF_ERROR_NOT_FOUND: kvf_status = 11;
 /// Another process or the link to it failed.
 pub const KVF_ERROR_REMOTE: kvf_status = 12;
 /// A bug in this library.
 pub const KVF_ERROR_INTERNAL: kvf_status = 13;
-/// A block found no room in a pool's budget. It keeps what it held.
+/// A block found no room in a pool's budget, and keeps what it held; or all that a store could evict is held.
 pub const KVF_ERROR_NO_ROOM: kvf_status = 14;
 
 /// IEEE 754 half precision.

@@ -1,12 +1,11 @@
 //! Block files. Each is a `kvf_cache`.
 
-use std::ffi::{CStr, OsStr, c_char, c_int, c_void};
+use std::ffi::{c_char, c_int, c_void};
 use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
-use std::os::unix::ffi::OsStrExt;
 
 use super::args::{
-    Growable, array, check_flags, check_reserved, fill, given, out_array, read, store_new, text, timeout,
+    self, Growable, array, check_flags, check_reserved, fill, given, out_array, read, store_new, text, timeout,
 };
 use super::cache::kvf_cache;
 use super::constants::kvf_status;
@@ -115,14 +114,6 @@ fn as_file(file: Option<&kvf_cache>) -> Result<BlockFile> {
     BlockFile::try_from(&given(file, "file")?.0)
 }
 
-/// # Safety
-/// Unless it is NULL, `path` must end with a NUL.
-unsafe fn as_path<'a>(path: *const c_char) -> Result<&'a OsStr> {
-    require!(!path.is_null(), "path is NULL");
-    // SAFETY: the caller vouches for the string.
-    Ok(OsStr::from_bytes(unsafe { CStr::from_ptr(path) }.to_bytes()))
-}
-
 /// Creates a block file at `path`, which only its owner may read, and blocks until all its space is reserved
 /// and its header is on the disk. The file gets its name last, so a failure or a crash leaves what was at
 /// `path` before, or else the whole new file.
@@ -145,7 +136,7 @@ pub unsafe extern "C" fn kvf_file_create(
 ) -> kvf_status {
     // SAFETY: the header's rules cover each pointer.
     guard(error, || unsafe {
-        let (path, layout) = (as_path(path)?, &given(layout, "layout")?.0);
+        let (path, layout) = (args::path(path, "path")?, &given(layout, "layout")?.0);
         let kvf_file_create_options { identity, part_layers, part_heads, flags, reserved, .. } =
             read(options, "options")?;
         check_flags(flags, KVF_FILE_OVERWRITE | KVF_FILE_BUFFERED, "options.flags")?;
@@ -180,7 +171,7 @@ pub unsafe extern "C" fn kvf_file_open(
     // SAFETY: the header's rules cover each pointer.
     guard(error, || unsafe {
         let (path, kvf_file_open_options { identity, flags, reserved, .. }) =
-            (as_path(path)?, read(options, "options")?);
+            (args::path(path, "path")?, read(options, "options")?);
         check_flags(flags, KVF_FILE_READ_ONLY | KVF_FILE_BUFFERED, "options.flags")?;
         check_reserved(reserved, "options.reserved")?;
         let options = OpenOptions {

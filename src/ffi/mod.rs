@@ -28,5 +28,6 @@ mod file;
 
 mod checkpoint;
 mod remote;
+mod store;
 
 mod python;

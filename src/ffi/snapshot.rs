@@ -3,7 +3,7 @@
 use std::ffi::c_char;
 use std::mem::MaybeUninit;
 
-use super::args::{array, free, given, out_array, store, store_new, text, write_text};
+use super::args::{array, free, given, out_array, padded, store, store_new, text, write_text};
 use super::constants::{KVF_FOREVER, kvf_status};
 use super::context::kvf_context;
 use super::error::{guard, kvf_error};
@@ -29,14 +29,6 @@ pub struct kvf_sample {
     pub bound_ns: u64,
     /// The figure.
     pub value: u64,
-}
-
-fn padded<const BYTES: usize>(text: &str) -> [c_char; BYTES] {
-    debug_assert!(text.len() < BYTES, "{text} does not fit");
-    let mut padded = [0; BYTES];
-    // SAFETY: the array has that much room.
-    unsafe { write_text(text, padded.as_mut_ptr(), BYTES) };
-    padded
 }
 
 fn convert(sample: &Sample) -> kvf_sample {

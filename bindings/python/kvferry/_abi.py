@@ -132,6 +132,16 @@ KVF_UPLOAD_RELEASE_PAGE_CACHE = 1
 KVF_ACCESS_READ_ONLY = 1
 KVF_ACCESS_WRITABLE = 2
 KVF_MAX_MESSAGE_BYTES = 1024
+KVF_KEEP_BUDGET = 18446744073709551615
+KVF_STORE_NO_CODEC = 1
+KVF_STORE_REPAIR = 2
+KVF_BIND_NO_PREFIX = 1
+KVF_KEY_STORED = 1
+KVF_KEY_EVICTED = 2
+KVF_KEY_CLEARED = 3
+KVF_HOLD_IN_MEMORY = 1
+KVF_MAX_KEY_BYTES = 64
+KVF_MAX_KEYS = 16777216
 KVF_OK = 0
 KVF_ERROR_INVALID_ARGUMENT = 1
 KVF_ERROR_UNSUPPORTED = 2
@@ -496,6 +506,87 @@ class kvf_notification(c.Structure):
     ]
 
 
+class kvf_store_options(c.Structure):
+    _fields_ = [
+        ("size", c.c_size_t),
+        ("flags", c.c_uint32),
+        ("reserved", c.c_uint32),
+    ]
+
+
+class kvf_store_verify_options(c.Structure):
+    _fields_ = [
+        ("size", c.c_size_t),
+        ("progress", c.c_void_p),
+        ("progress_user_data", c.c_void_p),
+        ("flags", c.c_uint32),
+        ("reserved", c.c_uint32),
+    ]
+
+
+class kvf_store_verification(c.Structure):
+    _fields_ = [
+        ("size", c.c_size_t),
+        ("parts", c.c_uint64),
+        ("bytes", c.c_uint64),
+        ("damaged_parts", c.c_uint64),
+        ("damaged_records", c.c_uint64),
+    ]
+
+
+class kvf_member(c.Structure):
+    _fields_ = [
+        ("size", c.c_size_t),
+        ("name", c.c_char_p),
+        ("cache", c.c_void_p),
+        ("layout", c.c_void_p),
+        ("first_layer", c.c_uint64),
+        ("total_layers", c.c_uint64),
+        ("first_head", c.c_uint64),
+        ("total_heads", c.c_uint64),
+    ]
+
+
+class kvf_bind_options(c.Structure):
+    _fields_ = [
+        ("size", c.c_size_t),
+        ("context", c.c_void_p),
+        ("flags", c.c_uint32),
+        ("reserved", c.c_uint32),
+    ]
+
+
+class kvf_key_event(c.Structure):
+    _fields_ = [
+        ("kind", c.c_uint32),
+        ("length", c.c_uint32),
+        ("key", c.c_uint8 * 64),
+    ]
+
+
+class kvf_feed_info(c.Structure):
+    _fields_ = [
+        ("size", c.c_size_t),
+        ("count", c.c_size_t),
+        ("cursor", c.c_uint64),
+        ("has_dropped", c.c_uint32),
+        ("reserved", c.c_uint32),
+    ]
+
+
+class kvf_space(c.Structure):
+    _fields_ = [
+        ("id", c.c_char * 40),
+        ("identity", c.c_char * 256),
+        ("geometry", c.c_char * 256),
+        ("block_bytes", c.c_uint64),
+        ("keys", c.c_uint64),
+        ("stored_bytes", c.c_uint64),
+        ("memory_bytes", c.c_uint64),
+        ("disk_bytes", c.c_uint64),
+    ]
+
+
 # The result of each function, and then its arguments.
 FUNCTIONS: dict[str, list[Any]] = {
     "kvf_error_status": [c.c_int32, c.c_void_p],
@@ -739,5 +830,67 @@ FUNCTIONS: dict[str, list[Any]] = {
     "kvf_event_record": [c.c_int32, c.c_void_p, c.c_void_p, c.c_void_p],
     "kvf_event_wait_stream": [c.c_int32, c.c_void_p, c.c_void_p, c.c_void_p],
     "kvf_event_free": [None, c.c_void_p],
+    "kvf_store_open": [c.c_int32, c.c_void_p, c.c_char_p, c.c_uint64, c.c_uint64, c.c_void_p, c.c_void_p, c.c_void_p],
+    "kvf_store_warning": [c.c_char_p, c.c_void_p, c.c_size_t],
+    "kvf_store_flush": [c.c_int32, c.c_void_p, c.c_void_p],
+    "kvf_store_clear": [c.c_int32, c.c_void_p, c.c_char_p, c.c_void_p],
+    "kvf_store_verify": [c.c_int32, c.c_void_p, c.c_void_p, c.c_void_p, c.c_void_p],
+    "kvf_store_free": [None, c.c_void_p],
+    "kvf_store_bind": [c.c_int32, c.c_void_p, c.c_char_p, c.c_void_p, c.c_size_t, c.c_void_p, c.c_void_p, c.c_void_p],
+    "kvf_binding_space": [c.c_char_p, c.c_void_p],
+    "kvf_binding_put": [
+        c.c_int32,
+        c.c_void_p,
+        c.c_void_p,
+        c.c_void_p,
+        c.c_size_t,
+        c.c_void_p,
+        c.c_uint32,
+        c.c_uint32,
+        c.c_void_p,
+        c.c_void_p,
+        c.c_void_p,
+        c.c_void_p,
+    ],
+    "kvf_binding_get": [
+        c.c_int32,
+        c.c_void_p,
+        c.c_void_p,
+        c.c_void_p,
+        c.c_size_t,
+        c.c_void_p,
+        c.c_uint32,
+        c.c_uint32,
+        c.c_void_p,
+        c.c_void_p,
+        c.c_void_p,
+        c.c_void_p,
+    ],
+    "kvf_binding_prefetch": [
+        c.c_int32,
+        c.c_void_p,
+        c.c_void_p,
+        c.c_void_p,
+        c.c_size_t,
+        c.c_uint32,
+        c.c_void_p,
+        c.c_void_p,
+        c.c_void_p,
+        c.c_void_p,
+    ],
+    "kvf_binding_match": [c.c_int32, c.c_void_p, c.c_void_p, c.c_void_p, c.c_size_t, c.c_void_p, c.c_void_p],
+    "kvf_binding_contains": [c.c_int32, c.c_void_p, c.c_void_p, c.c_void_p, c.c_size_t, c.c_void_p, c.c_void_p],
+    "kvf_binding_remove": [c.c_int32, c.c_void_p, c.c_void_p, c.c_void_p, c.c_size_t, c.c_void_p],
+    "kvf_binding_clear": [c.c_int32, c.c_void_p, c.c_void_p],
+    "kvf_binding_free": [None, c.c_void_p],
+    "kvf_binding_feed": [c.c_int32, c.c_void_p, c.c_uint64, c.c_void_p, c.c_size_t, c.c_void_p, c.c_void_p],
+    "kvf_binding_hold": [c.c_int32, c.c_void_p, c.c_void_p, c.c_void_p, c.c_size_t, c.c_uint32, c.c_void_p, c.c_void_p],
+    "kvf_hold_count": [c.c_int32, c.c_void_p, c.c_void_p, c.c_void_p],
+    "kvf_hold_count_in_memory": [c.c_int32, c.c_void_p, c.c_void_p, c.c_void_p],
+    "kvf_hold_list": [c.c_int32, c.c_void_p, c.c_void_p, c.c_size_t, c.c_void_p],
+    "kvf_hold_free": [None, c.c_void_p],
+    "kvf_store_stats": [c.c_int32, c.c_void_p, c.c_void_p, c.c_size_t, c.c_void_p, c.c_void_p],
+    "kvf_store_render": [c.c_int32, c.c_void_p, c.c_void_p, c.c_size_t, c.c_void_p, c.c_void_p],
+    "kvf_store_spaces": [c.c_int32, c.c_void_p, c.c_void_p, c.c_size_t, c.c_void_p, c.c_void_p],
     "kvf_python_function": [c.c_void_p, c.c_char_p],
 }

@@ -63,6 +63,7 @@ pub const KVF_UPLOAD_RELEASE_PAGE_CACHE: u32 = 1;
 /// Is told, with the `user_data` that was given with it, that `done_bytes` of `total_bytes` have arrived. It
 /// runs on the thread that called kvf_upload_finish: at the start, about every 50 ms, and after the last
 /// byte, but never after that call has returned. Returning other than 0 cancels what is left of the upload.
+/// kvf_store_verify calls it likewise, after each batch of blocks.
 pub type kvf_progress_callback =
     Option<unsafe extern "C" fn(user_data: *mut c_void, done_bytes: u64, total_bytes: u64) -> c_int>;
 
