@@ -3,3 +3,17 @@
 #[allow(dead_code)]
 #[path = "../common/mod.rs"]
 mod common;
+#[allow(dead_code)]
+#[path = "../packed/decoder.rs"]
+mod decoder;
+#[allow(dead_code)]
+#[path = "../packed/values.rs"]
+mod values;
+
+mod budgets;
+mod eviction;
+mod keys;
+mod ordering;
+mod refusals;
+mod rig;
+mod trips;

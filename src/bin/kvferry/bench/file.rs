@@ -42,7 +42,7 @@ pub const CASES: &[Case] = &[
 ];
 
 const WRITE_LIMIT: &str = "The fastest plain direct writes from host memory to the same disk, through fdatasync.";
-const READ_LIMIT: &str = "The fastest plain direct reads from the same disk to host memory.";
+pub const READ_LIMIT: &str = "The fastest plain direct reads from the same disk to host memory.";
 
 /// The request sizes and depths among which the limit is sought.
 const SIZES: [usize; 4] = [256 << 10, 1 << 20, 4 << 20, 16 << 20];
@@ -109,7 +109,7 @@ impl Plain {
 }
 
 /// `TMPDIR` if it is set, and otherwise the usual place that is on a disk.
-fn folder() -> PathBuf {
+pub fn folder() -> PathBuf {
     let is_disk = |folder: &&str| rustix::fs::statfs(*folder).is_ok_and(|found| found.f_type != libc::TMPFS_MAGIC);
     let usual = ["/tmp", "/var/tmp"].into_iter().find(is_disk).filter(|_| std::env::var_os("TMPDIR").is_none());
     usual.map_or_else(std::env::temp_dir, PathBuf::from)
@@ -142,27 +142,46 @@ fn measure(bench: &Bench, case: &str, tier: Tier, writes: bool) -> Result<Vec<Li
     if writes {
         src.randomize()?;
     }
-    let mut plain = if counts()[0] == before[0] { Plain::new(bench, &path, src.payload())? } else { None };
+    let plain = if counts()[0] == before[0] { Some(path.as_path()) } else { None };
+    let (seconds, best) = race(bench, plain, src.payload(), writes, || if writes { write() } else { read() })?;
+    if writes {
+        read()?;
+    }
+
+    let line = beside_the_disk(case, src.payload(), seconds, best.filter(|_| counts()[0] == before[0]));
+    let line = Line { wrong_bytes: dst.wrong_bytes(&src)?, ..line };
+    Ok(vec![line.note("folder", folder.to_string_lossy()).note("io_uring", counts()[1] == before[1])])
+}
+
+/// The seconds of the best plain direct I/O, with its request size and depth.
+pub type Best = (f64, (usize, usize));
+
+/// Times `ours` in turn with plain direct I/O of `bytes` in a new file at `plain`, if that is given and allowed.
+pub fn race(
+    bench: &Bench,
+    plain: Option<&Path>,
+    bytes: u64,
+    writes: bool,
+    mut ours: impl FnMut() -> Result<f64>,
+) -> Result<(f64, Option<Best>)> {
+    let mut plain = plain.map(|path| Plain::new(bench, path, bytes)).transpose()?.flatten();
     let finalists = plain.as_mut().map_or(Ok(Vec::new()), |plain| plain.sweep(writes))?;
-    let (mut ours, mut limits) = (Vec::new(), vec![Vec::new(); finalists.len()]);
+    let (mut own, mut limits) = (Vec::new(), vec![Vec::new(); finalists.len()]);
     for _ in 0..ROUNDS {
-        ours.push(if writes { write() } else { read() }?);
+        own.push(ours()?);
         if let Some(plain) = &mut plain {
             for (&setting, seconds) in finalists.iter().zip(&mut limits) {
                 seconds.push(plain.time(writes, setting)?);
             }
         }
     }
-    if writes {
-        read()?;
-    }
+    Ok((middle(own), limits.into_iter().map(middle).zip(finalists).min_by(|a, b| a.0.total_cmp(&b.0))))
+}
 
-    let best = limits.into_iter().map(middle).zip(finalists).min_by(|a, b| a.0.total_cmp(&b.0));
-    let line =
-        Line::new(case, src.payload(), middle(ours), best.map_or(f64::NAN, |best| best.0), dst.wrong_bytes(&src)?);
-    let line = line.note("folder", folder.to_string_lossy()).note("io_uring", counts()[1] == before[1]);
-    Ok(vec![match best.filter(|_| counts()[0] == before[0]) {
+pub fn beside_the_disk(case: &str, bytes: u64, seconds: f64, best: Option<Best>) -> Line {
+    let line = Line::new(case, bytes, seconds, best.map_or(f64::NAN, |best| best.0), 0);
+    match best {
         Some((_, (size, depth))) => line.note("limit_request_bytes", size).note("limit_depth", depth),
         None => Line { limit_gbps: None, ratio: None, ..line }.note("fallback", "direct I/O was refused"),
-    }])
+    }
 }

@@ -10,7 +10,9 @@ mod pool;
 mod primitives;
 mod remote;
 mod routes;
+mod store;
 mod timing;
+mod trace;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -36,6 +38,8 @@ pub struct Args {
     /// A real cache's BF16 values for the packed cases, 2048 of one head at a time
     #[arg(long, value_name = "FILE")]
     sample: Option<PathBuf>,
+    #[command(flatten)]
+    replay: trace::Replay,
     /// List the cases
     #[arg(long)]
     list: bool,
@@ -144,6 +148,7 @@ pub struct Bench {
     pub shape: Shape,
     /// A real cache's values.
     pub sample: Option<Vec<u8>>,
+    pub trace: Option<trace::Trace>,
 }
 
 impl Bench {
@@ -154,7 +159,7 @@ impl Bench {
             Ok(gpu) => (Ok(Baseline::new()?), format!("{}, {cores}", gpu.name)),
             Err(error) => (Err(error.to_string()), cores),
         };
-        Ok(Self { context, gpu, machine, shape, sample: None })
+        Ok(Self { context, gpu, machine, shape, sample: None, trace: None })
     }
 
     fn baseline(&self) -> Result<&Baseline> {
@@ -177,6 +182,8 @@ pub fn run(args: &Args, json: bool) -> Result {
         primitives::CASES,
         file::CASES,
         remote::CASES,
+        store::CASES,
+        trace::CASES,
     ];
     let all: Vec<_> = groups.into_iter().flatten().collect();
     let names: Vec<_> = all.iter().map(|case| case.name).collect();
@@ -196,14 +203,19 @@ pub fn run(args: &Args, json: bool) -> Result {
         return Ok(());
     }
     let sample = args.sample.as_deref().map(packed::read_sample).transpose()?;
-    let bench = Bench { sample, ..Bench::new(Shape { blocks: args.blocks, ..Shape::REFERENCE })? };
+    let trace = args.replay.read()?;
+    let bench = Bench { sample, trace, ..Bench::new(Shape { blocks: args.blocks, ..Shape::REFERENCE })? };
     if !json {
         say(format_args!(
             "{}\n{:<20} {:>8} {:>8} {:>7} {:>6}",
             bench.machine, "case", "GB/s", "limit", "ratio", "wrong"
         ))?;
     }
-    let wanted = |case: &&Case| if args.case.is_empty() { !case.on_request } else { is_named(case) };
+    let wanted = |case: &&Case| match &bench.trace {
+        _ if !args.case.is_empty() => is_named(case),
+        Some(_) => case.name == trace::CASE,
+        None => !case.on_request,
+    };
     let mut failed = Vec::new();
     for case in all.into_iter().filter(wanted) {
         let blank = Line { case: case.name.into(), ..Line::default() };

@@ -76,9 +76,9 @@ pub fn read_sample(path: &Path) -> Result<Vec<u8>> {
 
 /// An engine's cache and a packed pool, with a raw pool like it for the limit and the checks.
 pub struct Trip<'a> {
-    bench: &'a Bench,
-    engine: Pool,
-    raw: Pool,
+    pub(super) bench: &'a Bench,
+    pub(super) engine: Pool,
+    pub(super) raw: Pool,
     packed: Cache,
 }
 
@@ -128,7 +128,7 @@ impl<'a> Trip<'a> {
     }
 
     /// A plain copy across the link, or in host memory the same copy between raw caches.
-    fn limit(&self, src: &Pool, dst: &Pool) -> Result {
+    pub(super) fn limit(&self, src: &Pool, dst: &Pool) -> Result {
         match self.engine.buffer.tier() {
             Tier::Device => self.bench.baseline()?.copy(&src.buffer, &dst.buffer, src.payload()),
             _ => self.run(src.copy_to(dst)),
@@ -168,12 +168,12 @@ fn packed_like(bench: &Bench, raw: &Cache, budget_bytes: u64) -> Result<Cache> {
     Ok(Cache::allocate(&bench.context, raw.layout(), raw.tier(), &options)?)
 }
 
-fn on_sample(bench: &Bench, case: &str, measure: fn(Trip<'_>, &str) -> Result<Line>) -> Result<Vec<Line>> {
+pub(super) fn on_sample(bench: &Bench, case: &str, measure: fn(Trip<'_>, &str) -> Result<Line>) -> Result<Vec<Line>> {
     let Some(sample) = &bench.sample else {
         let blank = Line { case: case.into(), ..Line::default() };
         return Ok(vec![blank.note("skipped", "it needs a real model's values; give --sample")]);
     };
-    let needs_gpu = CASES.iter().any(|each| each.name == case && each.needs_gpu);
+    let needs_gpu = !CASES.iter().any(|each| each.name == case && !each.needs_gpu);
     let trip = Trip::new(bench, if needs_gpu { Tier::Device } else { Tier::System })?;
     trip.fill(sample)?;
     Ok(vec![measure(trip, case)?])
