@@ -26,6 +26,7 @@
 mod binding;
 mod budgets;
 mod disk;
+mod drafts;
 mod fetch;
 mod get;
 mod handle;

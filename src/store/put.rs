@@ -5,12 +5,13 @@
 use std::sync::Arc;
 
 use super::binding::Call;
+use super::drafts::{Entry, Put, no_room};
 use super::index::arena::{Index, Ref};
 use super::index::leases::Kind;
 use super::index::records::entry::{IS_WHOLE, REUSES};
 use super::index::root::COUNTS;
 use super::leases::Leases;
-use super::save::{Entry, Put, SaveTask, no_room};
+use super::save::SaveTask;
 use super::scope::{Reuses, Scope, runs};
 use super::session::Session;
 use super::shared::Trouble;
