@@ -1,9 +1,10 @@
 """Moves an LLM's KV cache and weights between GPU memory, host memory, files and processes.
 
 `wrap` describes an engine's arrays as a cache, `allocate` makes another in any layout and tier, and `copy` moves
-blocks between them. Every failure is an `Error`.
+blocks between them. `open_store` keeps blocks under keys, in memory and on disk. Every failure is an `Error`.
 """
 
+from ._binding import Binding
 from ._context import Context, default_context
 from ._copy import Copy, Route, copy, explain, submit
 from ._errors import (
@@ -25,8 +26,11 @@ from ._errors import (
     RemoteError,
     TimeoutError,
     UnsupportedError,
+    WrongTypeError,
 )
+from ._feed import Feed, KeyEvent
 from ._file import BlockEntry, File, create_file, open_file
+from ._hold import Hold
 from ._layout import Geometry, Layout, Stride, dtype_size
 from ._memory import Buffer, Cache, allocate
 from ._probe import checksum, fill, verify
@@ -34,6 +38,7 @@ from ._queue import Completion, CompletionQueue
 from ._raw import copy_batch, copy_bytes, memset, permute, round_up
 from ._sharing import Agent, Event, Export, Notification, allocate_shared, export_cache, import_cache, notify
 from ._snapshot import Sample, Snapshot, prometheus_text
+from ._store import SpaceInfo, Store, Verification, open_store
 from ._streams import STREAM_LEGACY, STREAM_PER_THREAD
 from ._system import VERSION, DeviceInfo, DriverInfo, device_info, driver_info, has_gpu
 from ._tensors import Checkpoint, StoredTensor, Tensor, Tensors
@@ -47,6 +52,7 @@ __all__ = [
     "STREAM_LEGACY",
     "STREAM_PER_THREAD",
     "Agent",
+    "Binding",
     "BlockEntry",
     "Buffer",
     "BusyError",
@@ -65,12 +71,15 @@ __all__ = [
     "Event",
     "ExistingFileError",
     "Export",
+    "Feed",
     "File",
     "ForbiddenFileError",
     "Geometry",
+    "Hold",
     "InternalError",
     "InvalidArgumentError",
     "IoError",
+    "KeyEvent",
     "Layout",
     "MissingFileError",
     "NoGpuError",
@@ -82,6 +91,8 @@ __all__ = [
     "Route",
     "Sample",
     "Snapshot",
+    "SpaceInfo",
+    "Store",
     "StoredTensor",
     "Stride",
     "Tensor",
@@ -91,6 +102,8 @@ __all__ = [
     "TransferInfo",
     "UnsupportedError",
     "Upload",
+    "Verification",
+    "WrongTypeError",
     "allocate",
     "allocate_shared",
     "checksum",
@@ -112,6 +125,7 @@ __all__ = [
     "memset",
     "notify",
     "open_file",
+    "open_store",
     "permute",
     "prometheus_text",
     "round_up",
@@ -121,5 +135,5 @@ __all__ = [
 ]
 
 # So that tracebacks say kvferry.CorruptError, which is how to catch it.
-for _kind in (Error, *Error.__subclasses__(), ExistingFileError, ForbiddenFileError, MissingFileError):
+for _kind in (Error, *Error.__subclasses__(), ExistingFileError, ForbiddenFileError, MissingFileError, WrongTypeError):
     _kind.__module__ = __name__

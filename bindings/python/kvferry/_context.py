@@ -28,6 +28,8 @@ defaults: dict[int | None, "Context"] = {}
 _contexts: dict[int, Raw] = {}
 # Transfers with held stages, which would never end by themselves.
 held_transfers: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+# Stores, which are flushed at exit.
+open_stores: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 
 
 class _Log:
@@ -165,12 +167,12 @@ def context_for(device: int | None) -> Context:
 
 
 def _forget() -> None:
-    for inherited in (defaults, _contexts, held_transfers):
+    for inherited in (defaults, _contexts, held_transfers, open_stores):
         inherited.clear()
 
 
 def _finish() -> None:
-    """Lets transfers end while their arrays and log callbacks still exist. After this, nothing is freed."""
+    """Lets transfers end while their arrays and log callbacks still exist, and flushes. Nothing is freed later."""
     Process.current.exiting = True
     deadline = time.monotonic() + EXIT_SECONDS
     for transfer in list(held_transfers.values()):
@@ -178,6 +180,8 @@ def _finish() -> None:
     for raw in list(_contexts.values()):
         with contextlib.suppress(Error):
             wait(lib.kvf_context_drain, raw, timeout=max(deadline - time.monotonic(), 0))
+    for store in list(open_stores.values()):
+        store._flush_at_exit()
 
 
 os.register_at_fork(after_in_child=_forget)

@@ -74,7 +74,7 @@ class CorruptError(Error):
 
 
 class NotFoundError(Error, KeyError):
-    """A file, tensor or block does not exist. It is a KeyError so that mappings of tensors behave as mappings."""
+    """A file, tensor, block or key does not exist. It is a KeyError so that mappings of tensors behave as such."""
 
     status = abi.KVF_ERROR_NOT_FOUND
 
@@ -89,7 +89,7 @@ class RemoteError(Error):
 
 
 class NoRoomError(Error):
-    """A block found no room in a pool's budget. It keeps what it held."""
+    """A block found no room in a pool's budget, and keeps what it held; or all that a store could evict is held."""
 
     status = abi.KVF_ERROR_NO_ROOM
 
@@ -108,6 +108,10 @@ class ExistingFileError(InvalidArgumentError, FileExistsError):
 
 class ForbiddenFileError(IoError, PermissionError):
     """The system denied access."""
+
+
+class WrongTypeError(InvalidArgumentError, TypeError):
+    """A store's keys are not a list of bytes."""
 
 
 BY_STATUS: dict[int, type[Error]] = {kind.status: kind for kind in Error.__subclasses__()}
