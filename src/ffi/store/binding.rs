@@ -5,13 +5,12 @@ use std::mem::MaybeUninit;
 
 use super::keys::split;
 use super::kvf_store;
-use crate::Order;
 use crate::error::{Result, error, require};
 use crate::ffi::args::{
     Growable, array, check_flags, check_reserved, free, given, out_array, read, read_each, store, store_new, text,
 };
 use crate::ffi::cache::kvf_cache;
-use crate::ffi::constants::kvf_status;
+use crate::ffi::constants::{KVF_ORDER_AFTER_STREAM, KVF_ORDER_ON_STREAM, kvf_status};
 use crate::ffi::context::kvf_context;
 use crate::ffi::copy::KVF_COPY_BY_LAYER;
 use crate::ffi::error::{guard, kvf_error};
@@ -249,10 +248,10 @@ pub unsafe extern "C" fn kvf_binding_prefetch(
     // SAFETY: the header's rules cover each pointer.
     guard(error, || unsafe {
         let (kvf_binding { binding, context, .. }, keys) = (given(binding, "binding")?, split(keys, lengths, count)?);
-        start(Some(context), (order, stream), options, transfer, |_, order, options| match order {
-            Order::Unordered => binding.prefetch(&keys, options),
-            _ => Err(error!(Unsupported, "a prefetch touches no cache, so it follows no stream; pass KVF_ORDER_NONE")),
-        })
+        if matches!(order, KVF_ORDER_AFTER_STREAM | KVF_ORDER_ON_STREAM) {
+            return Err(error!(Unsupported, "a prefetch touches no cache and follows no stream; pass KVF_ORDER_NONE"));
+        }
+        start(Some(context), (order, stream), options, transfer, |_, _, options| binding.prefetch(&keys, options))
     })
 }
 
