@@ -22,7 +22,7 @@ test-python-310: stage ## Test the Python package on the oldest Python, and with
 	$(WITH_KVFERRY) scripts/with python310 -- $(PYTEST)
 
 test-python-examples: stage ## Run the Python examples, which download a small model
-	for example in first real_model packed layer_by_layer load_into; do \
+	for example in first real_model packed layer_by_layer load_into store_shards; do \
 		$(WITH_KVFERRY) scripts/with torch -- python examples/python/$$example.py; \
 	done
 

@@ -5,7 +5,7 @@ HF_HUB_OFFLINE=1 python3 - <<'PYTHON'
 import runpy, sys, traceback
 
 failed = []
-for example in ("first", "real_model", "packed", "layer_by_layer", "load_into"):
+for example in ("first", "real_model", "packed", "layer_by_layer", "load_into", "store_shards"):
     print(f"-- {example}")
     try:
         runpy.run_path(f"{example}.py")
