@@ -11,16 +11,23 @@ use std::mem::MaybeUninit;
 use rustix::mm::{Advice, madvise};
 
 use crate::error::{Error, Result};
-use crate::sync::{Process, without_host_signals};
+use crate::sync::{Inherited, Process, without_host_signals};
 
 /// The least that one more thread is started to touch.
 const TOUCH_SHARE: u64 = 64 << 20;
+
+/// Keeps a fork from falling between a mapping and the advice that children are not to get it.
+static MAPPING: Inherited<()> = Inherited::new(());
 
 pub(crate) struct Segment {
     id: i32,
     address: usize,
     bytes: u64,
     process: Process,
+}
+
+fn checked(result: i32) -> io::Result<i32> {
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
 }
 
 fn status(id: i32) -> io::Result<libc::shmid_ds> {
@@ -40,38 +47,54 @@ impl Segment {
             Error::io(format_args!("cannot make {bytes} bytes of System V shared memory"), cause)
                 .followed_by("; lower memory_bytes, or raise kernel.shmmax and kernel.shmall (see `kvferry doctor`)")
         };
-        // SAFETY: no memory is passed.
-        let id =
-            unsafe { libc::shmget(libc::IPC_PRIVATE, bytes as usize, libc::IPC_CREAT | libc::SHM_NORESERVE | 0o600) };
-        if id < 0 {
-            return Err(failed(io::Error::last_os_error()));
-        }
-        let attached = Self::attach(id);
-        // SAFETY: no memory is passed.
-        unsafe { libc::shmctl(id, libc::IPC_RMID, std::ptr::null_mut()) };
-        let (segment, mut status) = (attached.map_err(failed)?, status(id).map_err(failed)?);
+        let segment = MAPPING.with(|()| Self::map_new(bytes).and_then(Self::prepare)).map_err(failed)?;
         // Root may be the first to open another user's store.
-        status.shm_perm.uid = owner;
-        // SAFETY: the struct is whole.
-        unsafe { libc::shmctl(id, libc::IPC_SET, &raw mut status) };
+        if owner != rustix::process::geteuid().as_raw() {
+            segment.give_to(owner).map_err(failed)?;
+        }
         Ok(segment)
     }
 
     pub fn attach(id: i32) -> io::Result<Self> {
+        MAPPING.with(|()| Self::map(id).and_then(Self::prepare))
+    }
+
+    /// A kill between its first and its last system call leaves an id behind, but no page.
+    fn map_new(bytes: u64) -> io::Result<Self> {
+        let flags = libc::IPC_CREAT | libc::SHM_NORESERVE | 0o600;
+        // SAFETY: no memory is passed.
+        let id = checked(unsafe { libc::shmget(libc::IPC_PRIVATE, bytes as usize, flags) })?;
+        let mapped = Self::map(id);
+        // SAFETY: no memory is passed.
+        checked(unsafe { libc::shmctl(id, libc::IPC_RMID, std::ptr::null_mut()) }).and(mapped)
+    }
+
+    /// Its size is not known yet.
+    fn map(id: i32) -> io::Result<Self> {
         // SAFETY: the kernel picks an address that nothing uses.
         let address = unsafe { libc::shmat(id, std::ptr::null(), 0) };
         if address as isize == -1 {
             return Err(io::Error::last_os_error());
         }
-        let mut segment = Self { id, address: address as usize, bytes: 0, process: Process::current() };
-        segment.bytes = status(id)?.shm_segsz as u64;
+        Ok(Self { id, address: address as usize, bytes: 0, process: Process::current() })
+    }
+
+    fn prepare(mut self) -> io::Result<Self> {
+        self.bytes = status(self.id)?.shm_segsz as u64;
         // SAFETY: the range is this mapping, and neither advice changes its contents.
         unsafe {
             // A forked child would keep the memory from going back to the system.
-            madvise(address, segment.bytes as usize, Advice::LinuxDontFork)?;
-            _ = madvise(address, segment.bytes as usize, Advice::LinuxHugepage);
+            madvise(self.as_ptr().cast(), self.bytes as usize, Advice::LinuxDontFork)?;
+            _ = madvise(self.as_ptr().cast(), self.bytes as usize, Advice::LinuxHugepage);
         }
-        Ok(segment)
+        Ok(self)
+    }
+
+    fn give_to(&self, owner: u32) -> io::Result<()> {
+        let mut status = status(self.id)?;
+        status.shm_perm.uid = owner;
+        // SAFETY: the struct is whole.
+        checked(unsafe { libc::shmctl(self.id, libc::IPC_SET, &raw mut status) }).map(drop)
     }
 
     pub fn id(&self) -> i32 {

@@ -4,6 +4,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::budgets::Budgets;
 use super::disk::writer::Writer;
 use super::index::arena::Index;
 use super::index::root::{NEEDS_RESCAN, ROOT};
@@ -52,8 +53,9 @@ impl Shared {
     pub fn note_put(&self, bytes: u64) {
         let mut local = self.local.lock();
         local.unwritten_bytes += bytes;
-        if self.budgets.disk_bytes > 0 && local.unwritten_bytes >= WAKING_BYTES.min(self.budgets.memory_bytes / 16) {
-            local.is_woken = self.budgets.memory_bytes > 0;
+        let Budgets { memory_bytes, disk_bytes } = self.budgets;
+        if memory_bytes > 0 && disk_bytes > 0 && local.unwritten_bytes >= WAKING_BYTES.min(memory_bytes / 16) {
+            local.is_woken = true;
             self.changed.notify_all();
         }
     }
@@ -141,9 +143,11 @@ fn tidy(shared: &Shared, is_tick: bool) -> Result<()> {
     let (mut index, mut turn) = (shared.lock()?, 0);
     if is_tick {
         index.reap();
+        index.audit_if_asked();
     }
-    while !Wish::Erasure.is_open(&index) && !Wish::Flush.is_open(&index) && index.sweep() {
-        (index, turn) = (index.make_way(turn)?, turn + 1);
+    while !Wish::Erasure.is_open(&index) && !Wish::Flush.is_open(&index) && index.has_unswept() {
+        index = if index.sweep() { index.make_way(turn)? } else { index.make_way_now()? };
+        turn += 1;
     }
     Ok(())
 }

@@ -69,7 +69,8 @@ pub(crate) enum Trouble {
 
 impl Shared {
     pub fn new(context: &Context, index: SharedIndex, files: Files, name: String, packs: bool) -> Result<Self> {
-        let (budgets, segment) = (index.lock()?.budgets(), index.segment.clone());
+        let budgets = index.lock().inspect(Index::audit_if_asked)?.budgets();
+        let segment = index.segment.clone();
         // SAFETY: the buffer keeps the segment.
         let memory =
             unsafe { Buffer::borrow(None, segment.as_ptr() as u64, segment.bytes(), Default::default(), segment) }?;

@@ -1,9 +1,10 @@
 //! How a caller waits for the disk's writer, which may be in any process, and may be stalled or stopped.
 
 use std::io;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::index::arena::{Field, Index};
+use super::index::patience::Waited;
 use super::index::root::{FAILED, LAST_ERRNO, PROGRESS, ROOT, SERVED, WANTED};
 use super::shared::{Shared, Trouble};
 use super::stats::Count;
@@ -62,7 +63,7 @@ impl Shared {
     }
 
     fn wait_for(&self, wish: Wish, ticket: u64) -> Result<()> {
-        let (mut seen, mut since) = (None, Instant::now());
+        let (mut seen, mut waited) = (None, Waited::new());
         loop {
             let index = self.lock()?;
             if index.root(wish.of(SERVED)) >= ticket {
@@ -76,10 +77,10 @@ impl Shared {
             let progress = Some(index.root(PROGRESS));
             drop(index);
             if progress != seen {
-                (seen, since) = (progress, Instant::now());
+                (seen, waited) = (progress, Waited::new());
             }
             let mut local = self.local.lock();
-            if since.elapsed() > if local.stalled_at == progress { SECOND_PATIENCE } else { PATIENCE } {
+            if waited.so_far() > if local.stalled_at == progress { SECOND_PATIENCE } else { PATIENCE } {
                 local.stalled_at = progress;
                 return Err(self.blame(error!(
                     Timeout,

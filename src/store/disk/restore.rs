@@ -34,6 +34,7 @@ pub(crate) fn restore(
     index.set_root(IS_MARKED_OPEN, state.settled_slots.is_none().into());
     index.set_root(FILE_SECTORS, file_sectors);
     index.set_root(FILE_SLOTS, records.len() as u64);
+    index.reserve_buckets(contents.keys.len() as u64);
     let mut extents = try_vec(records.len(), "records")?;
     extents.resize(records.len(), NONE);
     let mut restorer = Restorer { index, records, contents, extents, spaces: BTreeMap::new() };

@@ -11,7 +11,7 @@ pub(crate) const WORD_BYTES: u64 = 8;
 /// The bits of a field that holds a [`Ref`], which reach 8 TiB.
 pub(crate) const REF: u64 = 40;
 /// The longest transaction, which makes a space, its first key and a page of buckets, has about 300 changes.
-const LOG_ENTRIES: usize = 512;
+pub(super) const LOG_ENTRIES: usize = 512;
 
 /// The start of the arena, which no transaction changes.
 #[repr(C)]
@@ -24,7 +24,7 @@ pub(crate) struct Head {
     pub members: AtomicU32,
     /// Grows while the lock's holders make progress.
     pub commits: AtomicU64,
-    logged: AtomicU64,
+    pub(super) logged: AtomicU64,
     /// The offset and the count of the bytes that a change wrote, and what they held.
     log: [[AtomicU64; 2]; LOG_ENTRIES],
 }
@@ -117,17 +117,21 @@ impl Index<'_> {
         if new == old {
             return;
         }
-        if self.is_logged {
-            let head = self.shared.head();
-            let count = head.logged.load(Ordering::Relaxed);
-            let [place, held] = &head.log[count as usize];
-            place.store(offset << 4 | bytes, Ordering::Relaxed);
-            held.store(old, Ordering::Relaxed);
-            head.logged.store(count + 1, Ordering::Release);
-            // A kill falls between two instructions, so only the compiler could put the change before its entry.
-            compiler_fence(Ordering::SeqCst);
+        if !self.is_logged {
+            // SAFETY: the bytes are in the segment, of which nothing else uses any yet.
+            return unsafe { self.pointer(offset, WORD_BYTES).cast::<u64>().write_unaligned(new.to_le()) };
         }
+        let head = self.shared.head();
+        let count = head.logged.load(Ordering::Relaxed);
+        let [place, held] = &head.log[count as usize];
+        place.store(offset << 4 | bytes, Ordering::Relaxed);
+        held.store(old, Ordering::Relaxed);
+        head.logged.store(count + 1, Ordering::Release);
+        // A kill falls between two instructions, so only the compiler could put the change before its entry.
+        compiler_fence(Ordering::SeqCst);
         self.write_bytes(offset, bytes, new);
+        #[cfg(test)]
+        super::tests::watch(self);
     }
 
     pub fn add(&self, record: Ref, field: Field, amount: u64) {
@@ -188,6 +192,8 @@ impl Index<'_> {
         head.logged.store(0, Ordering::Release);
         compiler_fence(Ordering::SeqCst);
         head.commits.store(head.commits.load(Ordering::Relaxed) + 1, Ordering::Relaxed);
+        #[cfg(test)]
+        super::tests::watch(self);
     }
 
     /// Undoes the changes since the last commit. If it is cut short, it can be done again.

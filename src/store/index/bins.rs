@@ -16,7 +16,7 @@ pub(super) struct Bins {
     pub size_of: fn(&Index<'_>, Ref) -> u64,
 }
 
-fn bin_of(size: u64) -> u64 {
+pub(super) fn bin_of(size: u64) -> u64 {
     let shift = u64::from(size.max(8).ilog2()) - 3;
     8 * shift + (size >> shift)
 }

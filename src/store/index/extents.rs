@@ -18,9 +18,10 @@ use super::root::{
 };
 use crate::store::disk::format::{SECTOR_BYTES, most_sectors, most_slots};
 
-const FREE_EXTENTS: Bins = Bins { heads: DISK_BINS, masks: DISK_MASKS, size_of: |index, free| index.sectors_of(free) };
+pub(super) const FREE_EXTENTS: Bins =
+    Bins { heads: DISK_BINS, masks: DISK_MASKS, size_of: |index, free| index.sectors_of(free) };
 const SLOT_BIT: Field = Field::new(0, 1);
-const SLOT_WORD: Field = Field::new(0, 64);
+pub(super) const SLOT_WORD: Field = Field::new(0, 64);
 /// An erasure costs a flush of the disk, so each frees this fraction of what is used.
 const EVICTED_FRACTION: u64 = 48;
 
@@ -44,7 +45,7 @@ pub(crate) enum Search {
 
 impl Index<'_> {
     /// The extent of a space's slot has none, and no neighbours.
-    fn sectors_of(&self, extent: Ref) -> u64 {
+    pub(super) fn sectors_of(&self, extent: Ref) -> u64 {
         match self.get(extent, AFTER) {
             NONE => 0,
             after => self.get(after, START) - self.get(extent, START),
@@ -98,8 +99,8 @@ impl Index<'_> {
             return Search::AwaitsErasure;
         }
         let has_reaped = self.reap();
-        let (wanted, mut retired) = (needed + self.root(USED_SECTORS) / EVICTED_FRACTION, 0);
-        while retired <= wanted {
+        let (wanted, mut retired) = (needed.max(self.root(USED_SECTORS) / EVICTED_FRACTION).max(1), 0);
+        while retired < wanted {
             let counted = self.root(RETIRED);
             if !(self.sweep() || self.evict_from_disk(used_at)) {
                 break;

@@ -8,7 +8,7 @@ use super::root::{FREE_WORDS, HEAP_BINS, HEAP_MASKS, HEAP_WORDS, ROOM_WORDS, ROO
 pub(super) const FREE_CHUNKS: Bins =
     Bins { heads: HEAP_BINS, masks: HEAP_MASKS, size_of: |index, chunk| index.get(chunk, WORDS) };
 /// A free chunk has its links, and its size again in its last word.
-const LEAST_WORDS: u64 = chunk::END / WORD_BYTES + 1;
+pub(super) const LEAST_WORDS: u64 = chunk::END / WORD_BYTES + 1;
 
 /// Which end of a free chunk is cut off. Records outlive blocks, so they are kept out from between them.
 #[derive(Clone, Copy, PartialEq, Eq)]

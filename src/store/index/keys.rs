@@ -156,6 +156,10 @@ impl Index<'_> {
         self.free_garbage();
     }
 
+    pub(super) fn has_garbage(&self) -> bool {
+        self.is(ROOT, DEAD_KEYS) || self.is(ROOT, DEAD_ROOMS)
+    }
+
     /// Commits, and then frees dead keys and rooms in as many transactions as that takes.
     pub(super) fn free_garbage(&self) {
         self.commit();

@@ -41,7 +41,7 @@ impl Index<'_> {
         })
     }
 
-    fn kind_of(&self, lease: Ref) -> Kind {
+    pub(super) fn kind_of(&self, lease: Ref) -> Kind {
         [Kind::Pins, Kind::MemoryPins, Kind::Rooms, Kind::Extents][self.get(lease, KIND) as usize]
     }
 

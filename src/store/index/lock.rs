@@ -4,11 +4,12 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rustix::thread::futex::{self, Flags, Timespec};
 
 use super::arena::{Head, Index};
+use super::patience::Waited;
 use crate::error::{Result, error};
 use crate::store::presence::Presence;
 use crate::store::segment::Segment;
@@ -53,7 +54,13 @@ impl SharedIndex {
         let index = Index { shared: self, is_logged: true };
         if is_inherited {
             index.roll_back();
+        }
+        // A thread that panicked may have left some too.
+        if index.has_garbage() {
             index.free_garbage();
+        }
+        if is_inherited {
+            index.audit_if_asked();
         }
         Ok(index)
     }
@@ -80,7 +87,7 @@ impl SharedIndex {
     /// Takes the lock, and says whether its last holder died with it.
     fn wait(&self) -> Result<bool> {
         let (head, own) = (self.head(), self.presence.member());
-        let (mut commits, mut since) = (head.commits.load(Ordering::Relaxed), Instant::now());
+        let (mut commits, mut waited) = (head.commits.load(Ordering::Relaxed), Waited::new());
         loop {
             let word = head.lock.load(Ordering::Relaxed);
             let holder = word & !HAS_WAITERS;
@@ -102,8 +109,8 @@ impl SharedIndex {
             }
             let latest = head.commits.load(Ordering::Relaxed);
             if latest != commits {
-                (commits, since) = (latest, Instant::now());
-            } else if since.elapsed() > PATIENCE || self.stalled_at.load(Ordering::Relaxed) == commits {
+                (commits, waited) = (latest, Waited::new());
+            } else if waited.so_far() > PATIENCE || self.stalled_at.load(Ordering::Relaxed) == commits {
                 self.stalled_at.store(commits, Ordering::Relaxed);
                 return Err(error!(
                     Busy,
@@ -121,11 +128,28 @@ impl SharedIndex {
 }
 
 impl Index<'_> {
+    /// In a debug build with `KVFERRY_AUDIT_STORE` set, panics unless the whole index is consistent.
+    pub fn audit_if_asked(&self) {
+        #[cfg(debug_assertions)]
+        if std::env::var_os("KVFERRY_AUDIT_STORE").is_some() {
+            self.audit();
+        }
+    }
+
     /// Lets others have the lock now and then, in a loop whose turn number this is. Unpinned records may go meanwhile.
     pub fn make_way(self, turn: usize) -> Result<Self> {
         const TURNS: usize = 2048;
+        if turn % TURNS == TURNS - 1 {
+            return self.make_way_now();
+        }
+        self.commit();
+        Ok(self)
+    }
+
+    /// The same after a step that was long by itself.
+    pub fn make_way_now(self) -> Result<Self> {
         let shared = self.shared;
-        if turn % TURNS != TURNS - 1 || shared.head().lock.load(Ordering::Relaxed) & HAS_WAITERS == 0 {
+        if shared.head().lock.load(Ordering::Relaxed) & HAS_WAITERS == 0 {
             self.commit();
             return Ok(self);
         }

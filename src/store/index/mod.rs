@@ -5,6 +5,8 @@
 //! It does no I/O. A record's [`arena::Ref`] stays valid while the lock is held, or while a lease pins it.
 
 pub mod arena;
+#[cfg(any(test, debug_assertions))]
+mod audit;
 mod bins;
 pub mod eviction;
 pub mod extents;
@@ -14,8 +16,11 @@ pub mod keys;
 pub mod leases;
 pub mod lock;
 pub mod order;
+pub mod patience;
 pub mod records;
 pub mod rooms;
 pub mod root;
 pub mod spaces;
 mod table;
+#[cfg(test)]
+mod tests;

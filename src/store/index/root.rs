@@ -83,6 +83,9 @@ fields! {
     /// Set while dirty keys lie behind the cursor of the disk's writer, and if so whether clean ones are wanted too.
     NEEDS_RESCAN: 8;
     NEEDS_REWRITE: 8;
+    /// Set from a failed flush of the file of blocks until what it may have lost is written again.
+    #[allow(dead_code)]
+    HAS_LOST_WRITES: 8;
 }
 
 /// Enough for the root and a few records.
@@ -124,7 +127,7 @@ impl Division {
         bits.map(|bits| bits.div_ceil(64))
     }
 
-    fn heap_start(&self) -> Ref {
+    pub(super) fn heap_start(&self) -> Ref {
         ROOT + END.div_ceil(WORD_BYTES) + self.arrays().iter().sum::<u64>()
     }
 

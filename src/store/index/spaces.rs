@@ -8,6 +8,9 @@ use super::records::space::{self, ENTRIES, ID, SLOTS};
 use super::root::{BUCKETS, CLEARED_ENTRIES, RETIRED, ROOT, SPACES, SWEPT_BUCKET};
 use crate::store::space::{DESCRIPTION_BYTES, Description, Digest};
 
+/// One step of a sweep searches no more, lest a few cleared keys among millions keep the lock for seconds.
+pub(super) const MOST_SWEPT_BUCKETS: u64 = 2048;
+
 impl Index<'_> {
     pub fn space(&self, digest: &Digest) -> Option<Ref> {
         self.find(NONE, digest)
@@ -71,14 +74,24 @@ impl Index<'_> {
         }
     }
 
-    /// Drops some keys of cleared spaces, and says whether it found any.
+    /// Whether [`Self::sweep`] has buckets left to search.
+    pub fn has_unswept(&self) -> bool {
+        self.is(ROOT, CLEARED_ENTRIES) && self.root(SWEPT_BUCKET) < self.root(BUCKETS)
+    }
+
+    /// Drops a key of a cleared space if the next few buckets have one, and says whether it did. It may commit.
+    ///
+    /// Until then such a key stays in the order, so it can be evicted like any other.
     pub fn sweep(&self) -> bool {
-        let buckets = if self.is(ROOT, CLEARED_ENTRIES) { self.root(BUCKETS) } else { 0 };
+        if !self.has_unswept() {
+            return false;
+        }
         let is_cleared = |&entry: &Ref| self.is(entry, SPACE) && self.is(self.get(entry, SPACE), IS_DEAD);
         let first = self.root(SWEPT_BUCKET);
-        let found = (first..buckets).find_map(|bucket| Some((bucket, self.entries_in(bucket).find(is_cleared)?)));
+        let end = self.root(BUCKETS).min(first + MOST_SWEPT_BUCKETS);
+        let found = (first..end).find_map(|bucket| Some((bucket, self.entries_in(bucket).find(is_cleared)?)));
         let Some((bucket, key)) = found else {
-            self.set_root(SWEPT_BUCKET, buckets);
+            self.set_root(SWEPT_BUCKET, end);
             return false;
         };
         self.set_root(SWEPT_BUCKET, bucket);

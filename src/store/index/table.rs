@@ -9,7 +9,7 @@ use super::root::{BUCKETS, ENTRIES, PAGE_COUNT, PAGES, ROOT, SEED};
 
 pub(super) const BUCKETS_IN_A_PAGE: u64 = 96;
 /// An element of the array of pages.
-const PAGE: Field = Field::new(0, REF);
+pub(super) const PAGE: Field = Field::new(0, REF);
 /// The start of a space's digest.
 pub(super) const DIGEST_START: Field = Field::new(8 * TEXT, 64);
 
@@ -73,6 +73,11 @@ impl Index<'_> {
         }
         self.set(holder.0, holder.1, self.take(entry, LINK));
         self.subtract(ROOT, ENTRIES, 1);
+    }
+
+    /// For an index that is being built, so that no entry has to be moved later.
+    pub fn reserve_buckets(&self, entries: u64) {
+        (self.root(BUCKETS)..(2 * entries).div_ceil(3)).for_each(|_| self.add_bucket());
     }
 
     /// Splits the bucket whose turn it is. If there is no room for that, the lists grow longer until there is.
