@@ -10,7 +10,9 @@ use super::budgets::Budgets;
 use super::disk::contents::Contents;
 use super::disk::files::Files;
 use super::disk::folder::{self, Folder, SharedFile, grain_sectors};
-use super::disk::format::{HEADER_BYTES, Record, SECTOR_BYTES, State, has_preamble, seal, unseal};
+use super::disk::format::{
+    HEADER_BYTES, MOST_SLOTS, PREAMBLE_BYTES, Record, SECTOR_BYTES, State, has_preamble, seal, unseal,
+};
 use super::disk::{resize, restore};
 use super::index::arena::Head;
 use super::index::lock::SharedIndex;
@@ -92,7 +94,15 @@ struct Opener<'a> {
 const NO_BUDGETS: Budgets = Budgets { memory_bytes: 0, disk_bytes: 0 };
 
 fn damaged(what: impl std::fmt::Display) -> Error {
-    error!(Corrupt, "its index is damaged: {what}; `kvferry store verify --repair` keeps what can be saved")
+    error!(Corrupt, "it is damaged: {what}; `kvferry store verify --repair` keeps what can be saved")
+}
+
+/// Refuses a store that lacks one of its files, or for a repair gives the warning.
+fn missing(name: &str, options: &StoreOptions) -> Result<String> {
+    match options.repair {
+        true => Ok(format!("{name} was missing, so it starts empty")),
+        false => Err(damaged(format_args!("{name} is missing"))),
+    }
 }
 
 /// Calls `attempt` until it gives something, or for `patience`.
@@ -114,8 +124,8 @@ pub(super) fn open(path: &Path, options: &StoreOptions, wrap: Wrap<'_>) -> Resul
     let folder = Folder::new(path)?;
     if !folder.has_store() {
         if options.memory_bytes.is_none() && options.disk_bytes.is_none() {
-            let missing = error!(NotFound, "there is none; to make one, give memory_bytes or disk_bytes");
-            return Err(missing.with_errno(libc::ENOENT));
+            let absent = error!(NotFound, "there is none; to make one, give memory_bytes or disk_bytes");
+            return Err(absent.with_errno(libc::ENOENT));
         }
         check_budgets(&folder, options.budgets_over(NO_BUDGETS), NO_BUDGETS)?;
         folder.create()?;
@@ -125,9 +135,16 @@ pub(super) fn open(path: &Path, options: &StoreOptions, wrap: Wrap<'_>) -> Resul
     persist(patience, || Ok(try_close_gate(&lock_file)?.then_some(())))?.ok_or_else(|| {
         error!(Busy, "another process has been opening it for {patience:?}; if that is stopped, continue it or kill it")
     })?;
+    let mut warnings = Vec::new();
+    if folder.has_store() && folder.length_of(folder::BLOCKS).is_none() {
+        // A newer format need not have that file.
+        let mut preamble = [0; PREAMBLE_BYTES];
+        _ = folder.open_index()?.read_exact_at(&mut preamble, 0);
+        has_preamble(&preamble)?;
+        warnings.push(missing(folder::BLOCKS, options)?);
+    }
     let (blocks, caching) = folder.open_blocks()?;
-    let mut opener =
-        Opener { folder, options, wrap, blocks: Arc::new(blocks), caching, warnings: Vec::new(), refusal: None };
+    let mut opener = Opener { folder, options, wrap, blocks: Arc::new(blocks), caching, warnings, refusal: None };
     let (index, files) = match attach(&lock_file)? {
         Some(segment) => opener.join(lock_file, segment)?,
         None => opener.start(lock_file)?,
@@ -193,7 +210,8 @@ impl Opener<'_> {
         let theirs @ Budgets { memory_bytes, disk_bytes } = index.lock()?.budgets();
         if self.options.budgets_over(theirs) != theirs {
             self.warnings.push(format!(
-                "other processes have it open, so their budgets stand: memory_bytes={memory_bytes}, disk_bytes={disk_bytes}"
+                "other processes have it open, so their budgets stand: memory_bytes={memory_bytes}, \
+                 disk_bytes={disk_bytes}"
             ));
         }
         Ok((index, files))
@@ -235,55 +253,60 @@ impl Opener<'_> {
     }
 
     fn create_index(&mut self) -> Result<()> {
-        let budgets = match self.folder.has_store() {
-            true if !self.options.repair => return Err(damaged(format_args!("{} is missing", folder::INDEX))),
-            true => {
-                self.warnings.push(format!("{} was missing, so it starts empty", folder::INDEX));
-                self.guessed_budgets()
-            }
-            false => NO_BUDGETS,
-        };
-        let state = State::new(self.options.budgets_over(budgets));
+        let mut old = NO_BUDGETS;
+        if self.folder.has_store() {
+            self.warnings.push(missing(folder::INDEX, self.options)?);
+            old = self.guessed_budgets();
+        }
+        let state = State::new(self.checked_budgets(old)?);
         self.folder.replace_index(&State { settled_slots: Some(0), ..state }, &[])
     }
 
-    fn read_state(&mut self, files: &Files) -> Result<State> {
+    /// It also says whether the header is whole.
+    fn read_state(&mut self, files: &Files) -> Result<(State, bool)> {
         let header = files.read_header()?;
         let has_preamble = has_preamble(&header)? && header.len() as u64 == HEADER_BYTES;
         match State::newest(&header) {
-            Some(state) if has_preamble => Ok(state),
+            Some(state) if has_preamble => Ok((state, true)),
             _ if !self.options.repair => Err(damaged(format_args!("{} has no valid header", folder::INDEX))),
             state => {
-                let state = state.unwrap_or_else(|| State::new(self.guessed_budgets()));
-                let state = State { settled_slots: None, ..state };
                 self.warnings.push("its header was damaged, and is written anew".into());
-                files.write_index(&state.to_header(), 0)?;
-                files.index.flush().map(|()| state)
+                Ok((state.unwrap_or_else(|| State::new(self.guessed_budgets())), false))
             }
         }
+    }
+
+    /// Refuses what no crash leaves behind, unless this is a repair, and warns of whatever is dropped.
+    fn check_damage(&mut self, state: &State, slots: u64, contents: &Contents) -> Result<()> {
+        let &Contents { damaged: invalid, past_the_end, .. } = contents;
+        let findings = [
+            (state.is_cut_to(slots), true, format!("{} is cut short", folder::INDEX)),
+            (invalid > 0, state.settled_slots.is_some(), format!("{invalid} records are not valid")),
+            (past_the_end > 0, true, format!("{past_the_end} records name bytes that {} lacks", folder::BLOCKS)),
+        ];
+        for (_, is_damage, what) in findings.into_iter().filter(|finding| finding.0) {
+            if is_damage && !self.options.repair {
+                return Err(damaged(what));
+            }
+            let cause = if is_damage { "it was damaged" } else { "it was not closed" };
+            self.warnings.push(format!("{cause}: {what}, so some keys may be lost"));
+        }
+        Ok(())
     }
 
     /// Reads the folder, and brings it in line with the budgets. Nothing is changed before all checks have passed.
     fn load(&mut self) -> Result<(Files, State, Vec<Record>, Contents)> {
         let mut files = self.open_files()?;
-        let old = self.read_state(&files)?;
+        let (old, has_header) = self.read_state(&files)?;
         let (mut records, mut contents) = self.read_contents(&files)?;
-        let is_cut = old.settled_slots.is_some_and(|slots| slots > records.len() as u64);
-        match (contents.damaged, old.settled_slots) {
-            (0, _) if !is_cut => {}
-            (0, _) if !self.options.repair => return Err(damaged(format_args!("{} is cut short", folder::INDEX))),
-            (count, Some(_)) if !self.options.repair => {
-                return Err(damaged(format_args!("{count} records are not valid")));
-            }
-            (0, _) => self.warnings.push("its index was cut short, and the keys past its end are lost".into()),
-            (count, _) => {
-                self.warnings.push(format!("{count} records were torn or damaged, and their keys are dropped"))
-            }
-        }
+        self.check_damage(&old, records.len() as u64, &contents)?;
         let budgets = self.choose_budgets(old.budgets, &contents)?;
         let must_shrink = !resize::fits(&records, &contents, self.file_sectors(), budgets);
+        // A killed writer's last changes may be only in the page cache, and all that follows takes them for durable.
+        files.flush_index()?;
         self.folder.remove_draft();
-        if budgets == old.budgets && contents.junk.is_empty() && !is_cut && !must_shrink {
+        let is_whole = has_header && contents.junk.is_empty() && !old.is_cut_to(records.len() as u64);
+        if budgets == old.budgets && is_whole && !must_shrink {
             return Ok((files, old, records, contents));
         }
 
@@ -297,25 +320,31 @@ impl Opener<'_> {
             self.warnings.extend(
                 (lost > 0).then(|| format!("{lost} of its {keys} keys do not fit the budgets, and are dropped")),
             );
+        } else {
+            if has_header { files.write_state(&state) } else { files.write_index(&state.to_header(), 0) }?;
+            files.flush_index()?;
         }
-        files.write_state(&state)?;
-        files.index.flush()?;
         files.erase_records(contents.junk.iter().map(|&slot| slot.into()))?;
-        files.index.flush()?;
+        files.flush_index()?;
         Ok((files, state, records, contents))
     }
 
     fn read_contents(&self, files: &Files) -> Result<(Vec<Record>, Contents)> {
-        let records = files.read_records(files.slots()?)?;
+        let records = files.read_records(files.slots()?.min(MOST_SLOTS))?;
         Contents::of(&records, self.file_sectors()).map(|contents| (records, contents))
     }
 
-    /// A budget that holds no block of the store is a mistake, such as a missing unit, and must not empty it.
-    fn choose_budgets(&mut self, old: Budgets, contents: &Contents) -> Result<Budgets> {
+    fn checked_budgets(&self, old: Budgets) -> Result<Budgets> {
         let new = self.options.budgets_over(old);
         if self.options.memory_bytes.is_some() || self.options.disk_bytes.is_some() {
             check_budgets(&self.folder, new, old)?;
         }
+        Ok(new)
+    }
+
+    /// A budget that holds no block of the store is a mistake, such as a missing unit, and must not empty it.
+    fn choose_budgets(&mut self, old: Budgets, contents: &Contents) -> Result<Budgets> {
+        let new = self.checked_budgets(old)?;
         let smallest = contents.spaces.values().map(|space| space.description.block_bytes()).min();
         self.refusal = smallest.filter(|_| new != old).and_then(|bytes| new.check_block(bytes).err());
         self.warnings.extend(self.refusal.as_ref().map(|refusal| format!("its budgets stay as they were: {refusal}")));

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use super::disk::files::staged_bytes;
 use super::disk::format::{State, checksum, has_preamble};
-use super::disk::writer::Name;
+use super::disk::name::Name;
+use super::disk::records;
 use super::index::arena::{Index, Ref};
 use super::index::extents::Extents;
 use super::index::records::{entry, part};
@@ -13,7 +14,7 @@ use super::index::root::{BUCKETS, NEEDS_REWRITE, ROOT};
 use super::shared::Shared;
 use super::stats::{Count, Stats};
 use super::wishes::Wish;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, error};
 use crate::io::queue::Direction;
 use crate::memory::{AllocateOptions, Buffer, Tier};
 
@@ -70,13 +71,25 @@ pub(super) fn run(store: &Shared, repair: bool, progress: &mut dyn FnMut(u64, u6
         progress(found.bytes, all_bytes.max(found.bytes));
     }
     if repair && found.damaged_parts + found.damaged_records > 0 {
-        let index = store.lock()?;
-        if found.damaged_records > 0 && index.root(NEEDS_REWRITE) < 2 {
-            index.add(ROOT, NEEDS_REWRITE, 1);
-        }
-        store.ask(index, Wish::Flush)?;
+        mend(store, found.damaged_records > 0)?;
     }
     Ok(found)
+}
+
+/// Makes the dropping of damaged keys durable, and has a damaged index file written anew.
+fn mend(store: &Shared, is_index_damaged: bool) -> Result<()> {
+    if store.budgets.disk_bytes == 0 {
+        // With no disk tier, no process serves a flush.
+        let busy = || Err(error!(Busy, "another process is writing its index; try again"));
+        let erased = store.index.presence.as_writer(|| records::erase_damage(store));
+        return erased.unwrap_or_else(busy).map_err(|cause| store.blame(cause));
+    }
+    let index = store.lock()?;
+    // A rewrite that is under way may have passed the damage, so one more is asked for.
+    if is_index_damaged && index.root(NEEDS_REWRITE) < 2 {
+        index.add(ROOT, NEEDS_REWRITE, 1);
+    }
+    store.ask(index, Wish::Flush)
 }
 
 fn damaged_records(store: &Shared) -> Result<u64> {

@@ -39,6 +39,8 @@ pub(crate) struct Contents {
     pub junk: Vec<u32>,
     /// How many of those hold no valid record.
     pub damaged: usize,
+    /// And how many name sectors past the end of the file of blocks, which no crash brings about.
+    pub past_the_end: usize,
 }
 
 impl Contents {
@@ -50,6 +52,8 @@ impl Contents {
                 contents.damaged += 1;
             } else if record.is_space() {
                 pieces.push(slot);
+            } else if record.sectors().end > file_sectors {
+                contents.past_the_end += 1;
             } else {
                 extents.push((record.sectors().start, slot));
             }
@@ -60,8 +64,7 @@ impl Contents {
         let (mut by_key, mut end) = (try_vec(extents.len(), "records")?, 0);
         for &(start, slot) in &extents {
             let record = &records[slot as usize];
-            if start >= end && record.sectors().end <= file_sectors && contents.spaces.contains_key(&record.space_id())
-            {
+            if start >= end && contents.spaces.contains_key(&record.space_id()) {
                 by_key.push((XxHash3_64::oneshot_with_seed(record.space_id(), record.key()), slot));
                 end = record.sectors().end;
             }
@@ -110,7 +113,9 @@ impl Contents {
             let (first, mut shares) = (self.slots.len(), SmallVec::<[Share; 8]>::new());
             for part in key.chunk_by(|a, b| part_of(a) == part_of(b)) {
                 let share = part_of(&part[0]).0.share;
-                if share::sources(share, &shares).is_none() && self.add_part(records, part) {
+                // Only forged ranges add to a key that is whole.
+                let is_whole = !shares.is_empty() && share::cells(&shares) == self.cells_of(key_of(&key[0]).0);
+                if !is_whole && share::sources(share, &shares).is_none() && self.add_part(records, part) {
                     shares.push(share);
                 }
             }
@@ -120,6 +125,10 @@ impl Contents {
         }
         self.keys.sort_unstable_by_key(|key| key.age);
         Ok(())
+    }
+
+    fn cells_of(&self, space_id: u64) -> u64 {
+        self.spaces[&space_id].description.cells()
     }
 
     /// Adds a part's extents, if they are all there.

@@ -33,9 +33,9 @@ impl Files {
         Ok(self.index_file.metadata().map_err(|cause| Error::io("cannot examine its index", cause))?.len())
     }
 
-    /// How many slots the index file has.
+    /// How many slots the index file has. A power cut may have left only some of the last, and the rest reads as zeros.
     pub fn slots(&self) -> Result<u64> {
-        Ok(self.index_bytes()?.saturating_sub(HEADER_BYTES) / RECORD_BYTES)
+        Ok(self.index_bytes()?.saturating_sub(HEADER_BYTES).div_ceil(RECORD_BYTES))
     }
 
     /// As much of the header as there is.
@@ -45,25 +45,43 @@ impl Files {
         Ok(header)
     }
 
-    /// The slots that are not empty, and hold no valid record.
-    pub fn damaged_slots(&self) -> Result<Vec<u64>> {
-        let records = (0..).zip(self.read_records(self.slots()?)?);
-        Ok(records
-            .filter(|(slot, record)| !record.is_empty() && !record.is_valid(*slot))
-            .map(|(slot, _)| slot)
-            .collect())
+    /// Calls `visit` with the records of one run of slots after another, and the first slot of each.
+    fn each_run(&self, slots: u64, mut visit: impl FnMut(u64, &[[u8; RECORD_BYTES as usize]])) -> Result<()> {
+        let (length, mut run) = (self.index_bytes()?, vec![Record::EMPTY.0; RUN_RECORDS.min(slots as usize)]);
+        for first in (0..slots).step_by(RUN_RECORDS) {
+            let run = &mut run[..RUN_RECORDS.min((slots - first) as usize)];
+            let (bytes, offset) = (run.as_flattened_mut(), HEADER_BYTES + first * RECORD_BYTES);
+            let (present, missing) = bytes.split_at_mut(bytes.len().min(length.saturating_sub(offset) as usize));
+            missing.fill(0);
+            let read = self.index.read(present, offset);
+            read.map_err(|cause| Error::io("cannot read its index", cause))?;
+            visit(first, run);
+        }
+        Ok(())
     }
 
+    /// The slots that are not empty, and hold no valid record.
+    pub fn damaged_slots(&self) -> Result<Vec<u64>> {
+        let mut damaged = Vec::new();
+        self.each_run(self.slots()?.min(MOST_SLOTS), |first, run| {
+            let records = (first..).zip(run.iter().copied().map(Record));
+            let is_damaged = |(slot, record): &(u64, Record)| !record.is_empty() && !record.is_valid(*slot);
+            damaged.extend(records.filter(is_damaged).map(|(slot, _)| slot));
+        })?;
+        Ok(damaged)
+    }
+
+    /// Those of the first `count` slots.
     pub fn read_records(&self, count: u64) -> Result<Vec<Record>> {
-        let count = count.min(MOST_SLOTS);
-        let (mut records, mut run) = (try_vec(count as usize, "records")?, vec![Record::EMPTY.0; RUN_RECORDS]);
-        while records.len() < count as usize {
-            let (run, offset) = (&mut run[..RUN_RECORDS.min(count as usize - records.len())], records.len() as u64);
-            let read = self.index.read(run.as_flattened_mut(), HEADER_BYTES + offset * RECORD_BYTES);
-            read.map_err(|cause| Error::io("cannot read its index", cause))?;
-            records.extend(run.iter().copied().map(Record));
-        }
+        let mut records = try_vec(count as usize, "records")?;
+        self.each_run(count, |_, run| records.extend(run.iter().copied().map(Record)))?;
         Ok(records)
+    }
+
+    /// A slot that cannot be read has none.
+    pub fn has_record(&self, slot: u64) -> bool {
+        let mut record = Record::EMPTY;
+        self.index.read(&mut record.0, HEADER_BYTES + slot * RECORD_BYTES).is_ok() && record.is_valid(slot)
     }
 
     /// Writes each record to its slot, as it is.
@@ -81,15 +99,22 @@ impl Files {
     }
 
     pub fn write_state(&self, state: &State) -> Result<()> {
-        self.write_index(&state.to_bytes(), state.offset())
+        self.write_index(&state.to_page(), state.offset())
     }
 
     pub fn write_index(&self, bytes: &[u8], offset: u64) -> Result<()> {
         self.index.write(bytes, offset).map_err(|cause| Error::io("cannot write its index", cause))
     }
 
+    /// A failure is not kept, as a channel keeps it, so a store recovers with its disk. But no later flush makes up for
+    /// it: what it should have covered must be written again.
+    pub fn flush_index(&self) -> Result<()> {
+        self.index.device().sync().map_err(|cause| Error::io("cannot flush its index", cause))
+    }
+
+    /// The same for the file of blocks.
     pub fn flush_blocks(&self) -> Result<()> {
-        self.blocks.flush()
+        self.blocks.device().sync().map_err(|cause| Error::io("cannot flush its blocks", cause))
     }
 
     /// Moves parts, which follow each other in `buffer`, between that and the disk. It gives the failure of each.

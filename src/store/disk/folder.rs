@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use rustix::fs::{AtFlags, OFlags, StatxFlags, statvfs, statx};
 
-use super::format::{Record, SECTOR_BYTES, State};
+use super::format::{HEADER_BYTES, RECORD_BYTES, Record, SECTOR_BYTES, State};
 use crate::error::{Error, Result, error, require};
 use crate::io::channel::{Caching, Device, is_refusal};
 use crate::memory::check_size_limit;
@@ -99,12 +99,16 @@ impl Folder {
         Ok(())
     }
 
+    /// Makes the folder durably, with any that it lies in.
     pub fn create(&self) -> Result<()> {
-        DirBuilder::new()
-            .recursive(true)
-            .mode(0o700)
-            .create(&self.0)
-            .map_err(|cause| Error::io("cannot create it", cause))
+        let missing = self.0.ancestors().take_while(|path| !path.exists()).count();
+        let created = DirBuilder::new().recursive(true).mode(0o700).create(&self.0);
+        created.map_err(|cause| Error::io("cannot create it", cause))?;
+        for parent in self.0.ancestors().skip(1).take(missing) {
+            // A folder that may be written need not be readable, and then it cannot be flushed.
+            _ = File::open(parent).and_then(|parent| parent.sync_all());
+        }
+        Ok(())
     }
 
     fn try_open(&self, name: &str, flags: OFlags) -> io::Result<UninheritedFile> {
@@ -120,9 +124,15 @@ impl Folder {
             let remedy = if cause.kind() == io::ErrorKind::PermissionDenied { remedy } else { "" };
             Error::io(format_args!("cannot open {name}"), cause).followed_by(remedy)
         };
-        let file = opened.map_err(failed)?;
+        let irregular = || error!(InvalidArgument, "{name} is not a regular file; use another folder");
+        let file = opened.map_err(|cause| match cause.raw_os_error() {
+            Some(libc::ELOOP | libc::EISDIR) => irregular(),
+            _ => failed(cause),
+        })?;
         let (found, user) = (file.metadata().map_err(failed)?, rustix::process::geteuid());
-        require!(found.is_file(), "{name} is not a regular file; use another folder");
+        if !found.is_file() {
+            return Err(irregular());
+        }
         require!(
             user.is_root() || found.uid() == user.as_raw(),
             "{name} belongs to user {}, and a store is private; run as that user, or use another folder",
@@ -166,7 +176,12 @@ impl Folder {
             fs::rename(self.0.join(NEW_INDEX), self.0.join(INDEX))?;
             File::open(&self.0)?.sync_all()
         };
-        write().map_err(|cause| Error::io("cannot write its index", cause)).inspect_err(|_| self.remove_draft())
+        write().inspect_err(|_| self.remove_draft()).map_err(|cause| {
+            let bytes = HEADER_BYTES + records.len() as u64 * RECORD_BYTES;
+            let is_full = matches!(cause.raw_os_error(), Some(libc::ENOSPC | libc::EDQUOT));
+            let remedy = if is_full { format!("; free {bytes} bytes on its disk") } else { String::new() };
+            Error::io("cannot write its index", cause).followed_by(remedy)
+        })
     }
 
     /// Removes what a crash left of a new index.

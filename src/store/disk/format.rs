@@ -14,6 +14,8 @@ use crate::store::stats::COUNTERS;
 
 const MAGIC: [u8; 8] = *b"KVFSTORE";
 pub(crate) const VERSION: u64 = 1;
+/// The magic, the version and their seal, with which every format starts.
+pub(crate) const PREAMBLE_BYTES: usize = 24;
 pub(crate) const SECTOR_BYTES: u64 = 512;
 pub(crate) const RECORD_BYTES: u64 = 128;
 /// The preamble and each copy of the state have a page, so that a torn write of one spares the others.
@@ -56,6 +58,17 @@ pub(crate) fn seal(numbers: &[u64]) -> Vec<u8> {
     bytes
 }
 
+fn sealed_page(numbers: &[u64]) -> Vec<u8> {
+    let mut page = seal(numbers);
+    page.resize(PAGE_BYTES as usize, 0);
+    page
+}
+
+/// The header's first page.
+pub(crate) fn preamble() -> Vec<u8> {
+    sealed_page(&[number(&MAGIC), VERSION])
+}
+
 pub(crate) fn unseal<const N: usize>(bytes: &[u8]) -> Option<[u64; N]> {
     let (body, sum) = bytes.get(..8 * N + 8)?.split_at(8 * N);
     (checksum(body) == number(sum)).then(|| std::array::from_fn(|place| number(&body[8 * place..][..8])))
@@ -76,21 +89,26 @@ impl State {
         Self { generation: 0, budgets, settled_slots: None, counts: [0; COUNTERS] }
     }
 
+    /// Whether a file that has so many slots has lost some.
+    pub fn is_cut_to(&self, slots: u64) -> bool {
+        self.settled_slots.is_some_and(|settled| settled > slots)
+    }
+
     pub fn offset(&self) -> u64 {
         PAGE_BYTES * (1 + self.generation % 2)
     }
 
-    pub fn to_bytes(&self) -> Vec<u8> {
+    pub fn to_page(&self) -> Vec<u8> {
         let Budgets { memory_bytes, disk_bytes } = self.budgets;
         let first = [self.generation, memory_bytes, disk_bytes, self.settled_slots.unwrap_or(u64::MAX)];
-        seal(&[&first[..], &self.counts].concat())
+        sealed_page(&[&first[..], &self.counts].concat())
     }
 
     /// A whole header, with this as its only state.
     pub fn to_header(&self) -> Vec<u8> {
-        let mut header = seal(&[number(&MAGIC), VERSION]);
+        let mut header = preamble();
         header.resize(self.offset() as usize, 0);
-        header.extend(self.to_bytes());
+        header.extend(self.to_page());
         header.resize(HEADER_BYTES as usize, 0);
         header
     }
@@ -113,7 +131,8 @@ pub(crate) fn has_preamble(header: &[u8]) -> Result<bool> {
     match unseal(header) {
         Some([magic, version]) if magic == number(&MAGIC) && version > VERSION => Err(error!(
             Unsupported,
-            "it has format version {version}, but kvferry {} reads up to {VERSION}; upgrade kvferry, or use another folder",
+            "it has format version {version}, but kvferry {} reads up to {VERSION}; upgrade kvferry, or use another \
+             folder",
             crate::VERSION
         )),
         numbers => Ok(numbers == Some([number(&MAGIC), VERSION])),

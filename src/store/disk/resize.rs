@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use super::contents::Contents;
+use super::contents::{Contents, StoredKey};
 use super::files::Files;
 use super::folder::Folder;
 use super::format::{Record, SECTOR_BYTES, SPACE_PIECES, State, most_sectors, most_slots};
@@ -13,11 +13,14 @@ use crate::error::{Error, Result};
 use crate::memory::{AllocateOptions, Buffer, Tier};
 use crate::store::budgets::Budgets;
 use crate::store::index::order::rank;
+use crate::store::index::records::extent;
 use crate::store::index::root::Division;
 
 /// The rest of the heap is for free extents, of which there are no more than used ones.
 const RESTORED_SHARE: f64 = 0.8;
 const MOVE_BYTES: u64 = 8 << 20;
+/// If the gaps split the moved extents into too many, this fraction of the keys goes too, from the lowest on.
+const RETREAT_FRACTION: usize = 32;
 
 /// What some keys take.
 #[derive(Clone, Copy, Default)]
@@ -35,9 +38,17 @@ impl Needs {
     }
 }
 
+fn heap_bytes<'a>(
+    records: &[Record],
+    contents: &Contents,
+    keys: impl Iterator<Item = &'a StoredKey>,
+    spaces: usize,
+) -> u64 {
+    keys.map(|key| key_bytes(records, contents.slots_of(key))).sum::<u64>() + SPACE_BYTES * spaces as u64
+}
+
 pub(crate) fn fits(records: &[Record], contents: &Contents, file_sectors: u64, budgets: Budgets) -> bool {
-    let of_keys: u64 = contents.keys.iter().map(|key| key_bytes(records, contents.slots_of(key))).sum();
-    let heap_bytes = of_keys + SPACE_BYTES * contents.spaces.len() as u64;
+    let heap_bytes = heap_bytes(records, contents, contents.keys.iter(), contents.spaces.len());
     Needs { sectors: file_sectors, slots: records.len() as u64, heap_bytes }
         .fit(budgets.disk_bytes, &Division::of(budgets))
 }
@@ -50,30 +61,24 @@ pub(crate) fn shrink(
     records: &[Record],
     contents: &Contents,
 ) -> Result<()> {
-    let kept = survivors(records, contents, state.budgets);
-    // From here on, no record names the sectors that are about to be overwritten.
-    folder.replace_index(state, &kept)?;
-    let (disk_bytes, used) = (state.budgets.disk_bytes, kept.iter().filter_map(sectors_of));
-    let needed: u64 = used.clone().map(|sectors| sectors.end - sectors.start).sum();
-    let limit = most_sectors(disk_bytes, with_spare_slots(kept.len() as u64)).max(needed);
-    let mut mover = Relocation {
-        files,
-        gaps: gaps(used.collect(), limit),
-        buffer: Buffer::allocate(None, Tier::System, MOVE_BYTES, &AllocateOptions::default(), 1)?,
-        spare_slots: most_slots(disk_bytes, limit)
-            .min(Division::of(state.budgets).slots)
-            .saturating_sub(kept.len() as u64),
-    };
-    let mut moved = Vec::new();
-    for record in &kept {
-        match sectors_of(record) {
-            Some(sectors) if sectors.end > limit => mover.relocate(record, limit, &mut moved)?,
-            _ => moved.push(*record),
+    let mut keys = survivors(records, contents, state.budgets);
+    let (kept, plan) = loop {
+        let kept = records_of(&keys, records, contents);
+        let spaces = kept.iter().filter(|record| record.is_space()).count() / SPACE_PIECES;
+        let heap_bytes = heap_bytes(records, contents, keys.iter().copied(), spaces);
+        match Plan::of(&kept, heap_bytes, state.budgets) {
+            Some(plan) => break (kept, plan),
+            None => keys.truncate(keys.len() - keys.len().div_ceil(RETREAT_FRACTION)),
         }
+    };
+    if !plan.moves.is_empty() {
+        // From here on, no record names the sectors that are about to be overwritten.
+        folder.replace_index(state, &kept)?;
+        carry_out(files, &plan.moves)?;
     }
-    files.flush_blocks()?;
-    folder.replace_index(state, &moved)?;
-    folder.cut_blocks(moved.iter().filter_map(sectors_of).map(|sectors| sectors.end).max().unwrap_or(0) * SECTOR_BYTES)
+    folder.replace_index(state, &plan.records)?;
+    let end = plan.records.iter().filter_map(sectors_of).map(|sectors| sectors.end).max();
+    folder.cut_blocks(end.unwrap_or(0) * SECTOR_BYTES)
 }
 
 fn sectors_of(record: &Record) -> Option<Range<u64>> {
@@ -85,27 +90,34 @@ fn with_spare_slots(slots: u64) -> u64 {
     slots + slots / 8
 }
 
-fn survivors(records: &[Record], contents: &Contents, budgets: Budgets) -> Vec<Record> {
+/// The highest first.
+fn survivors<'a>(records: &[Record], contents: &'a Contents, budgets: Budgets) -> Vec<&'a StoredKey> {
     let (now, division) = (contents.keys.last().map_or(0, |key| key.age.0), Division::of(budgets));
     let mut keys: Vec<_> = contents.keys.iter().collect();
     keys.sort_unstable_by_key(|key| Reverse(rank(key.age.0, key.age.1, now, budgets.disk_bytes, 1.0)));
-    let (mut needs, mut spaces, mut kept) = (Needs::default(), BTreeSet::new(), Vec::new());
-    for slots in keys.into_iter().map(|key| contents.slots_of(key)) {
-        let own = slots.iter().map(|&slot| records[slot as usize]);
-        let id = records[slots[0] as usize].space_id();
-        let new_spaces = u64::from(!spaces.contains(&id));
-        needs.sectors += own.clone().map(|record| record.sectors().end - record.sectors().start).sum::<u64>();
+    let (mut needs, mut spaces) = (Needs::default(), BTreeSet::new());
+    let fits_too = |key: &&StoredKey| {
+        let slots = contents.slots_of(key);
+        let own = slots.iter().map(|&slot| records[slot as usize].sectors());
+        let new_spaces = u64::from(spaces.insert(records[slots[0] as usize].space_id()));
+        needs.sectors += own.map(|sectors| sectors.end - sectors.start).sum::<u64>();
         needs.slots += slots.len() as u64 + new_spaces * SPACE_PIECES as u64;
         needs.heap_bytes += key_bytes(records, slots) + new_spaces * SPACE_BYTES;
         let spare = with_spare_slots(needs.slots) - needs.slots;
-        let generous = Needs { slots: needs.slots + spare, heap_bytes: needs.heap_bytes + 32 * spare, ..needs };
-        if !generous.fit(budgets.disk_bytes, &division) {
-            break;
-        }
-        if spaces.insert(id) {
-            kept.extend(contents.spaces[&id].slots.map(|slot| records[slot as usize]));
-        }
-        kept.extend(own);
+        let generous =
+            Needs { slots: needs.slots + spare, heap_bytes: needs.heap_bytes + extent::END * spare, ..needs };
+        generous.fit(budgets.disk_bytes, &division)
+    };
+    keys.into_iter().take_while(fits_too).collect()
+}
+
+/// With those of their spaces.
+fn records_of(keys: &[&StoredKey], records: &[Record], contents: &Contents) -> Vec<Record> {
+    let (mut spaces, mut kept) = (BTreeSet::new(), Vec::new());
+    for slots in keys.iter().map(|key| contents.slots_of(key)) {
+        let id = records[slots[0] as usize].space_id();
+        let of_space = if spaces.insert(id) { &contents.spaces[&id].slots[..] } else { &[] };
+        kept.extend(of_space.iter().chain(slots).map(|&slot| records[slot as usize]));
     }
     kept
 }
@@ -122,43 +134,67 @@ fn gaps(mut used: Vec<Range<u64>>, limit: u64) -> Vec<Range<u64>> {
     gaps
 }
 
-struct Relocation<'a> {
-    files: &'a Files,
-    gaps: Vec<Range<u64>>,
-    buffer: Buffer,
-    spare_slots: u64,
+/// Sectors that are copied from `from` on.
+struct Move {
+    from: u64,
+    to: Range<u64>,
 }
 
-impl Relocation<'_> {
-    /// Moves what an extent has past `limit`, and adds its new records. If slots run out, the part is left incomplete.
-    fn relocate(&mut self, record: &Record, limit: u64, moved: &mut Vec<Record>) -> Result<()> {
-        let (Range { start, end }, mut pieces) = (record.sectors(), Vec::new());
-        pieces.extend((start < limit).then(|| record.with_extent(start..limit, record.offset())));
-        let mut next = start.max(limit);
-        while next < end {
-            let Some(gap) = self.gaps.pop() else { return Ok(()) };
-            let target = gap.start..gap.end.min(gap.start + end - next);
-            self.gaps.extend((target.end < gap.end).then_some(target.end..gap.end));
-            self.copy(next, target.clone()).map_err(|cause| Error::io("cannot move a block", cause))?;
-            pieces.push(record.with_extent(target.clone(), record.offset() + next - start));
-            next += target.end - target.start;
+/// How extents get from past the new end of the file into the gaps before it.
+#[derive(Default)]
+struct Plan {
+    moves: Vec<Move>,
+    /// As they are afterwards.
+    records: Vec<Record>,
+}
+
+impl Plan {
+    /// `None` if it splits extents into more than the budgets allow. The records take `heap_bytes` before that.
+    fn of(kept: &[Record], heap_bytes: u64, budgets: Budgets) -> Option<Self> {
+        let (used, slots) = (kept.iter().filter_map(sectors_of), with_spare_slots(kept.len() as u64));
+        let needed: u64 = used.clone().map(|sectors| sectors.end - sectors.start).sum();
+        let limit = most_sectors(budgets.disk_bytes, slots).max(needed);
+        let (mut plan, mut gaps) = (Self::default(), gaps(used.collect(), limit));
+        for record in kept {
+            match sectors_of(record) {
+                Some(sectors) if sectors.end > limit => plan.relocate(record, limit, &mut gaps)?,
+                _ => plan.records.push(*record),
+            }
         }
-        if let Some(left) = self.spare_slots.checked_sub(pieces.len() as u64 - 1) {
-            self.spare_slots = left;
-            moved.append(&mut pieces);
-        }
-        Ok(())
+        let heap_bytes = heap_bytes + extent::END * (plan.records.len() - kept.len()) as u64;
+        let needs = Needs { sectors: limit, slots: plan.records.len() as u64, heap_bytes };
+        needs.fit(budgets.disk_bytes, &Division::of(budgets)).then_some(plan)
     }
 
-    fn copy(&self, from: u64, to: Range<u64>) -> std::io::Result<()> {
+    /// Moves what an extent has past `limit`, and adds its new records.
+    fn relocate(&mut self, record: &Record, limit: u64, gaps: &mut Vec<Range<u64>>) -> Option<()> {
+        let Range { start, end } = record.sectors();
+        self.records.extend((start < limit).then(|| record.with_extent(start..limit, record.offset())));
+        let mut from = start.max(limit);
+        while from < end {
+            let gap = gaps.pop()?;
+            let to = gap.start..gap.end.min(gap.start + end - from);
+            gaps.extend((to.end < gap.end).then_some(to.end..gap.end));
+            self.records.push(record.with_extent(to.clone(), record.offset() + from - start));
+            self.moves.push(Move { from, to: to.clone() });
+            from += to.end - to.start;
+        }
+        Some(())
+    }
+}
+
+fn carry_out(files: &Files, moves: &[Move]) -> Result<()> {
+    let buffer = Buffer::allocate(None, Tier::System, MOVE_BYTES, &AllocateOptions::default(), 1)?;
+    // SAFETY: the buffer has these bytes, and is this thread's alone.
+    let buffer = unsafe { std::slice::from_raw_parts_mut(buffer.as_ptr(), MOVE_BYTES as usize) };
+    for Move { from, to } in moves {
         let all = (to.end - to.start) * SECTOR_BYTES;
         for done in (0..all).step_by(MOVE_BYTES as usize) {
-            // SAFETY: the buffer has `MOVE_BYTES`, and is this thread's alone.
-            let bytes =
-                unsafe { std::slice::from_raw_parts_mut(self.buffer.as_ptr(), MOVE_BYTES.min(all - done) as usize) };
-            self.files.blocks.read(bytes, from * SECTOR_BYTES + done)?;
-            self.files.blocks.write(bytes, to.start * SECTOR_BYTES + done)?;
+            let bytes = &mut buffer[..MOVE_BYTES.min(all - done) as usize];
+            let failed = |cause| Error::io("cannot move a block", cause);
+            files.blocks.read(bytes, from * SECTOR_BYTES + done).map_err(failed)?;
+            files.blocks.write(bytes, to.start * SECTOR_BYTES + done).map_err(failed)?;
         }
-        Ok(())
     }
+    files.flush_blocks()
 }
