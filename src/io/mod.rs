@@ -4,3 +4,5 @@
 pub mod channel;
 pub mod queue;
 pub mod ring;
+#[cfg(test)]
+pub mod simulated;

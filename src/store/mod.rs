@@ -44,6 +44,8 @@ mod share;
 mod shared;
 mod space;
 mod stats;
+#[cfg(test)]
+mod tests;
 mod verify;
 mod wishes;
 

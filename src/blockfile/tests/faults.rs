@@ -2,10 +2,10 @@
 
 use std::io;
 
-use super::disk::Call;
 use super::*;
 use crate::blockfile::volume::BlockState;
 use crate::error::{ErrorKind, error};
+use crate::io::simulated::Call;
 
 /// A file in which block `n` holds content `n` under tag `n`.
 fn filled(dimensions: Dimensions) -> (Arc<SimulatedDisk>, Volume) {

@@ -1,7 +1,6 @@
 //! Tests below the public API, where a simulated disk can stand in for the file.
 
 mod crashes;
-mod disk;
 mod faults;
 mod format;
 mod neighbours;
@@ -17,11 +16,11 @@ use super::write::Source;
 use crate::error::Result;
 use crate::io::channel::{Caching, Channel};
 use crate::io::queue::Queue;
+use crate::io::simulated::SimulatedDisk;
 use crate::layout::Dtype;
 use crate::memory::Tier;
 use crate::pipeline::fence::Fence;
 use crate::pipeline::slots::{Slot, SlotPool};
-use disk::SimulatedDisk;
 
 impl<F: Fn(&Cell, &mut [u8]) -> Result<()>> Source for F {
     fn fill(&self, cells: &[Cell], slot: &mut Slot, _: &Outcomes) -> Result<Fence> {

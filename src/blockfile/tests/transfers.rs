@@ -4,9 +4,9 @@ use std::io;
 use std::sync::mpsc;
 use std::time::Duration;
 
-use super::disk::Call;
 use super::*;
 use crate::blockfile::BlockFile;
+use crate::io::simulated::Call;
 use crate::{Cache, CacheCopy, Context, Counter, ErrorKind, Order, Pattern, Side, Transfer};
 
 fn fill(context: &Context, file: &Cache) {

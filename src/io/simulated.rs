@@ -1,4 +1,4 @@
-//! A disk in memory that remembers what has not been flushed, and fails on request.
+//! For tests: a file in memory that remembers what has not been flushed, and fails on request.
 
 use std::io;
 use std::os::fd::RawFd;
@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 
-use crate::io::channel::Device;
+use super::channel::Device;
 use crate::sync::{Mutex, MutexGuard};
 
 const SECTOR: usize = 512;
@@ -46,10 +46,16 @@ impl SimulatedDisk {
     }
 
     /// Cuts the power. Unflushed writes land in any order, and each may be dropped or torn, by sector or by byte. With
-    /// `astray`, one may also land at the place of another, or that many bytes away from its own.
+    /// `astray`, one may also land at the place of another, or that many bytes away from its own. A file that was growing
+    /// ends anywhere from its durable length on.
     pub fn cut_power(&self, rng: &mut Rng, astray: &[isize]) {
         let state = &mut *self.state();
         let mut writes = std::mem::take(&mut state.unflushed);
+        let (old, new) = (state.durable.len(), state.cached.len());
+        if new > old {
+            let lengths = [old, new, new, rng.usize(old..=new)];
+            state.durable.resize(lengths[rng.usize(..lengths.len())], 0);
+        }
         if rng.bool() {
             rng.shuffle(&mut writes);
         }
@@ -66,10 +72,11 @@ impl SimulatedDisk {
                 }
                 _ => {}
             }
-            let Some(target) = state.durable.get_mut(offset..offset + bytes.len()) else { continue };
+            let end = state.durable.len().min(offset + bytes.len());
+            let Some(target) = state.durable.get_mut(offset..end) else { continue };
             for (target, source) in target.chunks_mut(grain).zip(bytes.chunks(grain)) {
                 if rng.f32() < kept {
-                    target.copy_from_slice(source);
+                    target.copy_from_slice(&source[..target.len()]);
                 }
             }
         }
@@ -77,7 +84,17 @@ impl SimulatedDisk {
     }
 }
 
+fn place(file: &mut Vec<u8>, offset: usize, bytes: &[u8]) {
+    file.resize(file.len().max(offset + bytes.len()), 0);
+    file[offset..][..bytes.len()].copy_from_slice(bytes);
+}
+
 impl State {
+    /// Does as Linux does after a failed flush: the writes can still be read, but no later flush makes them durable.
+    pub fn forget_unflushed(&mut self) {
+        self.unflushed.clear();
+    }
+
     fn allow(&mut self, call: Call) -> io::Result<usize> {
         self.fault.as_mut().map_or(Ok(usize::MAX), |fault| fault(call))
     }
@@ -97,7 +114,7 @@ impl Device for SimulatedDisk {
         let mut state = self.state();
         let length = bytes.len().min(state.allow(Call::Write { offset, length: bytes.len() })?);
         if length > 0 {
-            state.cached[offset as usize..][..length].copy_from_slice(&bytes[..length]);
+            place(&mut state.cached, offset as usize, &bytes[..length]);
             state.unflushed.push((offset as usize, bytes[..length].to_vec()));
         }
         Ok(length)
@@ -106,8 +123,9 @@ impl Device for SimulatedDisk {
     fn sync(&self) -> io::Result<()> {
         let state = &mut *self.state();
         state.allow(Call::Sync)?;
+        state.durable.resize(state.cached.len(), 0);
         for (offset, bytes) in state.unflushed.drain(..) {
-            state.durable[offset..][..bytes.len()].copy_from_slice(&bytes);
+            place(&mut state.durable, offset, &bytes);
         }
         Ok(())
     }
