@@ -5,8 +5,12 @@
 
 pub mod blockfile;
 pub mod checkpoint;
+#[allow(dead_code)]
+#[path = "../../tests/packed/decoder.rs"]
+mod decoder;
 pub mod descriptor;
 mod draw;
 pub mod layout;
 mod model;
 pub mod packed;
+pub mod store;

@@ -3,12 +3,10 @@
 use arbitrary::Result;
 use kvferry::{AllocateOptions, Cache, CacheCopy, Codec, Dtype, Layout, Order, Side, Tier, remote};
 
+use super::decoder;
 use super::draw::{self, Input};
 use super::model::CONTEXT;
 
-#[allow(dead_code)]
-#[path = "../../tests/packed/decoder.rs"]
-mod decoder;
 #[path = "../../tests/packed/forged.rs"]
 mod forged;
 

@@ -50,3 +50,8 @@ fn descriptors() {
 fn packed_pools() {
     try_seeds(targets::packed::run);
 }
+
+#[test]
+fn stores() {
+    try_seeds(targets::store::run);
+}

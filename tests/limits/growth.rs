@@ -15,7 +15,7 @@ use crate::{cache, framed, host, layout, run};
 impl Meter {
     /// `job` sets up a job of the size that it is given, and measures it.
     #[track_caller]
-    fn grows_evenly(&mut self, name: &str, usual: u64, job: impl Fn(&mut Self, u64) -> Cost) {
+    pub fn grows_evenly(&mut self, name: &str, usual: u64, job: impl Fn(&mut Self, u64) -> Cost) {
         let excesses = self.excesses(name, usual, job);
         assert!(excesses.is_empty(), "with ten times the {name}, the {excesses:?} grew faster than the job");
     }

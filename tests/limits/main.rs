@@ -3,6 +3,7 @@
 mod cost;
 mod growth;
 mod refusals;
+mod store;
 
 use kvferry::{Cache, CacheCopy, Context, ContextOptions, Dtype, Geometry, Layout, Order, Tier};
 
