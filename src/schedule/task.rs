@@ -45,7 +45,7 @@ impl WorkQueue {
 
     /// For puts across the link into a store. Some find room and finish blocks while the others keep the link full
     /// (`store_memory`).
-    pub const PUTS: Self = Self { key: QueueKey::Puts, threads: 4 };
+    pub const PUTS: Self = Self { key: QueueKey::Puts, threads: 6 };
 
     /// For the reads and writes of all files, where io_uring is refused.
     const IO: Self = Self { key: QueueKey::Io, threads: 32 };

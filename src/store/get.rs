@@ -15,7 +15,7 @@ use super::index::extents::Extents;
 use super::index::leases::Kind;
 use super::index::records::part::{EXTENTS, ROOMS, SUM};
 use super::index::rooms::Rooms;
-use super::scope::{Reuses, Scope, Sides, narrowed, runs};
+use super::scope::{Scope, Sides, narrowed, runs};
 use super::share::{self, Form, Share};
 use super::stats::Count;
 use crate::api::apart::{self, Place};
@@ -124,21 +124,24 @@ pub(super) fn jobs(
 
 /// Pins the keys that are there, and counts the call. It gives what each has, by position.
 pub(super) fn look_up(scope: &Scope, keys: &[&[u8]], is_a_get: bool) -> Result<(Pinned, Vec<Option<Sources>>)> {
-    let (wanted, mut reuses, mut found) = (scope.wanted(), Reuses::new(scope), try_vec(keys.len(), "keys")?);
+    let (wanted, mut found) = (scope.wanted(), try_vec(keys.len(), "keys")?);
     found.resize_with(keys.len(), || None);
     let pinned = Pinned::new(scope, keys, (Kind::MemoryPins, false), |index, position, key| {
-        found[position] = key.and_then(|key| sources_of(index, key, &wanted));
-        if !is_a_get {
-            return;
+        found[position] = sources_of(index, key, &wanted);
+        if is_a_get {
+            scope.reuse(index, key);
         }
-        let count = match &found[position] {
-            Some(sources) if is_in_memory(sources) => Count::MemoryHits,
-            Some(_) => Count::DiskHits,
-            None => Count::Misses,
-        };
-        index.count(count, 1);
-        key.into_iter().for_each(|key| reuses.add_one(index, key));
     })?;
+    let index = scope.session.lock()?;
+    scope.raise_heads(&index, pinned.keys.iter().flatten().copied());
+    if is_a_get {
+        let hits = found.iter().flatten().count() as u64;
+        let in_memory = found.iter().flatten().filter(|sources| is_in_memory(sources)).count() as u64;
+        index.count(Count::MemoryHits, in_memory);
+        index.count(Count::DiskHits, hits - in_memory);
+        index.count(Count::Misses, keys.len() as u64 - hits);
+    }
+    drop(index);
     Ok((pinned, found))
 }
 

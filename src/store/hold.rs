@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::index::arena::{Index, Ref};
 use super::index::keys::Level;
-use super::index::leases::Kind;
+use super::index::leases::{Kind, MOST_PINS_IN_A_LEASE};
 use super::leases::Leases;
 use super::scope::Scope;
 use super::session::Session;
@@ -35,26 +35,37 @@ impl Pinned {
         scope: &Scope,
         names: &[&[u8]],
         (kind, stops_at_a_miss): (Kind, bool),
-        mut visit: impl FnMut(&Index<'_>, usize, Option<Ref>),
+        mut visit: impl FnMut(&Index<'_>, usize, Ref),
     ) -> Result<Self> {
         let (mut leases, mut keys) = (Leases::new(scope.session.clone()), try_vec(names.len(), "keys")?);
         keys.resize(names.len(), None);
-        let mut index = scope.session.lock()?;
+        let (mut index, mut present) = (scope.session.lock()?, try_vec(names.len(), "keys")?);
         for turn in 0..names.len() {
             index = index.make_way(turn)?;
             let position = scope.position_to_pin(turn, names.len());
-            let find = || index.whole_key(scope.space(&index), names[position]);
-            if find().is_some() {
-                let lease = leases.room_to_pin(&index, kind, names.len() - turn).ok_or_else(|| {
-                    scope
-                        .session
-                        .blame(error!(NoRoom, "its memory is full of held keys; end some holds, or raise memory_bytes"))
-                })?;
-                keys[position] = find().inspect(|&key| index.pin(lease, key)).inspect(|_| leases.count_pin());
+            match index.whole_key(scope.space(&index), names[position]) {
+                Some(_) => present.push(position),
+                None if stops_at_a_miss => break,
+                None => {}
             }
-            visit(&index, position, keys[position]);
-            if stops_at_a_miss && keys[position].is_none() {
-                break;
+        }
+        // All leases come before the first pin. Otherwise the later ones might find only this call's keys to evict.
+        let no_room = || error!(NoRoom, "its memory is full of held keys; end some holds, or raise memory_bytes");
+        let mut made = Vec::new();
+        for positions in present.chunks(MOST_PINS_IN_A_LEASE) {
+            let lease = leases.add(index.new_lease(kind, positions.len(), false));
+            made.push(lease.ok_or_else(|| scope.session.blame(no_room()))?);
+        }
+        for (turn, position) in present.into_iter().enumerate() {
+            index = index.make_way(turn)?;
+            keys[position] = index.whole_key(scope.space(&index), names[position]);
+            match keys[position] {
+                Some(key) => {
+                    index.pin(made[turn / MOST_PINS_IN_A_LEASE], key);
+                    visit(&index, position, key);
+                }
+                None if stops_at_a_miss => break,
+                None => {}
             }
         }
         drop(index);

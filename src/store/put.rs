@@ -8,18 +8,18 @@ use super::binding::Call;
 use super::drafts::{Entry, Put, no_room};
 use super::index::arena::{Index, Ref};
 use super::index::leases::Kind;
-use super::index::records::entry::{IS_WHOLE, REUSES};
-use super::index::root::COUNTS;
+use super::index::records::entry::IS_WHOLE;
+use super::index::root::{COUNTS, SEED};
 use super::leases::Leases;
 use super::save::SaveTask;
-use super::scope::{Reuses, Scope, runs};
+use super::scope::{Scope, raise, runs};
 use super::session::Session;
 use super::shared::Trouble;
 use super::stats::Count;
 use crate::api::context::Context;
 use crate::api::request::{Order, TransferOptions};
 use crate::api::transfer::Transfer;
-use crate::error::{Result, error, try_push};
+use crate::error::{Result, error, try_push, try_vec};
 use crate::memory::Tier;
 use crate::metrics::flows::Flow;
 use crate::plan::{Direction, Route};
@@ -28,7 +28,7 @@ use crate::schedule::task::WorkQueue;
 /// About what a part takes of the index.
 pub(super) const RECORD_BYTES: u64 = 200;
 /// Across the link, a piece this large hides the host's work on the others (`store_memory`).
-const LINK_PIECE_BYTES: u64 = 32 << 20;
+const LINK_PIECE_BYTES: u64 = 16 << 20;
 const HOST_PIECE_BYTES: u64 = 4 << 20;
 
 /// How many new keys of one call the tiers can take.
@@ -115,7 +115,7 @@ pub(super) fn submit(
 fn pin_keys(scope: &Scope, names: &[&[u8]], most: usize) -> Result<(Leases<Session>, Vec<Entry>, Vec<usize>)> {
     let session = &scope.session;
     let (mut pins, mut entries, mut lost) = (Leases::new(session.clone()), Vec::new(), Vec::new());
-    let (space_id, mut reuses) = (getrandom::u64().unwrap_or_else(|_| fastrand::u64(..)), Reuses::new(scope));
+    let mut pinned = try_vec(names.len(), "keys")?;
     let mut index = session.lock()?;
     for turn in 0..names.len() {
         index = index.make_way(turn)?;
@@ -124,24 +124,23 @@ fn pin_keys(scope: &Scope, names: &[&[u8]], most: usize) -> Result<(Leases<Sessi
         let find = || scope.space(&index).and_then(|space| index.find(space, names[position]));
         let is_hopeless = (entries.len() >= most || !lost.is_empty()) && find().is_none_or(is_lacking);
         let lease = (!is_hopeless).then(|| pins.room_to_pin(&index, Kind::Pins, names.len() - turn)).flatten();
-        let Some((key, is_new)) = lease.and_then(|lease| pin_or_make(&index, scope, names[position], lease, space_id))
-        else {
+        let Some((key, is_new)) = lease.and_then(|lease| pin_or_make(&index, scope, names[position], lease)) else {
             try_push(&mut lost, position, "keys")?;
             continue;
         };
         pins.count_pin();
-        match index.recall(key).filter(|_| is_new) {
-            Some(earlier) => {
-                index.note_reuse(false, false);
-                reuses.set(&index, key, earlier + 1);
-            }
-            None if index.is(key, IS_WHOLE) => reuses.add_one(&index, key),
-            None => reuses.set(&index, key, index.get(key, REUSES)),
+        pinned.push(key);
+        if is_new && let Some(earlier) = index.recall(key) {
+            index.note_reuse(false, false);
+            raise(&index, key, earlier + 1);
+        } else if index.is(key, IS_WHOLE) {
+            scope.reuse(&index, key);
         }
         if is_lacking(key) {
             try_push(&mut entries, Entry { position, key, goes_to_disk: false }, "keys")?;
         }
     }
+    scope.raise_heads(&index, pinned.into_iter());
     index.count(Count::NoRoom, lost.len() as u64);
     let shed = index.root(COUNTS.nth(Count::ShedWrites as u64));
     drop(index);
@@ -154,11 +153,12 @@ fn pin_keys(scope: &Scope, names: &[&[u8]], most: usize) -> Result<(Leases<Sessi
     Ok((pins, entries, lost))
 }
 
-/// It also says whether the key is new. `space_id` is for its space, if that is new too.
-fn pin_or_make(index: &Index<'_>, scope: &Scope, name: &[u8], lease: Ref, space_id: u64) -> Option<(Ref, bool)> {
+/// It also says whether the key is new.
+fn pin_or_make(index: &Index<'_>, scope: &Scope, name: &[u8], lease: Ref) -> Option<(Ref, bool)> {
     index.with_room(|| {
-        // A space that is cleared in the middle of a call must not come back under the same id.
-        let space = scope.space(index).or_else(|| index.new_space(&scope.description, space_id ^ index.tick(1)))?;
+        // The seed is drawn for each run, so no record on disk has this id, whatever was cleared before.
+        let space =
+            scope.space(index).or_else(|| index.new_space(&scope.description, index.root(SEED) ^ index.tick(1)))?;
         let found = index.find(space, name);
         let key = found.or_else(|| index.new_key(space, name, 0))?;
         index.pin(lease, key);

@@ -80,42 +80,30 @@ impl Scope {
         check_races(written.collect()).map(|()| sides)
     }
 
-    /// All ranks use a key together, so only the one with the first layer and head has that count as a reuse.
-    fn counts_reuse(&self) -> bool {
-        self.own_shapes().next().is_some_and(|shape| shape.own.layers[0] == 0 && shape.own.heads[0] == 0)
-    }
-}
-
-/// Counts the reuses of one call's keys, in their order.
-pub(crate) struct Reuses {
-    counts: bool,
-    is_prefix: bool,
-    /// No key of a prefix gets more than the one before it, so it is evicted first.
-    most: u64,
-}
-
-impl Reuses {
-    pub fn new(scope: &Scope) -> Self {
-        Self { counts: scope.counts_reuse(), is_prefix: scope.is_prefix, most: MOST_REUSES }
-    }
-
-    /// Gives a key these reuses, as far as it may have them.
-    pub fn set(&mut self, index: &Index<'_>, key: Ref, reuses: u64) {
-        let reuses = reuses.min(self.most);
-        if reuses != index.get(key, REUSES) {
-            index.touch(key, reuses);
-        }
-        if self.is_prefix {
-            self.most = reuses;
-        }
-    }
-
-    /// For a key that is there.
-    pub fn add_one(&mut self, index: &Index<'_>, key: Ref) {
-        if self.counts {
+    /// Counts a use of a key that is there. All ranks use it together, so only that of the first layer and head counts.
+    pub fn reuse(&self, index: &Index<'_>, key: Ref) {
+        if self.own_shapes().next().is_some_and(|shape| shape.own.layers[0] == 0 && shape.own.heads[0] == 0) {
             index.note_reuse(index.is_any_in(Level::Memory, key), true);
+            raise(index, key, index.get(key, REUSES) + 1);
         }
-        self.set(index, key, index.get(key, REUSES) + u64::from(self.counts));
+    }
+
+    /// Gives each pinned key of a prefix the reuses of the one after it, so that it outlives that. A head is used
+    /// whenever its tail is, but may have been forgotten, or left out of a call.
+    pub fn raise_heads(&self, index: &Index<'_>, keys: impl DoubleEndedIterator<Item = Ref>) {
+        let mut most = 0;
+        for key in keys.rev().filter(|&key| self.is_prefix && !index.is_void(key)) {
+            raise(index, key, most);
+            most = index.get(key, REUSES);
+            index.commit();
+        }
+    }
+}
+
+/// Gives a key at least these reuses, as far as any key has them.
+pub(crate) fn raise(index: &Index<'_>, key: Ref, reuses: u64) {
+    if reuses.min(MOST_REUSES) > index.get(key, REUSES) {
+        index.touch(key, reuses.min(MOST_REUSES));
     }
 }
 

@@ -75,3 +75,16 @@ fn the_index_of_a_large_disk_stays_within_a_small_memory_budget() {
     assert!(stats.memory_used_bytes <= MIB && (4000..8000).contains(&stats.keys), "{stats:?}");
     assert_eq!(engine.get(&kv, &keys(17_000..17_250)), [ARRIVED; 250]);
 }
+
+#[test]
+fn a_get_of_more_keys_than_memory_has_room_to_pin_evicts_none_of_them() {
+    let rig = Rig::shared();
+    let (store, all) = (open(&rig, 2 * MIB, 32 * MIB, Codec::None), keys(0..2700));
+    let mut engine = Engine::whole(&rig, Tier::System, Model { layers: 1, heads: 1, ..Model::SMALL }, 2700);
+    let kv = engine.bind_without_prefix(&store);
+    for some in all.chunks(150) {
+        engine.put(&kv, some);
+        store.flush().unwrap();
+    }
+    assert_eq!(engine.get(&kv, &all), [ARRIVED; 2700]);
+}

@@ -10,6 +10,7 @@ use tempfile::TempDir;
 
 use super::file::{READ_LIMIT, beside_the_disk, folder, race};
 use super::packed::on_sample;
+use super::routes::transfer;
 use super::timing::{in_turns, middle, once};
 use super::{Bench, Case, Line, Trip, UNIVERSAL};
 use crate::Result;
@@ -98,6 +99,8 @@ fn memory(trip: Trip<'_>, case: &str) -> Result<Line> {
     let [limit, seconds] = in_turns(|| trip.limit(engine, raw), put_new)?;
     let putting = Line::new(case, engine.payload(), seconds, limit, 0);
 
+    // The limit has overwritten the blocks that the checks compare with.
+    transfer(bench, engine.copy_to(raw), Order::Unordered)?;
     let latest = keys::<32>(used - count..used);
     let [limit, seconds] = in_turns(|| trip.limit(raw, engine), || get(&kv, &latest, &engine.ids))?;
     engine.poison().and_then(|()| get(&kv, &latest, &engine.ids))?;
