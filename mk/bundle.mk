@@ -6,7 +6,7 @@ BUNDLE_LIMIT_MIB := 56
 .PHONY: gpu-bundle
 gpu-bundle: ## Build build/gpu-bundle, whose `run` script needs only a GPU
 	rm -rf $(BUNDLE)
-	mkdir -p $(BUNDLE)/{bin,lib,tests,wheels}
+	mkdir -p $(BUNDLE)/{bin,lib,wheels}
 	$(MAKE) $(BUNDLE_TARGETS)
 	@size=$$(du -sm --apparent-size $(BUNDLE) | cut -f1); echo "$(BUNDLE): $$size MiB"; \
 	(( size < $(BUNDLE_LIMIT_MIB) )) || { echo "the limit is $(BUNDLE_LIMIT_MIB) MiB" >&2; exit 1; }
@@ -19,7 +19,7 @@ bundle-core: release
 
 bundle-tests:
 	$(CARGO) test --no-run --message-format=json-render-diagnostics \
-		| scripts/bundle/pack_tests.py $(BUNDLE)/tests
+		| scripts/bundle/pack_tests.py $(BUNDLE)/tests.tar.xz
 
 .PHONY: test-gpu test-gpu-sanitizers
 test-gpu: gpu-bundle ## Run the Rust, C, C++, Go and Python tests on this machine's GPU

@@ -1,5 +1,5 @@
 # The GPU tests under compute-sanitizer. Arguments: its tools (a,b), test programs (a,b), the harness's own.
-tools=${1:-memcheck,racecheck,initcheck} programs=${2:-transfers,packed,primitives,blockfile,checkpoint}
+tools=${1:-memcheck,racecheck,initcheck} programs=${2:-transfers,packed,store,primitives,blockfile,checkpoint}
 status=0
 for tool in ${tools//,/ }; do
     settings=("KVFERRY_SANITIZER=$tool")
