@@ -10,6 +10,7 @@ mod report;
 #[path = "../common/seccomp.rs"]
 mod seccomp;
 mod sizes;
+mod store;
 
 use std::process::Command;
 

@@ -7,6 +7,10 @@ mod info;
 mod inspect;
 mod load;
 mod size;
+mod store;
+mod store_clear;
+mod store_info;
+mod store_verify;
 mod verify;
 
 use std::io::Write;
@@ -43,6 +47,9 @@ enum Command {
     Inspect(inspect::Args),
     /// Check every block of a block file
     Verify(verify::Args),
+    /// Show, check or clear a store, also while servers use it
+    #[command(subcommand)]
+    Store(store::Command),
 }
 
 /// Prints a line. Unlike `println!`, a closed pipe is an error and not a panic.
@@ -66,6 +73,7 @@ fn main() -> ExitCode {
         Command::Load(args) => load::run(&args, json),
         Command::Inspect(args) => inspect::run(&args, json),
         Command::Verify(args) => verify::run(&args, json),
+        Command::Store(command) => store::run(&command, json),
     };
     let Err(error) = done else { return ExitCode::SUCCESS };
     if json {
