@@ -14,6 +14,7 @@
 #include "kvferry/queue.hpp"
 #include "kvferry/raw.hpp"
 #include "kvferry/remote.hpp"
+#include "kvferry/store.hpp"
 #include "kvferry/system.hpp"
 
 #endif

@@ -68,6 +68,7 @@ TEST(every_constant_of_the_header_has_its_name) {
     check_names<kf::BatchMode>("KVF_BATCH_MODE_", lower_case);
     check_names<kf::Form>("KVF_FORM_", lower_case);
     check_names<kf::Access>("KVF_ACCESS_", lower_case);
+    check_names<kf::KeyEventKind>("KVF_KEY_", lower_case);
 }
 
 TEST(other_values_have_names_too) {

@@ -33,7 +33,8 @@ const (
 	ErrRemote Status = C.KVF_ERROR_REMOTE
 	// ErrInternal means a bug in the library.
 	ErrInternal Status = C.KVF_ERROR_INTERNAL
-	// ErrNoRoom means that a block found no room in a pool's budget. It keeps what it held.
+	// ErrNoRoom means that a block found no room in a pool's budget, and keeps what it held; or that all that a
+	// store could evict is held.
 	ErrNoRoom Status = C.KVF_ERROR_NO_ROOM
 )
 

@@ -114,3 +114,8 @@ var accessNames = map[Access]string{
 
 // String gives its name, such as "writable".
 func (a Access) String() string { return nameOf(accessNames, a) }
+
+var keyEventKindNames = map[KeyEventKind]string{KeyStored: "stored", KeyEvicted: "evicted", KeyCleared: "cleared"}
+
+// String gives its name, such as "evicted".
+func (k KeyEventKind) String() string { return nameOf(keyEventKindNames, k) }

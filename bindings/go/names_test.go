@@ -65,6 +65,7 @@ func TestEveryConstantOfTheHeaderHasItsName(t *testing.T) {
 	checkNames[BatchMode](t, "KVF_BATCH_MODE_", strings.ToLower)
 	checkNames[Form](t, "KVF_FORM_", strings.ToLower)
 	checkNames[Access](t, "KVF_ACCESS_", strings.ToLower)
+	checkNames[KeyEventKind](t, "KVF_KEY_", strings.ToLower)
 }
 
 func TestEveryStatusOfTheHeaderHasAMessage(t *testing.T) {

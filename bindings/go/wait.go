@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"time"
+	"unsafe"
 )
 
 // gaveUp is the error of a wait whose context ended first. It matches ErrTimeout too, because that is
@@ -114,5 +115,29 @@ func retry(ctx context.Context, attempt func() error) error {
 			return gaveUp(ctx)
 		}
 		time.Sleep(pause)
+	}
+}
+
+// outlast makes a call on h that C can neither time out nor stop. If ctx ends first the call goes on, and keeps h
+// until it returns, so it must use nothing of the caller's.
+func outlast(ctx context.Context, h *handle, call func(s *scope, raw unsafe.Pointer)) error {
+	entered, ended := make(chan struct{}), make(chan error, 1)
+	go func() {
+		ended <- do(func(s *scope) {
+			raw := s.use(h)
+			close(entered)
+			call(s, raw)
+		})
+	}()
+	select {
+	case <-entered:
+	case err := <-ended:
+		return err
+	}
+	select {
+	case err := <-ended:
+		return err
+	case <-ctx.Done():
+		return gaveUp(ctx)
 	}
 }

@@ -57,6 +57,7 @@ public:
     size_t size() const noexcept { return view().count; }
 
 private:
+    friend class Binding;
     friend class Side;
 
     struct View {

@@ -5,6 +5,7 @@
 
 #include <string>
 
+#include "binding.hpp"
 #include "context.hpp"
 #include "file.hpp"
 #include "raw.hpp"
@@ -194,6 +195,15 @@ inline std::string name_of(Access value) {
         case Access::writable: return "writable";
     }
     return unnamed("Access", value);
+}
+
+inline std::string name_of(KeyEventKind value) {
+    switch (value) {
+        case KeyEventKind::stored: return "stored";
+        case KeyEventKind::evicted: return "evicted";
+        case KeyEventKind::cleared: return "cleared";
+    }
+    return unnamed("KeyEventKind", value);
 }
 
 }  // namespace detail
