@@ -34,6 +34,8 @@ test-cpp: stage simgpu ## Run the C++ tests with and without exceptions, and the
 		<(nm -u $(NATIVE)/returning | grep -o 'kvf_\w*' | sort)
 	$(call cpp_program,$(STAGE),$(NATIVE)/first,examples/cpp/first.cpp)
 	$(NATIVE)/first
+	$(call cpp_program,$(STAGE),$(NATIVE)/prefix_cache,examples/cpp/prefix_cache.cpp)
+	$(NATIVE)/prefix_cache
 	$(call cpp_server,$(STAGE),$(NATIVE)/server)
 	scripts/with cuda -- $(ON_SIMGPU) KVFERRY_SIMGPU_DELAY_US=200 $(NATIVE)/server
 

@@ -7,6 +7,9 @@ find_package(kvferry REQUIRED)
 add_executable(first first.cpp)
 target_link_libraries(first kvferry::kvferry)
 
+add_executable(prefix_cache prefix_cache.cpp)
+target_link_libraries(prefix_cache kvferry::kvferry)
+
 # Only the example's own engine needs the toolkit.
 find_package(CUDAToolkit)
 if(TARGET CUDA::cuda_driver)
