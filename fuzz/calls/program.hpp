@@ -20,6 +20,10 @@
 #define CREATE(handles, function, ...)                                                                                 \
     p.create(handles, #function, [&](auto *made, kvf_error **error) { return function(__VA_ARGS__, made, error); })
 
+inline bool is_no_bug(kvf_status status) {
+    return status >= KVF_OK && status <= KVF_ERROR_NO_ROOM && status != KVF_ERROR_INTERNAL;
+}
+
 // A few live handles of one type. A new one takes the place of another, so they are freed in any order.
 template <class T, void Free(T *)> struct Handles {
     using Handle = T *;
@@ -64,6 +68,9 @@ struct Program {
     Handles<kvf_upload, kvf_upload_free> uploads;
     Handles<kvf_tensors, kvf_tensors_free> tensors;
     Handles<kvf_export, kvf_export_free> exports;
+    Handles<kvf_store, kvf_store_free> stores;
+    Handles<kvf_binding, kvf_binding_free> bindings;
+    Handles<kvf_hold, kvf_hold_free> holds;
     // No transfer has been left in flight, so the caches hold still.
     bool quiet = true;
     // Copies whose result was compared with their source.
@@ -78,7 +85,7 @@ struct Program {
         input.free_arguments();
         const char *message = error ? kvf_error_message(error) : name;
         if (std::getenv("KVFERRY_FUZZ_TRACE")) std::fprintf(stderr, "%s: %d %s\n", name, status, error ? message : "");
-        REQUIRE(status >= KVF_OK && status < KVF_ERROR_INTERNAL, message);
+        REQUIRE(is_no_bug(status), message);
         REQUIRE((error != nullptr) == (asks && status != KVF_OK), name);
         REQUIRE(!error || kvf_error_status(error) == status, name);
         REQUIRE(*message && std::none_of(message, message + std::strlen(message), is_control), message);

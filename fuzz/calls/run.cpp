@@ -9,6 +9,7 @@
 #include <thread>
 
 #include "program.hpp"
+#include "store.hpp"
 
 namespace {
 
@@ -39,7 +40,7 @@ int run_steps(const uint8_t *data, size_t count) {
     Program p(data, count);
     for (const Step step : {create_context, parse_layout, allocate_cache, parse_layout, allocate_cache}) step(p);
     while (!p.input.empty()) {
-        const std::vector<Step> &steps = *p.input.one_of({&transfer_steps, &memory_steps, &feature_steps});
+        const auto &steps = *p.input.one_of({&transfer_steps, &memory_steps, &feature_steps, &store::steps});
         steps[p.input.below(steps.size())](p);
     }
     end_transfers(p);
@@ -61,5 +62,6 @@ extern "C" int run_calls(const uint8_t *data, size_t count) {
         std::this_thread::sleep_for(std::chrono::microseconds(100));
     }
     for (const char *name : {"/a.kvf", "/b.kvf"}) unlink((folder() + name).c_str());
+    store::remove_folders();
     return proved;
 }

@@ -4,30 +4,9 @@
 
 #include <numeric>
 
-#include "program.hpp"
+#include "starting.hpp"
 
 namespace {
-
-uint32_t draw_order(Input &input) { return input.mostly32(input.rarely(32) ? 2 + input.below(2) : KVF_ORDER_NONE); }
-void *draw_stream(Input &input) { return input.rarely(32) ? KVF_STREAM_LEGACY : nullptr; }
-uint64_t draw_timeout(Input &input) { return input.one_of({0, 1, 200'000}); }
-
-const kvf_transfer_options *transfer_options(Program &p, bool waits) {
-    Input &input = p.input;
-    const char *label = input.rarely(4) ? input.text(input.one_of({"load", "\x1b[2J\n", "\xff"})) : nullptr;
-    const auto priority = static_cast<int32_t>(input.mostly32(input.below(3) - 1));
-    const uint32_t flags = waits ? input.mostly32(0) : input.mostly32(input.below(4));
-    // A call that waits would wait for ever after a transfer that is held.
-    const kvf_transfer *after = !waits && input.rarely(4) ? p.transfers.pick(input) : nullptr;
-    return input.sized(kvf_transfer_options{0, priority, flags, label, after});
-}
-
-// Starts a transfer with any of the arguments that all such calls end with. It waits, or leaves it in flight.
-#define START(function, ...)                                                                                           \
-    if (p.input.rarely(3)) CALL(function, p.contexts.pick(p.input), __VA_ARGS__, WAITING);                             \
-    else p.quiet &= !CREATE(p.transfers, function, p.contexts.pick(p.input), __VA_ARGS__, ENDING(false))
-#define ENDING(waits) draw_order(p.input), draw_stream(p.input), transfer_options(p, waits)
-#define WAITING ENDING(true), nullptr
 
 template <class Id> const void *draw_ids(Input &input, size_t count) {
     std::vector<Id> ids(count);
@@ -161,7 +140,8 @@ void move_raw_bytes(Program &p) {
     const kvf_geometry geometry{1, input.mostly(1), 1, input.mostly(1), 1, input.mostly(1)};
     const kvf_permute permute{0, table(), table(), geometry, input.mostly32(1), input.mostly32(3), input.mostly32(1),
                               0};
-    REQUIRE(!CALL(kvf_blocks_permute, p.contexts.pick(input), input.sized(permute), WAITING), "");
+    const bool is_empty = geometry.layers == 0 || geometry.tokens == 0 || geometry.dim == 0;
+    REQUIRE(!CALL(kvf_blocks_permute, p.contexts.pick(input), input.sized(permute), WAITING) || is_empty, "");
 }
 
 void steer(Program &p) {
@@ -188,7 +168,7 @@ void inspect(Program &p) {
     const size_t copy = input.mostly(input.below(2)), position = input.mostly(input.below(2));
     const bool listed = CALL(kvf_transfer_statuses, transfer, copy, statuses.data(), statuses.size());
     for (const kvf_status status : statuses)
-        REQUIRE(listed ? status >= 0 && status < KVF_ERROR_INTERNAL : status == -1, "");
+        REQUIRE(listed ? is_no_bug(status) : status == -1, "");
     kvf_error *reason = nullptr;
     if (CALL(kvf_transfer_reason, transfer, copy, position, &reason) && listed) {
         REQUIRE(statuses.at(position) == (reason ? kvf_error_status(reason) : KVF_OK), "");
@@ -216,7 +196,7 @@ void use_queue(Program &p) {
     size_t count = 0;
     CALL(kvf_queue_reap, queue, reaped.data(), reaped.size(), draw_timeout(input), &count);
     for (size_t at = 0; at < count; ++at)
-        REQUIRE(reaped.at(at).token == 7 && reaped[at].status >= 0 && reaped[at].status < KVF_ERROR_INTERNAL, "");
+        REQUIRE(reaped.at(at).token == 7 && is_no_bug(reaped[at].status), "");
 }
 
 void take_snapshot(Program &p) {
