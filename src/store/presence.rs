@@ -7,7 +7,7 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
-use crate::error::{Error, Result, error};
+use crate::error::{Error, Result, catch, error};
 use crate::sync::UninheritedFile;
 
 /// Held by the one process that is opening the store.
@@ -118,9 +118,16 @@ impl Presence {
     }
 
     /// Does `work` as the disk's one writer, unless another process is that now.
-    pub fn as_writer<T>(&self, work: impl FnOnce() -> T) -> Option<T> {
-        let done = (try_lock(&self.lock_file, WRITER) == Ok(true)).then(work);
-        done.inspect(|_| unlock(&self.lock_file, WRITER, 1))
+    pub fn as_writer<T>(&self, work: impl FnOnce() -> Result<T>) -> Option<Result<T>> {
+        match try_lock(&self.lock_file, WRITER) {
+            Ok(true) => {
+                let done = catch(work);
+                unlock(&self.lock_file, WRITER, 1);
+                Some(done)
+            }
+            Ok(false) => None,
+            Err(cause) => Some(Err(cause)),
+        }
     }
 }
 

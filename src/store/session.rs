@@ -108,8 +108,16 @@ fn look_after(shared: &Shared) {
         local.unreleased.drain(..).for_each(|lease| _ = leftovers.add(Some(lease)));
         drop((local, leftovers));
         if may_serve && shared.budgets.disk_bytes > 0 {
-            let written = shared.index.presence.as_writer(|| catch(|| write(shared, may_write)));
-            is_failing = written.map_or(is_failing, |written| written.is_err());
+            match shared.index.presence.as_writer(|| Ok(write(shared, may_write))) {
+                None => {}
+                Some(Ok(written)) => is_failing = written.is_err(),
+                // It could not even try, so those who wait have not been told.
+                Some(Err(cause)) => {
+                    [Wish::Erasure, Wish::Flush].into_iter().for_each(|wish| shared.refuse(wish, &cause));
+                    shared.note_disk_error(&cause);
+                    is_failing = true;
+                }
+            }
         }
         // The lock is lost only to a stopped process, and the next turn tries again.
         _ = catch(|| tidy(shared, is_tick));
@@ -118,7 +126,7 @@ fn look_after(shared: &Shared) {
         }
     }
     let is_its_job = shared.local.lock().is_active || shared.index.presence.is_alone();
-    if is_its_job && let Some(Err(cause)) = shared.index.presence.as_writer(|| catch(|| Writer::new(shared).settle())) {
+    if is_its_job && let Some(Err(cause)) = shared.index.presence.as_writer(|| Writer::new(shared).settle()) {
         shared.note_disk_error(&cause);
     }
     shared.local.lock().has_closed = true;

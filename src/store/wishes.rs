@@ -71,7 +71,9 @@ impl Shared {
             }
             if index.root(wish.of(FAILED)) >= ticket {
                 let cause = io::Error::from_raw_os_error(index.root(LAST_ERRNO) as i32);
-                let failure = Error::io("its disk cannot be written", cause);
+                let is_memory = cause.kind() == io::ErrorKind::OutOfMemory;
+                let what = if is_memory { "the disk's writer ran out of memory" } else { "its disk cannot be written" };
+                let failure = Error::io(what, cause);
                 return Err(self.blame(failure.followed_by("; the store goes on from memory, but this is not durable")));
             }
             let progress = Some(index.root(PROGRESS));
@@ -98,7 +100,8 @@ impl Shared {
         if cause.kind() != ErrorKind::Busy
             && let Ok(index) = self.lock()
         {
-            index.set_root(LAST_ERRNO, cause.raw_os_error().unwrap_or(libc::EIO) as u64);
+            let like = if cause.kind() == ErrorKind::OutOfMemory { libc::ENOMEM } else { libc::EIO };
+            index.set_root(LAST_ERRNO, cause.raw_os_error().unwrap_or(like) as u64);
             index.set_root(wish.of(FAILED), index.root(wish.of(WANTED)));
         }
         self.tell_waiters();

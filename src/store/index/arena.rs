@@ -81,12 +81,14 @@ pub(crate) struct Index<'a> {
 }
 
 impl Index<'_> {
+    #[inline(always)]
     fn pointer(&self, offset: u64, bytes: u64) -> *mut u8 {
         let segment = &self.shared.segment;
         assert!(offset >= size_of::<Head>() as u64 && offset + bytes <= segment.bytes(), "a record left the index");
         segment.as_ptr().wrapping_add(offset as usize)
     }
 
+    #[inline(always)]
     fn read_word(&self, offset: u64) -> u64 {
         // SAFETY: the bytes are in the segment.
         u64::from_le(unsafe { self.pointer(offset, WORD_BYTES).cast::<u64>().read_unaligned() })
@@ -101,14 +103,18 @@ impl Index<'_> {
         }
     }
 
+    #[inline(always)]
     pub fn get(&self, record: Ref, field: Field) -> u64 {
         self.read_word(record * WORD_BYTES + field.first_bit / 8) >> (field.first_bit % 8) & field.mask()
     }
 
+    #[inline(always)]
     pub fn is(&self, record: Ref, field: Field) -> bool {
         self.get(record, field) != 0
     }
 
+    /// It is inlined, like all that take a field, so that the field's shifts and masks are constants (`store_open`).
+    #[inline(always)]
     pub fn set(&self, record: Ref, field: Field, value: u64) {
         assert!(value <= field.mask(), "{value} does not fit in a field of the index");
         let (offset, shift) = (record * WORD_BYTES + field.first_bit / 8, field.first_bit % 8);
@@ -121,6 +127,11 @@ impl Index<'_> {
             // SAFETY: the bytes are in the segment, of which nothing else uses any yet.
             return unsafe { self.pointer(offset, WORD_BYTES).cast::<u64>().write_unaligned(new.to_le()) };
         }
+        self.log_and_write(offset, bytes, [old, new]);
+    }
+
+    #[inline(never)]
+    fn log_and_write(&self, offset: u64, bytes: u64, [old, new]: [u64; 2]) {
         let head = self.shared.head();
         let count = head.logged.load(Ordering::Relaxed);
         let [place, held] = &head.log[count as usize];
@@ -134,10 +145,12 @@ impl Index<'_> {
         super::tests::watch(self);
     }
 
+    #[inline(always)]
     pub fn add(&self, record: Ref, field: Field, amount: u64) {
         self.set(record, field, self.get(record, field) + amount);
     }
 
+    #[inline(always)]
     pub fn subtract(&self, record: Ref, field: Field, amount: u64) {
         let rest = self.get(record, field).checked_sub(amount).expect("a count of the index fell below 0");
         self.set(record, field, rest);

@@ -24,6 +24,9 @@ const SLOT_BIT: Field = Field::new(0, 1);
 pub(super) const SLOT_WORD: Field = Field::new(0, 64);
 /// An erasure costs a flush of the disk, so each frees this fraction of what is used.
 const EVICTED_FRACTION: u64 = 48;
+/// Parts this large take whole pages of the disk (`store_disk`). No grain is larger than a page.
+const LARGE_BYTES: u64 = 64 << 10;
+const PAGE_SECTORS: u64 = 8;
 
 /// An extent in use.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -62,7 +65,8 @@ impl Index<'_> {
     }
 
     pub fn sectors_for(&self, bytes: u64) -> u64 {
-        bytes.div_ceil(SECTOR_BYTES).next_multiple_of(self.root(GRAIN))
+        let grain = if bytes >= LARGE_BYTES { PAGE_SECTORS } else { self.root(GRAIN) };
+        bytes.div_ceil(SECTOR_BYTES).next_multiple_of(grain)
     }
 
     /// Extends a draft until it has `sectors` and at least `slots` extents. It evicts only keys that were last used

@@ -84,7 +84,6 @@ fields! {
     NEEDS_RESCAN: 8;
     NEEDS_REWRITE: 8;
     /// Set from a failed flush of the file of blocks until what it may have lost is written again.
-    #[allow(dead_code)]
     HAS_LOST_WRITES: 8;
 }
 
@@ -149,10 +148,12 @@ pub(super) fn spare_bytes(heap_bytes: u64) -> u64 {
 }
 
 impl Index<'_> {
+    #[inline(always)]
     pub fn root(&self, field: Field) -> u64 {
         self.get(ROOT, field)
     }
 
+    #[inline(always)]
     pub fn set_root(&self, field: Field, value: u64) {
         self.set(ROOT, field, value);
     }
