@@ -104,7 +104,7 @@ struct Verification {
 };
 
 /// A folder of KV blocks under keys, and the memory that all its processes share. Bindings, holds and transfers keep it
-/// open. Destroying it, and the last of those, waits for a flush and only logs its failure: call `flush` to learn of it.
+/// open. Destroying it, and the last of those, waits for a flush and only logs its failure, which `flush` reports.
 class Store : public detail::Handle<kvf_store, kvf_store_free> {
 public:
     using Handle::Handle;
