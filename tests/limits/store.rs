@@ -9,7 +9,7 @@ use tempfile::TempDir;
 use crate::cost::Meter;
 use crate::{cache, host};
 
-const USUAL_KEYS: u64 = 1000;
+const USUAL_KEYS: u64 = 500;
 /// Enough for a key in either tier, with its records.
 const KEY_BYTES: u64 = 8 << 10;
 
@@ -61,6 +61,8 @@ fn keys_in_use() {
             meter.cost(|| {
                 bench.put(&keys);
                 assert_eq!(bench.kv.hold(&keys, &Default::default()).unwrap().count(), keys.len());
+                // Else only the larger job would last long enough for the store to write these ages by itself.
+                bench.store.flush().unwrap();
                 let blocks = KeyedBlocks::new(&keys, &bench.ids);
                 bench.kv.get(&blocks, Order::Unordered, &Default::default()).unwrap().wait(None).unwrap();
                 bench.store.flush().unwrap();

@@ -8,7 +8,7 @@ fn assert_newest(space: &Space<'_>, end: u64) -> u64 {
     let present = space.present(0..end);
     let first = end - present.len() as u64;
     assert_eq!(present, Vec::from_iter(first..end));
-    (first..end).step_by(500).for_each(|start| space.assert_whole(start..end.min(start + 500)));
+    space.assert_whole(first..end);
     end - first
 }
 

@@ -45,6 +45,7 @@ pub(crate) fn checksum(bytes: &[u8]) -> u64 {
     XxHash3_64::oneshot(bytes)
 }
 
+#[inline]
 fn number(bytes: &[u8]) -> u64 {
     let mut word = [0; 8];
     word[..bytes.len()].copy_from_slice(bytes);
@@ -182,6 +183,7 @@ impl Record {
         self.0[place.clone()].copy_from_slice(&value.to_le_bytes()[..place.len()]);
     }
 
+    #[inline]
     fn number(&self, place: Range<usize>) -> u64 {
         number(&self.0[place])
     }
