@@ -90,6 +90,14 @@ fn place(file: &mut Vec<u8>, offset: usize, bytes: &[u8]) {
 }
 
 impl State {
+    /// Durably cuts the file short, which flushes nothing of what is left.
+    pub fn truncate(&mut self, length: usize) {
+        self.cached.truncate(length);
+        self.durable.truncate(length);
+        self.unflushed.retain(|(offset, _)| *offset < length);
+        self.unflushed.iter_mut().for_each(|(offset, bytes)| bytes.truncate(length - *offset));
+    }
+
     /// Does as Linux does after a failed flush: the writes can still be read, but no later flush makes them durable.
     pub fn forget_unflushed(&mut self) {
         self.unflushed.clear();

@@ -13,6 +13,7 @@ use super::Space;
 use super::machine::Machine;
 use crate::io::simulated::Call;
 use crate::store::disk::folder::{BLOCKS, INDEX};
+use crate::store::disk::format::HEADER_BYTES;
 use crate::store::{Store, StoreOptions};
 use crate::sync::Mutex;
 use crate::{Context, ErrorKind};
@@ -117,8 +118,12 @@ impl Schedule<'_> {
                 space.put(on, key, content, [None, None, None, Some(0), Some(1)][self.rng.usize(..5)])
             }
             44..49 => {
-                let found = space.get(on, key).ok();
-                assert!(found.is_none_or(|bytes| bytes == space.block(self.model.contents[&(space, key)])));
+                match space.get(on, key) {
+                    Ok(bytes) => assert!(bytes == space.block(self.model.contents[&(space, key)])),
+                    Err(kind) => {
+                        assert!(kind == ErrorKind::NotFound || kind == ErrorKind::Io && self.is_dead(), "{kind:?}")
+                    }
+                }
                 Ok(())
             }
             49..54 => self.remove(&[(space, key)], || space.scheduler(store).remove(&[[key]])),
@@ -272,4 +277,25 @@ fn the_simulator_finds_the_harm_when_a_flush_is_left_out() {
         let fails = |seed| simulate(&context, seed, Disk::Unflushed(file), &mut Tally::default()).err();
         assert!((0..500).filter_map(fails).any(|cause| cause.contains(harm)), "without {file}'s, no key {harm}");
     }
+}
+
+/// Few schedules cut the power just where the flush of the first state matters.
+#[test]
+fn the_first_put_after_a_close_writes_in_the_manuals_order() {
+    let (context, machine) = (Context::new(None, &Default::default()).unwrap(), Machine::new());
+    let open = || machine.open(&context, &StoreOptions::with_budgets(0, DISK_BYTES[2])).unwrap();
+    Space::Raw.put((&context, &open()), 0, 0, None).unwrap();
+    let calls = Arc::new(Mutex::new(Vec::new()));
+    let noted = calls.clone();
+    machine.inject(move |file, call| {
+        noted.lock().extend(match (file, call) {
+            (BLOCKS, Call::Write { .. }) => Some("part"),
+            (BLOCKS, Call::Sync) => Some("flush of blocks"),
+            (_, Call::Write { offset, .. }) => Some(if offset < HEADER_BYTES { "state" } else { "record" }),
+            (_, call) => (call == Call::Sync).then_some("flush"),
+        });
+        Ok(usize::MAX)
+    });
+    Space::Raw.put((&context, &open()), 1, 1, None).unwrap();
+    assert_eq!(calls.lock()[..8], ["flush", "part", "flush of blocks", "state", "flush", "record", "state", "flush"]);
 }

@@ -77,13 +77,16 @@ impl Machine {
         Store::open_through(context, self.folder.path(), options, &|name, _| self.file(name))
     }
 
-    /// What was not flushed outlives its process, unless the store has replaced or cut the file, which it does durably.
+    /// What was not flushed outlives its process. The store replaces and cuts files itself, and that counts as durable.
     fn file(&self, name: &str) -> Arc<SimulatedFile> {
         let path = self.folder.path().join(name);
         let (bytes, real) = (std::fs::read(&path).unwrap(), File::options().write(true).open(&path).unwrap());
         let inode = |file: &File| file.metadata().unwrap().ino();
         let mut files = self.files.lock();
-        if !files.get(name).is_some_and(|file| inode(&file.real) == inode(&real) && file.disk.state().cached == bytes) {
+        if let Some(file) = files.get(name).filter(|file| inode(&file.real) == inode(&real)) {
+            file.disk.state().truncate(bytes.len());
+            assert!(file.disk.state().cached == bytes, "{name} was written past the simulator");
+        } else {
             let (disk, fault) = (SimulatedDisk::new(bytes), self.fault.clone());
             files.insert(name.into(), Arc::new(SimulatedFile { name: name.into(), real, disk, fault }));
         }
@@ -101,6 +104,7 @@ impl Machine {
     /// No store may be open. See [`SimulatedDisk::cut_power`].
     pub fn cut_power(&self, rng: &mut Rng, astray: &[isize]) {
         for file in self.files.lock().values() {
+            file.disk.state().truncate(file.real.metadata().unwrap().len() as usize);
             file.disk.cut_power(rng, astray);
             let bytes = &file.disk.state().cached;
             file.real.write_all_at(bytes, 0).unwrap();
