@@ -46,7 +46,7 @@ impl SimulatedDisk {
     }
 
     /// Cuts the power. Unflushed writes land in any order, and each may be dropped or torn, by sector or by byte. With
-    /// `astray`, one may also land at the place of another, or that many bytes away from its own. A file that was growing
+    /// `astray`, one may also land at the place of another, or that many bytes away from its own. A growing file
     /// ends anywhere from its durable length on.
     pub fn cut_power(&self, rng: &mut Rng, astray: &[isize]) {
         let state = &mut *self.state();

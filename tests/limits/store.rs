@@ -1,4 +1,4 @@
-//! Stores with a usual number of keys and with ten times that. The keys are as long as they can be, and the blocks tiny.
+//! Stores with a usual number of keys and with ten times that. The keys are the longest, and the blocks tiny.
 
 use std::ops::Range;
 

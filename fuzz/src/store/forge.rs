@@ -1,4 +1,4 @@
-//! A store's two files, written from `docs/store-format.md`. Any field may be forged, and every check is then made good.
+//! A store's two files, written from `docs/store-format.md`. Any field may be forged, under a valid check.
 
 use std::ops::Range;
 
