@@ -1,5 +1,6 @@
 //! Opens a store: joins the processes that have it open, or makes its memory from what its folder holds.
 
+use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
@@ -117,12 +118,13 @@ fn persist<T>(patience: Duration, mut attempt: impl FnMut() -> Result<Option<T>>
 }
 
 fn random() -> Result<u64> {
-    getrandom::u64().map_err(|cause| error!(Io, "cannot draw a random number: {cause}"))
+    let cause = |failure: getrandom::Error| io::Error::from_raw_os_error(failure.raw_os_error().unwrap_or(libc::EIO));
+    getrandom::u64().map_err(|failure| Error::io("cannot draw a random number", cause(failure)))
 }
 
 pub(super) fn open(path: &Path, options: &StoreOptions, wrap: Wrap<'_>) -> Result<Opened> {
     let folder = Folder::new(path)?;
-    if !folder.has_store() {
+    if !folder.has_store()? {
         if options.memory_bytes.is_none() && options.disk_bytes.is_none() {
             let absent = error!(NotFound, "there is none; to make one, give memory_bytes or disk_bytes");
             return Err(absent.with_errno(libc::ENOENT));
@@ -131,12 +133,12 @@ pub(super) fn open(path: &Path, options: &StoreOptions, wrap: Wrap<'_>) -> Resul
         folder.create()?;
     }
     let lock_file = folder.open_lock()?;
-    let patience = OPENING + Duration::from_secs(folder.length_of(folder::INDEX).unwrap_or(0) / INDEX_BYTES_A_SECOND);
+    let patience = OPENING + Duration::from_secs(folder.length_of(folder::INDEX)?.unwrap_or(0) / INDEX_BYTES_A_SECOND);
     persist(patience, || Ok(try_close_gate(&lock_file)?.then_some(())))?.ok_or_else(|| {
         error!(Busy, "another process has been opening it for {patience:?}; if that is stopped, continue it or kill it")
     })?;
     let mut warnings = Vec::new();
-    if folder.has_store() && folder.length_of(folder::BLOCKS).is_none() {
+    if folder.has_store()? && folder.length_of(folder::BLOCKS)?.is_none() {
         // A newer format need not have that file.
         let mut preamble = [0; PREAMBLE_BYTES];
         _ = folder.open_index()?.read_exact_at(&mut preamble, 0);
@@ -166,7 +168,11 @@ fn attach(lock_file: &UninheritedFile) -> Result<Option<Segment>> {
             return Ok(Some(None));
         }
         let mut bytes = [0; 40];
-        let address = lock_file.read_exact_at(&mut bytes, 0).ok().and_then(|()| unseal(&bytes));
+        let address = match lock_file.read_exact_at(&mut bytes, 0) {
+            Ok(()) => unseal(&bytes),
+            Err(cause) if cause.kind() == io::ErrorKind::UnexpectedEof => None,
+            Err(cause) => return Err(Error::io(format_args!("cannot read {}", folder::LOCK), cause)),
+        };
         let Some([version, id, token @ ..]): Option<[u64; 4]> = address else { return Ok(None) };
         if version != MEMORY_VERSION {
             return Err(error!(
@@ -178,7 +184,12 @@ fn attach(lock_file: &UninheritedFile) -> Result<Option<Segment>> {
             segment.bytes() >= size_of::<Head>() as u64
                 && Head::of(segment).token.each_ref().map(|word| word.load(Relaxed)) == token
         };
-        Ok(Segment::attach(id as i32).ok().filter(is_theirs).map(Some))
+        match Segment::attach(id as i32) {
+            Ok(segment) => Ok(is_theirs(&segment).then_some(Some(segment))),
+            // It is gone, or here the id means nothing, or another user's segment.
+            Err(cause) if matches!(cause.raw_os_error(), Some(libc::EINVAL | libc::EIDRM | libc::EACCES)) => Ok(None),
+            Err(cause) => Err(Error::io("cannot attach its shared memory", cause)),
+        }
     };
     persist(EXITING, attempt)?.ok_or_else(|| {
         error!(
@@ -221,7 +232,7 @@ impl Opener<'_> {
         persist(OPENING, || Ok((!has_members(&self.blocks)?).then_some(())))?.ok_or_else(|| {
             error!(Busy, "a process that has ended still has writes in flight; try again once its disk answers")
         })?;
-        if self.folder.length_of(folder::INDEX).is_none() {
+        if self.folder.length_of(folder::INDEX)?.is_none() {
             self.create_index()?;
         }
         let (files, state, records, contents) = self.load()?;
@@ -235,28 +246,28 @@ impl Opener<'_> {
         // Cursors of the feed must differ from those of earlier runs, none of which had an event each nanosecond.
         let first_event = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
         index.format(state.budgets, grain_sectors(&self.blocks), random()?, first_event + 1);
-        restore::restore(&index, (&state, &records), &contents, self.file_sectors())?;
+        restore::restore(&index, (&state, &records), &contents, self.file_sectors()?)?;
         drop(index);
         let written = shared.presence.lock_file().write_all_at(&address, 0);
         written.map_err(|cause| Error::io(format_args!("cannot write {}", folder::LOCK), cause))?;
         Ok((shared, files))
     }
 
-    fn file_sectors(&self) -> u64 {
-        self.folder.length_of(folder::BLOCKS).unwrap_or(0) / SECTOR_BYTES
+    fn file_sectors(&self) -> Result<u64> {
+        Ok(self.folder.length_of(folder::BLOCKS)?.unwrap_or(0) / SECTOR_BYTES)
     }
 
     /// The budgets of a store whose header is lost, unless they are given.
-    fn guessed_budgets(&self) -> Budgets {
-        let bytes = self.file_sectors() * SECTOR_BYTES + self.folder.length_of(folder::INDEX).unwrap_or(0);
-        Budgets { memory_bytes: 0, disk_bytes: (bytes + bytes / 8).max(LEAST_REPAIRED_BYTES) }
+    fn guessed_budgets(&self) -> Result<Budgets> {
+        let bytes = self.file_sectors()? * SECTOR_BYTES + self.folder.length_of(folder::INDEX)?.unwrap_or(0);
+        Ok(Budgets { memory_bytes: 0, disk_bytes: (bytes + bytes / 8).max(LEAST_REPAIRED_BYTES) })
     }
 
     fn create_index(&mut self) -> Result<()> {
         let mut old = NO_BUDGETS;
-        if self.folder.has_store() {
+        if self.folder.has_store()? {
             self.warnings.push(missing(folder::INDEX, self.options)?);
-            old = self.guessed_budgets();
+            old = self.guessed_budgets()?;
         }
         let state = State::new(self.checked_budgets(old)?);
         self.folder.replace_index(&State { settled_slots: Some(0), ..state }, &[])
@@ -271,7 +282,7 @@ impl Opener<'_> {
             _ if !self.options.repair => Err(damaged(format_args!("{} has no valid header", folder::INDEX))),
             state => {
                 self.warnings.push("its header was damaged, and is written anew".into());
-                Ok((state.unwrap_or_else(|| State::new(self.guessed_budgets())), false))
+                Ok((state.unwrap_or(State::new(self.guessed_budgets()?)), false))
             }
         }
     }
@@ -301,7 +312,7 @@ impl Opener<'_> {
         let (mut records, mut contents) = self.read_contents(&files)?;
         self.check_damage(&old, records.len() as u64, &contents)?;
         let budgets = self.choose_budgets(old.budgets, &contents)?;
-        let must_shrink = !resize::fits(&records, &contents, self.file_sectors(), budgets);
+        let must_shrink = !resize::fits(&records, &contents, self.file_sectors()?, budgets);
         // A killed writer's last changes may be only in the page cache, and all that follows takes them for durable.
         files.flush_index()?;
         self.folder.remove_draft();
@@ -331,7 +342,7 @@ impl Opener<'_> {
 
     fn read_contents(&self, files: &Files) -> Result<(Vec<Record>, Contents)> {
         let records = files.read_records(files.slots()?.min(MOST_SLOTS))?;
-        Contents::of(&records, self.file_sectors()).map(|contents| (records, contents))
+        Contents::of(&records, self.file_sectors()?).map(|contents| (records, contents))
     }
 
     fn checked_budgets(&self, old: Budgets) -> Result<Budgets> {

@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 use twox_hash::XxHash3_64;
 
 use super::format::{Age, Record, SECTOR_BYTES, SPACE_PIECES};
-use crate::error::{Result, try_vec};
+use crate::error::{Result, try_gather, try_vec};
 use crate::store::share::{self, Share};
 use crate::store::space::{DESCRIPTION_BYTES, Description};
 
@@ -79,7 +79,7 @@ impl Contents {
         contents.drop_empty_spaces(records, &is_used);
         contents.spaces.values().flat_map(|space| space.slots).for_each(|slot| is_used[slot as usize] = true);
         let is_junk = |&slot: &u32| !is_used[slot as usize] && !records[slot as usize].is_empty();
-        contents.junk = (0..records.len() as u32).filter(is_junk).collect();
+        contents.junk = try_gather((0..records.len() as u32).filter(is_junk), "records")?;
         Ok(contents)
     }
 

@@ -4,7 +4,7 @@ use std::io;
 use std::sync::Arc;
 
 use super::format::{HEADER_BYTES, MOST_SLOTS, RECORD_BYTES, Record, SECTOR_BYTES, State};
-use crate::error::{Error, Result, try_vec};
+use crate::error::{Error, Result, try_collect, try_gather, try_push, try_vec};
 use crate::io::channel::Channel;
 use crate::io::queue::{Direction, Extent, Queue};
 use crate::schedule::task::Errand;
@@ -46,8 +46,13 @@ impl Files {
     }
 
     /// Calls `visit` with the records of one run of slots after another, and the first slot of each.
-    fn each_run(&self, slots: u64, mut visit: impl FnMut(u64, &[[u8; RECORD_BYTES as usize]])) -> Result<()> {
-        let (length, mut run) = (self.index_bytes()?, vec![Record::EMPTY.0; RUN_RECORDS.min(slots as usize)]);
+    fn each_run(
+        &self,
+        slots: u64,
+        mut visit: impl FnMut(u64, &[[u8; RECORD_BYTES as usize]]) -> Result<()>,
+    ) -> Result<()> {
+        let empty = std::iter::repeat_n(Record::EMPTY.0, RUN_RECORDS.min(slots as usize));
+        let (length, mut run) = (self.index_bytes()?, try_collect(empty, "records")?);
         for first in (0..slots).step_by(RUN_RECORDS) {
             let run = &mut run[..RUN_RECORDS.min((slots - first) as usize)];
             let (bytes, offset) = (run.as_flattened_mut(), HEADER_BYTES + first * RECORD_BYTES);
@@ -55,7 +60,7 @@ impl Files {
             missing.fill(0);
             let read = self.index.read(present, offset);
             read.map_err(|cause| Error::io("cannot read its index", cause))?;
-            visit(first, run);
+            visit(first, run)?;
         }
         Ok(())
     }
@@ -66,7 +71,7 @@ impl Files {
         self.each_run(self.slots()?.min(MOST_SLOTS), |first, run| {
             let records = (first..).zip(run.iter().copied().map(Record));
             let is_damaged = |(slot, record): &(u64, Record)| !record.is_empty() && !record.is_valid(*slot);
-            damaged.extend(records.filter(is_damaged).map(|(slot, _)| slot));
+            records.filter(is_damaged).try_for_each(|(slot, _)| try_push(&mut damaged, slot, "slots"))
         })?;
         Ok(damaged)
     }
@@ -74,7 +79,10 @@ impl Files {
     /// Those of the first `count` slots.
     pub fn read_records(&self, count: u64) -> Result<Vec<Record>> {
         let mut records = try_vec(count as usize, "records")?;
-        self.each_run(count, |_, run| records.extend(run.iter().copied().map(Record)))?;
+        self.each_run(count, |_, run| {
+            records.extend(run.iter().copied().map(Record));
+            Ok(())
+        })?;
         Ok(records)
     }
 
@@ -88,14 +96,14 @@ impl Files {
     pub fn write_records(&self, mut records: Vec<(u64, Record)>) -> Result<()> {
         records.sort_unstable_by_key(|&(slot, _)| slot);
         for run in records.chunk_by(|a, b| a.0 + 1 == b.0).flat_map(|run| run.chunks(RUN_RECORDS)) {
-            let bytes: Vec<_> = run.iter().map(|(_, record)| record.0).collect();
+            let bytes = try_collect(run.iter().map(|(_, record)| record.0), "records")?;
             self.write_index(bytes.as_flattened(), HEADER_BYTES + run[0].0 * RECORD_BYTES)?;
         }
         Ok(())
     }
 
     pub fn erase_records(&self, slots: impl Iterator<Item = u64>) -> Result<()> {
-        self.write_records(slots.map(|slot| (slot, Record::EMPTY)).collect())
+        self.write_records(try_gather(slots.map(|slot| (slot, Record::EMPTY)), "records")?)
     }
 
     pub fn write_state(&self, state: &State) -> Result<()> {

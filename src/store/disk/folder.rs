@@ -64,20 +64,25 @@ impl Folder {
             [LOCK, INDEX, BLOCKS, NEW_INDEX, LOST_AND_FOUND].iter().any(|ours| name == ours)
         };
         match entries.filter_map(|entry| Some(entry.ok()?.file_name())).find(|name| !is_ours(name)) {
-            Some(name) if !folder.has_store() => {
+            Some(name) if !folder.has_store()? => {
                 Err(error!(InvalidArgument, "the folder holds {name:?}, and no store; name a new or empty folder"))
             }
             _ => Ok(folder),
         }
     }
 
-    pub fn length_of(&self, name: &str) -> Option<u64> {
-        fs::symlink_metadata(self.0.join(name)).ok().map(|found| found.len())
+    /// `None` only if the file is not there. One that cannot be examined must not be taken for lost, and replaced.
+    pub fn length_of(&self, name: &str) -> Result<Option<u64>> {
+        match fs::symlink_metadata(self.0.join(name)) {
+            Ok(found) => Ok(Some(found.len())),
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(None),
+            Err(cause) => Err(Error::io(format_args!("cannot examine {name}"), cause)),
+        }
     }
 
     /// Whether a store was made here, though its index may be gone.
-    pub fn has_store(&self) -> bool {
-        self.length_of(INDEX).is_some() || self.length_of(BLOCKS).is_some_and(|bytes| bytes > 0)
+    pub fn has_store(&self) -> Result<bool> {
+        Ok(self.length_of(INDEX)?.is_some() || self.length_of(BLOCKS)?.is_some_and(|bytes| bytes > 0))
     }
 
     /// Refuses a disk budget that the file system cannot give. Only one that `grows` must be free now.

@@ -4,7 +4,7 @@ use super::files::staged_bytes;
 use super::format::{SPACE_PIECES, checksum};
 use super::name::Name;
 use super::records;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, try_collect, try_push};
 use crate::io::queue::Direction;
 use crate::memory::{AllocateOptions, Buffer, Tier};
 use crate::store::index::arena::{Index, NONE, Ref};
@@ -103,7 +103,7 @@ impl<'a> PartWriter<'a> {
                 let index = self.shared.lock()?;
                 (outgoing.draft, outgoing.extents) = (draft, index.extents(index.get(draft, lease::DRAFT)));
                 bytes += staged_bytes(&outgoing.extents);
-                batch.push(outgoing);
+                try_push(&mut batch, outgoing, "parts")?;
             }
             keys += 1;
         }
@@ -138,7 +138,7 @@ impl<'a> PartWriter<'a> {
         }
         let parts = batch.iter().map(|outgoing| &outgoing.extents[..]);
         let failures = shared.files.carry(Direction::Write, buffer, parts, &|errand| errand());
-        Ok(sums.into_iter().zip(failures).map(|(sum, failure)| written(failure).map(|()| sum)).collect())
+        try_collect(sums.into_iter().zip(failures).map(|(sum, failure)| written(failure).map(|()| sum)), "parts")
     }
 
     /// After a failed flush: writes again each of a key's parts that has sectors, but no record yet. Only the writer

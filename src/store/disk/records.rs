@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use super::format::{PartName, Record, State, preamble};
 use super::name::Name;
-use crate::error::Result;
+use crate::error::{Result, try_push, try_vec};
 use crate::store::index::arena::{Index, Ref};
 use crate::store::index::keys::Level;
 use crate::store::index::records::{entry, part, space};
@@ -19,10 +19,12 @@ pub(super) fn erase(shared: &Shared) -> Result<()> {
     let index = shared.lock()?;
     let (ticket, slots) = (index.root(Wish::Erasure.of(WANTED)), index.begin_erasure());
     drop(index);
-    if !slots.is_empty() {
-        let erased = change(shared, || shared.files.erase_records(slots.into_iter()));
-        erased.inspect_err(|cause| shared.refuse(Wish::Erasure, cause))?;
-    }
+    let erased = match slots {
+        Ok(slots) if slots.is_empty() => Ok(()),
+        Ok(slots) => change(shared, || shared.files.erase_records(slots.into_iter())),
+        Err(cause) => Err(cause),
+    };
+    erased.inspect_err(|cause| shared.refuse(Wish::Erasure, cause))?;
     let (mut index, mut turn) = (shared.lock()?, 0);
     while index.free_erased() {
         (index, turn) = (index.make_way(turn)?, turn + 1);
@@ -35,16 +37,17 @@ pub(super) fn erase(shared: &Shared) -> Result<()> {
 
 /// Writes the records of these keys, and of their spaces. Only the writer frees a slot, so none is lost meanwhile.
 pub(super) fn write(shared: &Shared, names: &[Name]) -> Result<()> {
-    let (mut index, mut records, mut spaces, mut complete) = (shared.lock()?, Vec::new(), HashSet::new(), Vec::new());
+    let (mut records, mut spaces, mut complete) = (Vec::new(), HashSet::new(), try_vec(names.len(), "keys")?);
+    let mut index = shared.lock()?;
     for (turn, name) in names.iter().enumerate() {
         index = index.make_way(turn)?;
         let Some(key) = name.find(&index) else { continue };
         let record = index.get(key, entry::SPACE);
         let is_unrecorded = !index.is(record, space::IS_RECORDED) && index.is(record, space::SLOTS);
         if is_unrecorded && spaces.insert((name.space, index.get(record, space::ID))) {
-            add_space_records(&index, record, &mut records);
+            add_space_records(&index, record, &mut records)?;
         }
-        add_key_records(&index, key, &mut records);
+        add_key_records(&index, key, &mut records)?;
         complete.extend((index.is(record, space::SLOTS) && index.is_all_in(Level::Disk, key)).then_some(name));
     }
     drop(index);
@@ -122,14 +125,16 @@ fn next_state(index: &Index<'_>) -> State {
     State { generation: index.root(GENERATION) + 1, counts, ..State::new(index.budgets()) }
 }
 
-fn add_space_records(index: &Index<'_>, record: Ref, records: &mut Vec<(u64, Record)>) {
+fn add_space_records(index: &Index<'_>, record: Ref, records: &mut Vec<(u64, Record)>) -> Result<()> {
     let (id, description) = (index.get(record, space::ID), index.description_of(record));
     for (piece, placed) in index.extents(index.get(record, space::SLOTS)).into_iter().enumerate() {
-        records.push((placed.slot, Record::of_space(id, description.0, piece).sealed_for(placed.slot)));
+        let sealed = Record::of_space(id, description.0, piece).sealed_for(placed.slot);
+        try_push(records, (placed.slot, sealed), "records")?;
     }
+    Ok(())
 }
 
-fn add_key_records(index: &Index<'_>, key: Ref, records: &mut Vec<(u64, Record)>) {
+fn add_key_records(index: &Index<'_>, key: Ref, records: &mut Vec<(u64, Record)>) -> Result<()> {
     let space_id = index.get(index.get(key, entry::SPACE), space::ID);
     let age = (index.get(key, entry::USED_AT), index.get(key, entry::REUSES));
     for part in index.parts_of(key) {
@@ -137,8 +142,10 @@ fn add_key_records(index: &Index<'_>, key: Ref, records: &mut Vec<(u64, Record)>
             PartName { space_id, key: index.name_of(key), form: index.form_of(part), sum: index.get(part, part::SUM) };
         let (record, mut offset) = (Record::of_part(name, age), 0);
         for placed in index.extents(index.get(part, part::EXTENTS)) {
-            records.push((placed.slot, record.with_extent(placed.sectors.clone(), offset).sealed_for(placed.slot)));
+            let sealed = record.with_extent(placed.sectors.clone(), offset).sealed_for(placed.slot);
+            try_push(records, (placed.slot, sealed), "records")?;
             offset += placed.sectors.end - placed.sectors.start;
         }
     }
+    Ok(())
 }

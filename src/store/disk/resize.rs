@@ -9,7 +9,7 @@ use super::files::Files;
 use super::folder::Folder;
 use super::format::{Record, SECTOR_BYTES, SPACE_PIECES, State, most_sectors, most_slots};
 use super::restore::{SPACE_BYTES, key_bytes};
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, try_collect, try_gather, try_push, try_vec};
 use crate::memory::{AllocateOptions, Buffer, Tier};
 use crate::store::budgets::Budgets;
 use crate::store::index::order::rank;
@@ -61,12 +61,12 @@ pub(crate) fn shrink(
     records: &[Record],
     contents: &Contents,
 ) -> Result<()> {
-    let mut keys = survivors(records, contents, state.budgets);
+    let mut keys = survivors(records, contents, state.budgets)?;
     let (kept, plan) = loop {
-        let kept = records_of(&keys, records, contents);
+        let kept = records_of(&keys, records, contents)?;
         let spaces = kept.iter().filter(|record| record.is_space()).count() / SPACE_PIECES;
         let heap_bytes = heap_bytes(records, contents, keys.iter().copied(), spaces);
-        match Plan::of(&kept, heap_bytes, state.budgets) {
+        match Plan::of(&kept, heap_bytes, state.budgets)? {
             Some(plan) => break (kept, plan),
             None => keys.truncate(keys.len() - keys.len().div_ceil(RETREAT_FRACTION)),
         }
@@ -91,9 +91,9 @@ fn with_spare_slots(slots: u64) -> u64 {
 }
 
 /// The highest first.
-fn survivors<'a>(records: &[Record], contents: &'a Contents, budgets: Budgets) -> Vec<&'a StoredKey> {
+fn survivors<'a>(records: &[Record], contents: &'a Contents, budgets: Budgets) -> Result<Vec<&'a StoredKey>> {
     let (now, division) = (contents.keys.last().map_or(0, |key| key.age.0), Division::of(budgets));
-    let mut keys: Vec<_> = contents.keys.iter().collect();
+    let mut keys = try_collect(contents.keys.iter(), "keys")?;
     keys.sort_unstable_by_key(|key| Reverse(rank(key.age.0, key.age.1, now, budgets.disk_bytes, 1.0)));
     let (mut needs, mut spaces) = (Needs::default(), BTreeSet::new());
     let fits_too = |key: &&StoredKey| {
@@ -108,30 +108,31 @@ fn survivors<'a>(records: &[Record], contents: &'a Contents, budgets: Budgets) -
             Needs { slots: needs.slots + spare, heap_bytes: needs.heap_bytes + extent::END * spare, ..needs };
         generous.fit(budgets.disk_bytes, &division)
     };
-    keys.into_iter().take_while(fits_too).collect()
+    keys.truncate(keys.iter().copied().take_while(fits_too).count());
+    Ok(keys)
 }
 
 /// With those of their spaces.
-fn records_of(keys: &[&StoredKey], records: &[Record], contents: &Contents) -> Vec<Record> {
+fn records_of(keys: &[&StoredKey], records: &[Record], contents: &Contents) -> Result<Vec<Record>> {
     let (mut spaces, mut kept) = (BTreeSet::new(), Vec::new());
     for slots in keys.iter().map(|key| contents.slots_of(key)) {
         let id = records[slots[0] as usize].space_id();
         let of_space = if spaces.insert(id) { &contents.spaces[&id].slots[..] } else { &[] };
-        kept.extend(of_space.iter().chain(slots).map(|&slot| records[slot as usize]));
+        of_space.iter().chain(slots).try_for_each(|&slot| try_push(&mut kept, records[slot as usize], "records"))?;
     }
-    kept
+    Ok(kept)
 }
 
 /// What `used` leaves free below `limit`, with the longest last.
-fn gaps(mut used: Vec<Range<u64>>, limit: u64) -> Vec<Range<u64>> {
+fn gaps(mut used: Vec<Range<u64>>, limit: u64) -> Result<Vec<Range<u64>>> {
     used.sort_unstable_by_key(|sectors| sectors.start);
-    let (mut gaps, mut end) = (Vec::new(), 0);
+    let (mut gaps, mut end) = (try_vec(used.len() + 1, "extents")?, 0);
     for sectors in used.into_iter().chain(std::iter::once(limit..limit)) {
         gaps.extend(Some(end..sectors.start.min(limit)).filter(|gap| !gap.is_empty()));
         end = sectors.end;
     }
     gaps.sort_unstable_by_key(|gap| gap.end - gap.start);
-    gaps
+    Ok(gaps)
 }
 
 /// Sectors that are copied from `from` on.
@@ -150,36 +151,38 @@ struct Plan {
 
 impl Plan {
     /// `None` if it splits extents into more than the budgets allow. The records take `heap_bytes` before that.
-    fn of(kept: &[Record], heap_bytes: u64, budgets: Budgets) -> Option<Self> {
+    fn of(kept: &[Record], heap_bytes: u64, budgets: Budgets) -> Result<Option<Self>> {
         let (used, slots) = (kept.iter().filter_map(sectors_of), with_spare_slots(kept.len() as u64));
         let needed: u64 = used.clone().map(|sectors| sectors.end - sectors.start).sum();
         let limit = most_sectors(budgets.disk_bytes, slots).max(needed);
-        let (mut plan, mut gaps) = (Self::default(), gaps(used.collect(), limit));
+        let (mut plan, mut gaps) = (Self::default(), gaps(try_gather(used, "extents")?, limit)?);
         for record in kept {
             match sectors_of(record) {
                 Some(sectors) if sectors.end > limit => plan.relocate(record, limit, &mut gaps)?,
-                _ => plan.records.push(*record),
+                _ => try_push(&mut plan.records, *record, "records")?,
             }
         }
         let heap_bytes = heap_bytes + extent::END * (plan.records.len() - kept.len()) as u64;
         let needs = Needs { sectors: limit, slots: plan.records.len() as u64, heap_bytes };
-        needs.fit(budgets.disk_bytes, &Division::of(budgets)).then_some(plan)
+        Ok(needs.fit(budgets.disk_bytes, &Division::of(budgets)).then_some(plan))
     }
 
     /// Moves what an extent has past `limit`, and adds its new records.
-    fn relocate(&mut self, record: &Record, limit: u64, gaps: &mut Vec<Range<u64>>) -> Option<()> {
+    fn relocate(&mut self, record: &Record, limit: u64, gaps: &mut Vec<Range<u64>>) -> Result<()> {
         let Range { start, end } = record.sectors();
-        self.records.extend((start < limit).then(|| record.with_extent(start..limit, record.offset())));
+        if start < limit {
+            try_push(&mut self.records, record.with_extent(start..limit, record.offset()), "records")?;
+        }
         let mut from = start.max(limit);
         while from < end {
-            let gap = gaps.pop()?;
+            let gap = gaps.pop().expect("the limit leaves room for all that is kept");
             let to = gap.start..gap.end.min(gap.start + end - from);
             gaps.extend((to.end < gap.end).then_some(to.end..gap.end));
-            self.records.push(record.with_extent(to.clone(), record.offset() + from - start));
-            self.moves.push(Move { from, to: to.clone() });
+            try_push(&mut self.records, record.with_extent(to.clone(), record.offset() + from - start), "records")?;
+            try_push(&mut self.moves, Move { from, to: to.clone() }, "extents")?;
             from += to.end - to.start;
         }
-        Some(())
+        Ok(())
     }
 }
 

@@ -10,7 +10,7 @@ use std::collections::HashSet;
 use super::name::Name;
 use super::parts::PartWriter;
 use super::records;
-use crate::error::{Result, try_push};
+use crate::error::{Result, error, try_collect, try_push};
 use crate::store::index::arena::Index;
 use crate::store::index::records::{entry, space};
 use crate::store::index::root::{HAS_LOST_WRITES, NEEDS_RESCAN, NEEDS_REWRITE, ROOT, SERVED, WANTED};
@@ -103,6 +103,8 @@ fn dirty_keys(mut index: Index<'_>, is_rewrite: bool) -> Result<Vec<Name>> {
     names.sort_unstable_by_key(|name| Reverse(name.used_at));
     // A key that was used again meanwhile is listed twice, and one batch must not write it twice.
     let mut seen = HashSet::new();
-    let is_first: Vec<bool> = names.iter().map(|name| seen.insert((&name.space, &name.key))).collect();
-    Ok(names.into_iter().zip(is_first).filter_map(|(name, is_first)| is_first.then_some(name)).collect())
+    seen.try_reserve(names.len()).map_err(|_| error!(OutOfMemory, "out of memory for {} keys", names.len()))?;
+    let mut is_first = try_collect(names.iter().map(|name| seen.insert((&name.space, &name.key))), "keys")?.into_iter();
+    names.retain(|_| is_first.next() == Some(true));
+    Ok(names)
 }

@@ -16,6 +16,7 @@ use super::root::{
     DISK_BINS, DISK_BUDGET, DISK_MASKS, ERASING, FILE_SECTORS, FILE_SLOTS, FIRST_FREE_SLOT, GRAIN, LAST_EXTENT,
     RETIRED, ROOT, SLOT_BITS, SLOT_COUNT, USED_SECTORS,
 };
+use crate::error::{Result, try_gather};
 use crate::store::disk::format::{SECTOR_BYTES, most_sectors, most_slots};
 
 pub(super) const FREE_EXTENTS: Bins =
@@ -218,10 +219,10 @@ impl Index<'_> {
     }
 
     /// The slots that the disk's writer is to erase now.
-    pub fn begin_erasure(&self) -> Vec<u64> {
+    pub fn begin_erasure(&self) -> Result<Vec<u64>> {
         self.prepend((ROOT, ERASING), self.take(ROOT, RETIRED), LINK);
         self.commit();
-        self.chain(self.root(ERASING), LINK).map(|extent| self.get(extent, SLOT)).collect()
+        try_gather(self.chain(self.root(ERASING), LINK).map(|extent| self.get(extent, SLOT)), "slots")
     }
 
     /// Frees one of their extents once that is durable, and says whether any was left.

@@ -32,7 +32,7 @@ pub fn pin_or_make(index: &Index<'_>, description: &Description, name: &[u8], pi
 }
 
 pub fn erase(index: &Index<'_>) {
-    index.begin_erasure();
+    index.begin_erasure().unwrap();
     while index.free_erased() {
         index.commit();
     }
