@@ -30,8 +30,8 @@ fn control(file: &File, command: i32, kind: i32, start: i64, length: i64) -> io:
 
 fn explain(cause: io::Error) -> Error {
     Error::io("cannot lock its files", cause).followed_by(
-        "; its file system must give locks on ranges of bytes: use a local disk, or mount Lustre with `flock`, or start \
-         NFS's lock service",
+        "; its file system must give locks on ranges of bytes: use a local disk, or mount Lustre with `flock`, or \
+         start NFS's lock service",
     )
 }
 

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use super::budgets::Budgets;
 use super::disk::writer::Writer;
 use super::index::arena::Index;
-use super::index::root::{NEEDS_RESCAN, ROOT};
+use super::index::root::{NEEDS_RESCAN, PROGRESS, ROOT};
 use super::leases::Leases;
 use super::shared::Shared;
 use super::wishes::{NAP, PATIENCE, Wish};
@@ -134,6 +134,8 @@ fn look_after(shared: &Shared) {
 }
 
 fn write(shared: &Shared, may_write: bool) -> Result<()> {
+    // A new start is progress, so those who gave up on a stalled writer have their full patience with this one.
+    shared.lock()?.add(ROOT, PROGRESS, 1);
     let mut writer = Writer::new(shared);
     let erased = writer.serve_erasure();
     let is_wanted = Wish::Flush.is_open(&shared.lock()?);

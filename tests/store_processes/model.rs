@@ -17,7 +17,7 @@ use crate::peer::{Peer, Site, segments, with_peers};
 use crate::values::{BLOCKS, SPACES, Shard};
 
 const SEATS: usize = 3;
-const CALLS_A_SEAT: usize = 400;
+const CALLS_A_SEAT: usize = 600;
 /// How many keys each space has. They take 10 MiB.
 const KEYS: [u32; 4] = [60, 60, 100, 36];
 const ROOMY_BYTES: u64 = 64 * MIB;

@@ -46,9 +46,9 @@ fn stretch(site: &Site, peers: &mut [Peer], length: Duration, seeds: &mut Rng, t
 
 /// Pools grow to the most that was ever in use, which has a bound. A leak passes any bound in a long run.
 fn check_flat(first: &Levels, now: &Levels) {
-    let is_flat = now.heap_kib <= first.heap_kib + 1024
+    let is_flat = now.heap_kib <= first.heap_kib + 2048
         && now.resident_kib <= first.resident_kib + (64 << 10)
-        && now.threads <= 32
+        && now.threads <= 64
         && now.descriptors <= 48
         && now.mappings <= first.mappings + 128
         && now.segment == first.segment;

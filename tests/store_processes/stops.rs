@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use serde_json::Value;
 
 use crate::calls::{Call, Failure, Outcomes, Tally};
-use crate::common::rig::MIB;
+use crate::common::rig::{MIB, eventually};
 use crate::peer::{Peer, Site, with_peers};
 use crate::values::Shard;
 
@@ -71,7 +71,7 @@ fn while_a_stopped_process_has_the_index_every_call_ends_as_busy() {
                 assert_fails(other.try_ask(&Call::Close), "Busy", "stopped");
             } else {
                 stopped.resume();
-                crate::common::rig::eventually("it goes on", || other.try_ask::<Value>(&Call::Stats).is_ok());
+                eventually("it goes on", || other.try_ask::<Value>(&Call::Stats).is_ok());
             }
         }
         drop(stopped);
@@ -84,9 +84,8 @@ fn while_a_stopped_process_has_the_index_every_call_ends_as_busy() {
 #[test]
 fn the_others_take_over_from_a_process_that_is_killed_with_the_index() {
     with_peers(|| {
-        let (site, whole) = (Site::new(16 * MIB, 0), Shard::whole(SPACE));
+        let site = Site::new(16 * MIB, 0);
         let (mut victim, mut other) = (site.open(), site.open());
-        other.put(whole, &KEYS[..1], 1);
         victim.send(&Call::Churn { seed: 2 });
         stop_when(&mut victim, || other.try_ask::<Value>(&Call::Stats).is_err());
         victim.kill();
@@ -111,9 +110,7 @@ fn while_the_disks_writer_is_stopped_the_others_go_on_from_memory() {
         writer.kill();
         other.tell(&Call::Flush);
         other.kill();
-        let mut next = Peer::start();
-        next.tell(&Call::Open(site.setup.clone()));
-        next.check(whole, KEYS, 1);
+        site.open().check(whole, KEYS, 1);
     });
 }
 

@@ -1,7 +1,7 @@
 //! The spaces and keys of these tests, and the bytes that belong under each key.
 //!
-//! A cell is one head of one layer. It starts with the version that was put, and the rest follows from that, so a reader
-//! can check any cell by itself, whichever writer's part it came from.
+//! A cell is one head of one layer. It starts with the version that was put, and the rest follows from that, so a
+//! reader can check any cell by itself, whichever writer's part it came from.
 
 use fastrand::Rng;
 use kvferry::{Dtype, Geometry, Layout};

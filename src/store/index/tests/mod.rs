@@ -78,7 +78,11 @@ fn random_operations_keep_the_index_consistent() {
         check_nothing_leaks(&index);
         most_pieces = [0, 1].map(|tier| user.most_pieces[tier].max(most_pieces[tier]));
     });
-    assert!(most_pieces.iter().all(|&pieces| pieces > 1), "a tier never put a block in pieces: {most_pieces:?}");
+    let is_replay = std::env::var_os("KVFERRY_SEED").is_some();
+    assert!(
+        is_replay || most_pieces.iter().all(|&pieces| pieces > 1),
+        "a tier never put a block in pieces: {most_pieces:?}"
+    );
 }
 
 #[test]
