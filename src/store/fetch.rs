@@ -32,7 +32,8 @@ use crate::steps::engine::Engine;
 
 /// Large enough for the disk, and small enough that the last piece's checks add little (`store_disk`).
 const PIECE_BYTES: u64 = 8 << 20;
-const MOST_PIECE_KEYS: u64 = 1024;
+/// Keeps the lists of a piece small.
+const MOST_PIECE_KEYS: u64 = 256;
 /// More than a disk rounds a part up by.
 const PAGE_BYTES: u64 = 4096;
 

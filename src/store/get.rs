@@ -23,7 +23,7 @@ use crate::api::context::Context;
 use crate::api::request::{Order, Request, TransferOptions};
 use crate::api::transfer::Transfer;
 use crate::codec::format::Keeping;
-use crate::error::{Error, Result, try_collect, try_vec};
+use crate::error::{Error, Result, try_collect, try_push, try_vec};
 use crate::layout::Axis;
 use crate::memory::{Buffer, Release, Tier};
 use crate::metrics::flows::Flow;
@@ -116,7 +116,8 @@ pub(super) fn jobs(
             dst.selection.window =
                 dst.selection.window.with(Axis::Token, first * per_block..(first + run.len() as u64) * per_block);
             let first_layer = dst.selection.window.start(Axis::Layer) as u32;
-            jobs.push((Job { op: Op::Copy, src: narrowed(&src, taken.within(&share)), dst }, first_layer));
+            let job = Job { op: Op::Copy, src: narrowed(&src, taken.within(&share)), dst };
+            try_push(&mut jobs, (job, first_layer), "copies")?;
         }
     }
     Ok(jobs)
@@ -173,30 +174,31 @@ pub(super) fn submit(
         let (mut located, mut missed) = (Vec::new(), Vec::new());
         for (position, sources) in found.iter().enumerate() {
             let Some(sources) = sources else {
-                missed.push(position);
+                try_push(&mut missed, position, "keys")?;
                 continue;
             };
             match sources.iter().map(|source| Some((source, source.places(memory)?))).collect() {
-                _ if !is_in_memory(sources) => on_disk.push(position),
+                _ if !is_in_memory(sources) => try_push(&mut on_disk, position, "keys")?,
                 _ if sides.is_empty() => {}
-                Some(sources) => located.push(Located { position, sources }),
-                None => in_pieces.push(position),
+                Some(sources) => try_push(&mut located, Located { position, sources }, "keys")?,
+                None => try_push(&mut in_pieces, position, "keys")?,
             }
         }
         if located.chunk_by(Located::joins).map(|run| run[0].sources.len()).sum::<usize>() * stages.len() > MOST_COPIES
         {
-            in_pieces.extend(located.drain(..).map(|key| key.position));
+            located.drain(..).try_for_each(|key| try_push(&mut in_pieces, key.position, "keys"))?;
             in_pieces.sort_unstable();
         }
         for (job, first_layer) in jobs(scope, &sides, &located, &(0..u64::MAX), || Some(lookup.release()))? {
             let stage = if call.by_layer { first_layer } else { 0 };
             batch.share_job(copy, Request { stage, by_layer: call.by_layer, ..Request::of(job) })?;
         }
-        let missed = runs(missed.into_iter());
+        let missed = runs(missed.into_iter())?;
         for run in &missed {
             batch.share_entry(copy, (Route::Cpu, Flow::Read), run.clone(), 0)?;
         }
-        batch.share_failures(copy, stages.clone(), missed.into_iter().map(|run| (run, miss())).collect())?;
+        let failures = try_collect(missed.into_iter().map(|run| (run, miss())), "keys")?;
+        batch.share_failures(copy, stages.clone(), failures)?;
         lookup
     };
 
@@ -212,7 +214,7 @@ pub(super) fn submit(
         (on_disk, (Route::File, Flow::Read), scope.session.disk_queue),
     ];
     for (positions, way, queue) in tasks.into_iter().filter(|task| !task.0.is_empty()) {
-        for run in runs(positions.iter().copied()) {
+        for run in runs(positions.iter().copied())? {
             batch.share_entry(copy, way, run, key_bytes)?;
         }
         let positions = Arc::new(positions);

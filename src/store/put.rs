@@ -19,7 +19,7 @@ use super::stats::Count;
 use crate::api::context::Context;
 use crate::api::request::{Order, TransferOptions};
 use crate::api::transfer::Transfer;
-use crate::error::{Result, error, try_push, try_vec};
+use crate::error::{Result, error, try_collect, try_push, try_vec};
 use crate::memory::Tier;
 use crate::metrics::flows::Flow;
 use crate::plan::{Direction, Route};
@@ -92,7 +92,7 @@ pub(super) fn submit(
     ];
     let put = Arc::new(Put::new(scope.clone(), sides, entries, pins)?);
     for (entries, way, queue, piece_bytes) in tiers.into_iter().filter(|tier| !tier.0.is_empty()) {
-        for run in runs(put.entries[entries.clone()].iter().map(|entry| entry.position)) {
+        for run in runs(put.entries[entries.clone()].iter().map(|entry| entry.position))? {
             batch.share_entry(copy, way, run, key_bytes)?;
         }
         for first in stages.clone().take(if is_layered { stages.len() } else { 1 }) {
@@ -104,7 +104,8 @@ pub(super) fn submit(
             batch.share_task(copy, Arc::new(task), stages)?;
         }
     }
-    batch.share_failures(copy, stages, runs(lost.into_iter()).into_iter().map(|run| (run, no_room())).collect())?;
+    let failures = runs(lost.into_iter())?.into_iter().map(|run| (run, no_room()));
+    batch.share_failures(copy, stages, try_collect(failures, "keys")?)?;
     // From here on only the tasks keep the pins, so those are given back before the end shows.
     drop(put);
     batch.submit()

@@ -24,8 +24,8 @@ use crate::steps::job::{Job, Op, Operand};
 
 /// A piece of host memory this small is done sooner than a worker wakes.
 const BRIEF_BYTES: u64 = 256 << 10;
-/// Bounds how long a piece of tiny blocks has the index.
-const MOST_PIECE_KEYS: u64 = 1024;
+/// Bounds how long a piece of tiny blocks has the index, and keeps its lists small.
+const MOST_PIECE_KEYS: u64 = 256;
 /// More than a disk rounds a part up by.
 const PAGE_BYTES: u64 = 4096;
 

@@ -11,7 +11,7 @@ use super::share::Share;
 use super::space::{Description, Shape};
 use crate::api::cache::Cache;
 use crate::api::request::{Ids, Side};
-use crate::error::{Result, error, require};
+use crate::error::{Result, error, require, try_push};
 use crate::layout::Axis;
 use crate::plan::{Access, check_races};
 use crate::steps::engine::Engine;
@@ -115,13 +115,13 @@ pub(crate) fn narrowed(side: &Operand, [layers, heads]: [Range<u64>; 2]) -> Oper
 }
 
 /// The runs of neighbours among rising positions.
-pub(crate) fn runs(positions: impl Iterator<Item = usize>) -> Vec<Range<usize>> {
+pub(crate) fn runs(positions: impl Iterator<Item = usize>) -> Result<Vec<Range<usize>>> {
     let mut runs = Vec::<Range<usize>>::new();
     for position in positions {
         match runs.last_mut() {
             Some(run) if run.end == position => run.end += 1,
-            _ => runs.push(position..position + 1),
+            _ => try_push(&mut runs, position..position + 1, "keys")?,
         }
     }
-    runs
+    Ok(runs)
 }
