@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use super::backlog::IfUnwritten;
 use super::disk::files::staged_bytes;
 use super::disk::format::checksum;
 use super::index::arena::{Index, Ref};
@@ -73,9 +74,9 @@ pub(super) struct Put {
     pub sides: Sides,
     /// For each entry, one for each side.
     drafts: Vec<Mutex<Draft>>,
-    /// The first position that found no room in memory. Later ones do not try, lest they take it from earlier ones.
-    first_lost: AtomicUsize,
-    pins: Option<Leases<Session>>,
+    /// The first position that found no room in memory, and on disk. Later ones do not try, lest they leave a gap.
+    first_lost: [AtomicUsize; 2],
+    _pins: Leases<Session>,
     scope: Arc<Scope>,
 }
 
@@ -86,7 +87,7 @@ impl Put {
             Mutex::new(Draft { target: Target::Unstarted, tail: Vec::new(), layers_left })
         };
         let drafts = try_collect((0..entries.len() * sides.len()).map(unstarted), "keys")?;
-        Ok(Self { entries, sides, drafts, first_lost: AtomicUsize::new(usize::MAX), pins: Some(pins), scope })
+        Ok(Self { entries, sides, drafts, first_lost: [usize::MAX; 2].map(AtomicUsize::new), _pins: pins, scope })
     }
 
     pub fn store(&self) -> &Shared {
@@ -109,45 +110,54 @@ impl Put {
         &self.drafts[entry * self.sides.len() + side]
     }
 
-    /// Adds `bytes` of memory to an entry's draft, or notes that there are none.
-    fn extend(&self, index: &Index<'_>, entry: &Entry, lease: Option<Ref>, bytes: u64) -> Option<Ref> {
-        let may_try = entry.position < self.first_lost.load(Relaxed);
-        let extended = lease.filter(|&lease| may_try && index.extend_in_memory(lease, bytes));
-        if extended.is_none() {
-            self.first_lost.fetch_min(entry.position, Relaxed);
-            index.count(Count::NoRoom, 1);
-        }
-        extended
+    /// Notes that an entry found no room in its tier, and says so.
+    fn lose(&self, entry: &Entry) -> Result<(usize, Error)> {
+        self.first_lost[usize::from(entry.goes_to_disk)].fetch_min(entry.position, Relaxed);
+        self.store().lock()?.count(Count::NoRoom, 1);
+        Ok((entry.position, no_room()))
+    }
+
+    fn may_try(&self, entry: &Entry) -> bool {
+        entry.position < self.first_lost[usize::from(entry.goes_to_disk)].load(Relaxed)
     }
 
     /// Gives a target to each draft of these entries that has none yet.
-    pub fn begin(&self, entries: Range<usize>, lost: &mut Vec<(usize, Error)>) -> Result<()> {
-        let index = self.store().lock()?;
+    pub fn begin(&self, entries: Range<usize>, haste: IfUnwritten, lost: &mut Vec<(usize, Error)>) -> Result<()> {
         for (number, entry) in entries.clone().zip(&self.entries[entries]) {
             for side in 0..self.sides.len() {
-                let (shape, mut draft) = (self.shape(side), self.draft(number, side).lock());
-                if !matches!(draft.target, Target::Unstarted) {
-                    continue;
-                }
-                draft.target = Target::Over;
-                if index.is_void(entry.key) || index.covers(entry.key, shape.own) {
-                    continue;
-                }
-                if entry.goes_to_disk {
-                    draft.target = Target::Private(Vec::new());
-                    continue;
-                }
-                let made = index.new_lease(Kind::Rooms, 0, self.is_on_gpu(side));
-                match self.extend(&index, entry, made, shape.primary_bytes(&shape.own, self.is_packed(side))) {
-                    Some(lease) => draft.target = Target::Memory { lease, rooms: index.rooms(index.get(lease, DRAFT)) },
-                    None => {
-                        made.into_iter().for_each(|lease| index.release(lease));
-                        lost.push((entry.position, no_room()));
-                    }
+                // Its lock comes before the index's, and keeps the pieces of other layers waiting for the target.
+                let mut draft = self.draft(number, side).lock();
+                if matches!(draft.target, Target::Unstarted) {
+                    let target = self.find_target(entry, side, haste)?;
+                    lost.extend(target.is_none().then(|| self.lose(entry)).transpose()?);
+                    draft.target = target.unwrap_or_default();
                 }
             }
         }
         Ok(())
+    }
+
+    fn find_target(&self, entry: &Entry, side: usize, haste: IfUnwritten) -> Result<Option<Target>> {
+        let (store, shape) = (self.store(), self.shape(side));
+        let mut made = Leases::new(store);
+        let index = store.lock()?;
+        if index.is_void(entry.key) || index.covers(entry.key, shape.own) {
+            return Ok(Some(Target::Over));
+        }
+        if !self.may_try(entry) {
+            return Ok(None);
+        }
+        if entry.goes_to_disk {
+            return Ok(Some(Target::Private(Vec::new())));
+        }
+        let Some(lease) = made.add(index.new_lease(Kind::Rooms, 0, self.is_on_gpu(side))) else { return Ok(None) };
+        drop(index);
+        if !store.reserve_in_memory(lease, shape.primary_bytes(&shape.own, self.is_packed(side)), haste)? {
+            return Ok(None);
+        }
+        let index = store.lock()?;
+        made.keep_all();
+        Ok(Some(Target::Memory { lease, rooms: index.rooms(index.get(lease, DRAFT)) }))
     }
 
     /// Adds the tails, and makes parts of drafts in memory.
@@ -155,28 +165,25 @@ impl Put {
         &self,
         finished: &[Finished<'_>],
         drafts: &mut Leases<&Shared>,
+        haste: IfUnwritten,
         lost: &mut Vec<(usize, Error)>,
     ) -> Result<()> {
-        let (store, mut complete) = (self.store(), Vec::new());
-        let index = store.lock()?;
+        let (store, mut bytes) = (self.store(), 0);
         for part in finished {
-            let Target::Memory { lease, .. } = part.draft.target else { continue };
-            if part.form.tail_bytes == 0 || self.extend(&index, part.entry, Some(lease), part.form.tail_bytes).is_some()
-            {
-                complete.push((part, lease, index.rooms(index.get(lease, DRAFT))));
-            } else {
-                lost.push((part.entry.position, no_room()));
+            let (Target::Memory { lease, .. }, tail) = (&part.draft.target, &part.draft.tail) else { continue };
+            if !tail.is_empty() {
+                if !(self.may_try(part.entry) && store.reserve_in_memory(*lease, tail.len() as u64, haste)?) {
+                    lost.push(self.lose(part.entry)?);
+                    continue;
+                }
+                let rooms = store.lock().map(|index| index.rooms(index.get(*lease, DRAFT)))?;
+                store.write_rooms(&rooms, part.form.primary_bytes, tail);
             }
+            lost.extend(publish(&store.lock()?, part, Level::Memory, *lease, None));
+            bytes += part.form.bytes();
         }
-        drop(index);
-        for (part, _, rooms) in &complete {
-            store.write_rooms(rooms, part.form.primary_bytes, &part.draft.tail);
-        }
-        let index = store.lock()?;
-        for (part, lease, _) in complete {
-            lost.extend(publish(&index, part, Level::Memory, lease, None));
-        }
-        drafts.release(&index);
+        drafts.release(&store.lock()?);
+        store.note_put(bytes);
         Ok(())
     }
 
@@ -192,15 +199,13 @@ impl Put {
         for part in finished {
             let Target::Private(primary) = &part.draft.target else { continue };
             let erase = || store.ask(store.lock()?, Wish::Erasure);
-            match store.reserve_on_disk(&mut drafts, (part.form.bytes(), 1), u64::MAX, erase)? {
+            let reserve = || store.reserve_on_disk(&mut drafts, (part.form.bytes(), 1), u64::MAX, erase);
+            match self.may_try(part.entry).then(reserve).transpose()?.flatten() {
                 Some(lease) => {
                     let index = store.lock()?;
                     placed.push((part, primary, lease, index.extents(index.get(lease, DRAFT))));
                 }
-                None => {
-                    store.lock()?.count(Count::NoRoom, 1);
-                    lost.push((part.entry.position, no_room()));
-                }
+                None => lost.push(self.lose(part.entry)?),
             }
         }
         if placed.is_empty() {
@@ -247,6 +252,7 @@ fn publish(
         }
         let now = index.tick(form.bytes() + RECORD_BYTES);
         index.attach(level, key, index.new_part(key, form, sum.unwrap_or(now))?, index.take(lease, DRAFT));
+        index.mark_dirty(key);
         if index.is(key, IS_WHOLE) {
             index.announce_stored(key);
             index.count(Count::StoredKeys, 1);
@@ -265,10 +271,6 @@ impl Drop for Put {
                 unfinished.add(Some(lease));
             }
         }
-        // The disk's writer finds the keys once their pins are gone.
-        drop((unfinished, self.pins.take()));
-        let key_bytes: u64 = self.scope.own_shapes().map(|shape| shape.like.block_bytes()).sum();
-        store.note_put(self.entries.len() as u64 * key_bytes);
     }
 }
 

@@ -3,12 +3,13 @@
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use arrayvec::ArrayVec;
 use once_cell::sync::OnceCell;
 
 use super::MAX_KEY_BYTES;
+use super::backlog::IfUnwritten;
 use super::disk::files::staged_bytes;
 use super::disk::format::checksum;
 use super::drafts::no_room;
@@ -20,7 +21,6 @@ use super::index::leases::Kind;
 use super::index::records::lease::DRAFT;
 use super::leases::Leases;
 use super::scope::{Scope, Sides};
-use super::share::Form;
 use super::stats::Count;
 use crate::error::{Error, ErrorKind, Result, catch, error, try_collect};
 use crate::io::queue::Direction;
@@ -41,21 +41,19 @@ const PAGE_BYTES: u64 = 4096;
 pub(super) struct Lookup {
     names: Vec<ArrayVec<u8, MAX_KEY_BYTES>>,
     pinned: OnceCell<Pinned>,
-    /// Set once a part has found no room in memory. The call's later ones would find none either.
-    is_memory_full: AtomicBool,
+    /// The first position that found no room in memory. Later ones would find none either.
+    first_lost: AtomicUsize,
     scope: Arc<Scope>,
 }
 
 impl Lookup {
     pub fn done(scope: Arc<Scope>, pinned: Pinned) -> Self {
-        let is_memory_full = AtomicBool::new(scope.session.budgets.memory_bytes == 0);
-        Self { names: Vec::new(), pinned: pinned.into(), is_memory_full, scope }
+        Self { names: Vec::new(), pinned: pinned.into(), first_lost: usize::MAX.into(), scope }
     }
 
     pub fn later(scope: Arc<Scope>, keys: &[&[u8]]) -> Result<Self> {
         let names = try_collect(keys.iter().map(|key| key.iter().copied().collect()), "keys")?;
-        let is_memory_full = AtomicBool::new(scope.session.budgets.memory_bytes == 0);
-        Ok(Self { names, pinned: OnceCell::new(), is_memory_full, scope })
+        Ok(Self { names, pinned: OnceCell::new(), first_lost: usize::MAX.into(), scope })
     }
 
     /// Keeps the pins until it runs, which is never on a thread that must not wait for the index's lock.
@@ -102,6 +100,8 @@ pub(super) struct FetchTask {
     layers: Range<u64>,
     keys_per_piece: usize,
     slot_bytes: u64,
+    /// Parts are kept in memory only before this position.
+    end_of_kept: usize,
     /// The payload of the whole task.
     bytes: u64,
     queue: WorkQueue,
@@ -125,6 +125,10 @@ impl FetchTask {
         for (number, side) in sides.iter().filter(|(_, side)| side.tier() == Some(Tier::Device)) {
             Mover::prepare_packing(engine, side, shapes[*number].format.is_some())?;
         }
+        // A get pins what it keeps until it ends, so it leaves half of the memory tier to others.
+        let memory_bytes = lookup.scope.session.budgets.memory_bytes;
+        let kept = if sides.is_empty() && memory_bytes > 0 { u64::MAX } else { memory_bytes / 2 / key_bytes };
+        let end_of_kept = positions.get(kept as usize).copied().unwrap_or(usize::MAX);
         let (bytes, last) = (key_bytes * positions.len() as u64, Releaser::new(Some(lookup.release())));
         Ok(Self {
             lookup: lookup.clone(),
@@ -133,6 +137,7 @@ impl FetchTask {
             layers,
             keys_per_piece,
             slot_bytes,
+            end_of_kept,
             bytes,
             queue,
             _last: last,
@@ -265,35 +270,38 @@ impl FetchTask {
 
     /// Copies verified parts into the memory tier, and gives the positions of those that find no room.
     fn promote<'a>(&self, parts: impl Iterator<Item = &'a Staged<'a>>, slot: &[u8]) -> Result<Vec<usize>> {
-        let (store, mut lost, mut placed) = (&*self.scope().session, Vec::new(), Vec::new());
-        let mut drafts = Leases::new(store);
-        let is_wanted = |index: &Index<'_>, part: &Staged<'_>| {
-            !index.is_void(part.found.key) && !index.is_in(Level::Memory, part.source.part)
-        };
-        let index = store.lock()?;
-        for part in parts.filter(|part| is_wanted(&index, part)) {
-            let Form { primary_bytes, tail_bytes, .. } = part.source.form;
-            let may_try = !self.lookup.is_memory_full.load(Relaxed);
-            let lease = drafts.add(may_try.then(|| index.new_lease(Kind::Rooms, 0, false)).flatten());
-            match lease.filter(|&lease| {
-                index.extend_in_memory(lease, primary_bytes) && index.extend_in_memory(lease, tail_bytes)
-            }) {
-                Some(lease) => placed.push((part, lease, index.rooms(index.get(lease, DRAFT)))),
-                None => {
-                    self.lookup.is_memory_full.store(true, Relaxed);
-                    lost.push(part.found.position);
+        let (store, mut lost) = (&*self.scope().session, Vec::new());
+        // Only a prefetch is worth a key that is not on disk yet.
+        let haste = if self.sides.is_empty() { IfUnwritten::WaitThenShed } else { IfUnwritten::GiveUp };
+        for part in parts {
+            let (Found { key, position, .. }, Source { part: record, form, .. }) = (part.found, part.source);
+            let is_wanted = |index: &Index<'_>| !index.is_void(*key) && !index.is_in(Level::Memory, *record);
+            let mut draft = Leases::new(store);
+            let index = store.lock()?;
+            if !is_wanted(&index) {
+                continue;
+            }
+            let may_try = *position < self.end_of_kept.min(self.lookup.first_lost.load(Relaxed));
+            let lease = draft.add(may_try.then(|| index.new_lease(Kind::Rooms, 0, false)).flatten());
+            drop(index);
+            let reserve = |lease, bytes| store.reserve_in_memory(lease, bytes, haste);
+            match lease {
+                Some(lease) if reserve(lease, form.primary_bytes)? && reserve(lease, form.tail_bytes)? => {
+                    let rooms = store.lock().map(|index| index.rooms(index.get(lease, DRAFT)))?;
+                    store.write_rooms(&rooms, 0, part.payload(slot));
+                    let index = store.lock()?;
+                    if is_wanted(&index) {
+                        index.attach(Level::Memory, *key, *record, index.take(lease, DRAFT));
+                        index.tick(form.bytes());
+                    }
+                    draft.release(&index);
+                }
+                _ => {
+                    self.lookup.first_lost.fetch_min(*position, Relaxed);
+                    lost.push(*position);
                 }
             }
         }
-        drop(index);
-        placed.iter().for_each(|(part, _, rooms)| store.write_rooms(rooms, 0, part.payload(slot)));
-        let index = store.lock()?;
-        for (part, lease, _) in placed.into_iter().filter(|(part, ..)| is_wanted(&index, part)) {
-            index.attach(Level::Memory, part.found.key, part.source.part, index.take(lease, DRAFT));
-            index.tick(part.source.form.bytes());
-            index.commit();
-        }
-        drafts.release(&index);
         Ok(lost)
     }
 }

@@ -206,12 +206,15 @@ pub(super) fn submit(
         true => ((Route::Staged, Flow::ToDevice), Direction::Up),
         false => ((Route::Cpu, Flow::WithinHost), Direction::Host),
     };
-    let key_bytes =
+    let key_bytes: u64 =
         scope.wanted().iter().map(|share| scope.shapes[usize::from(share.cache)].primary_bytes(share, false)).sum();
     let is_layered = call.by_layer && options.held;
+    // A prefetch that may fill the memory tier must reach the head of its prefix first.
+    let is_in_order = sides.is_empty() && on_disk.len() as u64 * key_bytes > scope.session.budgets.memory_bytes / 2;
+    let disk_queue = if is_in_order { WorkQueue::new(1) } else { scope.session.disk_queue };
     let tasks = [
         (in_pieces, way, WorkQueue::of_host(direction, engine.threads)),
-        (on_disk, (Route::File, Flow::Read), scope.session.disk_queue),
+        (on_disk, (Route::File, Flow::Read), disk_queue),
     ];
     for (positions, way, queue) in tasks.into_iter().filter(|task| !task.0.is_empty()) {
         for run in runs(positions.iter().copied())? {

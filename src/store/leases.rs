@@ -40,6 +40,11 @@ impl<Store: Deref<Target = Shared>> Leases<Store> {
         self.free_pins -= 1;
     }
 
+    /// Leaves the giving back to another owner.
+    pub fn keep_all(&mut self) {
+        self.list.clear();
+    }
+
     pub fn release_last(&mut self, index: &Index<'_>) {
         self.list.pop().into_iter().for_each(|lease| index.release(lease));
     }

@@ -23,6 +23,7 @@
 //! # Ok::<(), kvferry::Error>(())
 //! ```
 
+mod backlog;
 mod binding;
 mod budgets;
 mod disk;

@@ -85,10 +85,12 @@ pub(super) fn submit(
         true => (WorkQueue::new(1), piece_bytes.min(scope.session.budgets.memory_bytes / 64)),
         false => (queue, piece_bytes),
     };
-    let key_bytes = scope.own_shapes().map(|shape| shape.like.block_bytes()).sum();
+    let key_bytes: u64 = scope.own_shapes().map(|shape| shape.like.block_bytes()).sum();
+    let may_fill_disk = (entries.len() - in_memory) as u64 * key_bytes > scope.session.budgets.disk_bytes / 2;
+    let disk_queue = if may_fill_disk { WorkQueue::new(1) } else { scope.session.disk_queue };
     let tiers = [
         (0..in_memory, (route, flow), queue, piece_bytes),
-        (in_memory..entries.len(), (Route::File, Flow::Write), scope.session.disk_queue, HOST_PIECE_BYTES),
+        (in_memory..entries.len(), (Route::File, Flow::Write), disk_queue, HOST_PIECE_BYTES),
     ];
     let put = Arc::new(Put::new(scope.clone(), sides, entries, pins)?);
     for (entries, way, queue, piece_bytes) in tiers.into_iter().filter(|tier| !tier.0.is_empty()) {

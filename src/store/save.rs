@@ -6,6 +6,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::backlog::IfUnwritten;
 use super::drafts::{Finished, Put, Target};
 use super::leases::Leases;
 use super::scope::narrowed;
@@ -37,6 +38,8 @@ pub(super) struct SaveTask {
     layers: Range<u64>,
     entries_per_piece: usize,
     queue: WorkQueue,
+    /// Whether much of the memory tier was still to be written when it was made.
+    is_disk_behind: bool,
     /// The payload of the whole task.
     bytes: u64,
     /// Keeps the put from being dropped, which takes the index's lock, by a thread that must not wait.
@@ -51,9 +54,21 @@ impl SaveTask {
         layers: Range<u64>,
         (queue, piece_bytes): (WorkQueue, u64),
     ) -> Result<Self> {
+        let store = put.store();
+        let is_disk_behind =
+            store.budgets.disk_bytes > 0 && store.lock()?.unwritten_bytes() > store.budgets.memory_bytes / 4;
         let kept = put.clone();
         let last = Releaser::new(Some(Box::new(move || drop(kept))));
-        let mut task = Self { put: put.clone(), entries, layers, entries_per_piece: 1, queue, bytes: 0, _last: last };
+        let mut task = Self {
+            put: put.clone(),
+            entries,
+            layers,
+            entries_per_piece: 1,
+            queue,
+            is_disk_behind,
+            bytes: 0,
+            _last: last,
+        };
         let shares = (0..put.sides.len()).filter_map(|side| Some((side, task.share_of(side)?)));
         let mut entry_bytes: u64 =
             shares.map(|(side, share)| put.shape(side).most_bytes(&share, put.is_packed(side))).sum();
@@ -182,12 +197,14 @@ impl Task for SaveTask {
     fn run(&self, piece: usize, worker: &Worker<'_>) -> Result<()> {
         let (put, entries, mut lost) = (&self.put, self.entries_of(piece..piece + 1), Vec::new());
         let (mut drafts, mut finished) = (Leases::new(put.store()), Vec::new());
-        put.begin(entries.clone(), &mut lost)?;
+        // A brief task runs on the caller's thread, which must not wait for the disk.
+        let haste = if self.is_brief() { IfUnwritten::Shed } else { IfUnwritten::WaitThenShed };
+        put.begin(entries.clone(), haste, &mut lost)?;
         for side in 0..put.sides.len() {
             finished.extend(self.fill(entries.clone(), side, &mut drafts, worker)?);
         }
         finished.sort_by_key(|part| part.entry.position);
-        put.finish_in_memory(&finished, &mut drafts, &mut lost)?;
+        put.finish_in_memory(&finished, &mut drafts, haste, &mut lost)?;
         put.finish_on_disk(&finished, worker, &mut lost)?;
         lost.into_iter().for_each(|(position, error)| worker.fail(0, position..position + 1, error));
         Ok(())
@@ -196,6 +213,7 @@ impl Task for SaveTask {
     fn is_brief(&self) -> bool {
         let is_in_host_memory = !(0..self.put.sides.len()).any(|side| self.put.is_on_gpu(side));
         is_in_host_memory
+            && !self.is_disk_behind
             && !self.put.entries[self.entries.start].goes_to_disk
             && self.bytes <= BRIEF_BYTES
             && self.pieces() == 1

@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::ptr::copy_nonoverlapping;
 use std::time::{Duration, Instant};
 
+use super::backlog::Backlog;
 use super::budgets::Budgets;
 use super::disk::files::Files;
 use super::index::arena::{Index, Ref};
@@ -31,6 +32,7 @@ pub(crate) struct Shared {
     pub packs: bool,
     /// For the transfers that wait for this store's disk.
     pub disk_queue: WorkQueue,
+    pub backlog: Backlog,
     /// The arena as pageable memory, and as pinned memory once that has been tried.
     memory: Buffer,
     pinned: once_cell::sync::OnceCell<Option<Buffer>>,
@@ -76,7 +78,19 @@ impl Shared {
             unsafe { Buffer::borrow(None, segment.as_ptr() as u64, segment.bytes(), Default::default(), segment) }?;
         let local = Mutex::new(Local { context: Some(context.clone()), ..Local::default() });
         let (disk_queue, pinned, changed) = (WorkQueue::new(DISK_THREADS), Default::default(), Condvar::new());
-        Ok(Self { index, files, budgets, name, packs, disk_queue, memory, pinned, local, changed })
+        Ok(Self {
+            index,
+            files,
+            budgets,
+            name,
+            packs,
+            disk_queue,
+            backlog: Backlog::default(),
+            memory,
+            pinned,
+            local,
+            changed,
+        })
     }
 
     pub fn lock(&self) -> Result<Index<'_>> {

@@ -183,7 +183,7 @@ impl Stats {
             disk_budget_bytes: budgets.disk_bytes,
             disk_used_bytes: if has_disk { files } else { 0 },
             disk_block_bytes: sum(space::DISK_BYTES),
-            unwritten_bytes: if has_disk { sum(space::PART_BYTES) - sum(space::DISK_BYTES) } else { 0 },
+            unwritten_bytes: if has_disk { index.unwritten_bytes() } else { 0 },
             spaces: index.spaces().count() as u64,
             keys: sum(space::WHOLE_KEYS),
             raw_bytes: index.spaces().map(raw_of).fold(0, u64::saturating_add),

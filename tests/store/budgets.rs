@@ -1,5 +1,6 @@
 //! How much of a budget holds blocks.
 
+use kvferry::store::HoldOptions;
 use kvferry::{Codec, Tier};
 
 use crate::common::cases::{for_seeds, one_of};
@@ -87,4 +88,56 @@ fn a_get_of_more_keys_than_memory_has_room_to_pin_evicts_none_of_them() {
         store.flush().unwrap();
     }
     assert_eq!(engine.get(&kv, &all), [ARRIVED; 2700]);
+}
+
+#[test]
+fn a_burst_waits_for_a_sound_disk_and_a_growing_prefix_makes_room_in_its_own_head() {
+    let rig = Rig::shared();
+    for grows in [false, true] {
+        let store = open(&rig, 4 * MIB, 64 * MIB, Codec::None);
+        let kv = Engine::whole(&rig, Tier::System, Model::SMALL, 300).bind(&store);
+        for end in (100..=300).step_by(100) {
+            let some = keys(if grows { 0 } else { end - 100 }..end);
+            let statuses = put_as_it_is(&kv, &some);
+            assert!(statuses.iter().filter(|&&status| status == ARRIVED).count() > some.len() - 100);
+        }
+        // Only a writer that a busy machine held up for half a second loses any, and that is counted.
+        let (stats, there) = (store.stats().unwrap(), kv.contains(&keys(0..300)).unwrap());
+        assert_eq!(there.iter().filter(|&&is_there| !is_there).count() as u64, stats.shed_writes + stats.no_room);
+        assert!(stats.keys > 150, "{stats:?}");
+    }
+}
+
+#[test]
+fn a_put_or_a_prefetch_that_is_too_large_keeps_the_head_of_its_prefix() {
+    let rig = Rig::shared();
+    let (store, all) = (open(&rig, 0, 16 * MIB, Codec::None), keys(0..1000));
+    let engine = Engine::whole(&rig, Tier::System, Model::SMALL, 1000);
+    let kv = engine.bind(&store);
+    let stored = put_as_it_is(&kv, &all).iter().filter(|&&status| status == ARRIVED).count();
+    assert!(stored > 440 && kv.matched(&all) == Ok(stored), "{stored}");
+
+    let store = open(&rig, 12 * MIB, 64 * MIB, Codec::None);
+    let kv = engine.bind(&store);
+    for first in [0, 1000] {
+        put_as_it_is(&kv, &keys(first..first + 1000));
+        store.flush().unwrap();
+    }
+    let mut options = HoldOptions::default();
+    options.in_memory = true;
+    let hold = kv.hold(&all, &options).unwrap();
+    let kept =
+        ended(kv.prefetch(&all, &Default::default()).unwrap()).iter().filter(|&&status| status == ARRIVED).count();
+    assert!(kept > 330 && hold.count_in_memory() == Ok(kept), "{kept}");
+}
+
+#[test]
+fn a_hold_of_every_key_of_a_tier_full_of_tiny_blocks_evicts_none() {
+    let rig = Rig::shared();
+    let store = open(&rig, 4 * MIB, 0, Codec::None);
+    let kv = Engine::whole(&rig, Tier::System, Model { layers: 1, heads: 1, tokens: 1, ..Model::SMALL }, 100)
+        .bind_without_prefix(&store);
+    (0..8000).step_by(100).for_each(|first| _ = put_as_it_is(&kv, &keys(first..first + 100)));
+    let there = kv.contains(&keys(0..8000)).unwrap();
+    assert!(!there[0] && kv.hold(&keys(0..8000), &Default::default()).unwrap().held().eq(there));
 }

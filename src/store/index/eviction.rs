@@ -26,21 +26,21 @@ impl Index<'_> {
                 return Some(made);
             }
             self.roll_back();
-            if !(self.evict_from_memory() || self.evict_from_disk(u64::MAX)) {
+            if !(self.evict_from_memory(true) || self.evict_from_disk(u64::MAX)) {
                 return None;
             }
         }
     }
 
     /// Frees some memory for a block of `bytes`, and says whether it could.
-    pub(super) fn evict_for_block(&self, bytes: u64) -> bool {
+    pub(super) fn evict_for_block(&self, bytes: u64, may_shed: bool) -> bool {
         // A block in pieces needs a little more.
         let needed = bytes + bytes / 8 + spare_bytes(self.heap_bytes());
         let are_records_in_the_way = || self.record_bytes() + needed > self.heap_bytes() && needed < self.heap_bytes();
-        self.evict_from_memory() || are_records_in_the_way() && self.evict_from_disk(u64::MAX)
+        self.evict_from_memory(may_shed) || are_records_in_the_way() && self.evict_from_disk(u64::MAX)
     }
 
-    fn evict_from_memory(&self) -> bool {
+    fn evict_from_memory(&self, may_shed: bool) -> bool {
         if self.sweep() {
             return true;
         }
@@ -49,12 +49,17 @@ impl Index<'_> {
             is_free && self.is_any_in(Level::Memory, key)
         };
         let Some(key) = self.lowest(Cursor::Memory, may_go) else { return self.reap() };
+        let is_on_disk = self.is_all_in(Level::Disk, key);
+        let is_shed = !is_on_disk && self.is(ROOT, DISK_BUDGET) && self.is(key, IS_DIRTY);
+        if is_shed && !may_shed {
+            return false;
+        }
         self.count(Count::MemoryEvictions, 1);
-        if self.is_all_in(Level::Disk, key) {
+        self.count(Count::ShedWrites, is_shed.into());
+        if is_on_disk {
             self.detach(Level::Memory, key);
             self.free_garbage();
         } else {
-            self.count(Count::ShedWrites, (self.is(ROOT, DISK_BUDGET) && self.is(key, IS_DIRTY)).into());
             self.evict(key);
         }
         true

@@ -115,6 +115,14 @@ impl Index<'_> {
         }
     }
 
+    /// Has the disk's writer look at a key again, without making it newer.
+    pub fn mark_dirty(&self, key: Ref) {
+        if self.is(ROOT, DISK_BUDGET) {
+            self.set(key, IS_DIRTY, 1);
+            self.rewind(Cursor::Written, key);
+        }
+    }
+
     pub fn has_unwritten(&self) -> bool {
         (0..CLASSES).any(|class| self.is(ROOT, Cursor::Written.field(class)))
     }

@@ -9,7 +9,7 @@ use super::heap::{End, FREE_CHUNKS};
 use super::records::chunk::{LINK, WORDS};
 use super::records::lease::DRAFT;
 use super::records::room::{self, BYTES};
-use super::root::{ROOM_WORDS, ROOT, spare_bytes};
+use super::root::{ENTRIES, ROOM_WORDS, ROOT, spare_bytes};
 use crate::codec::format::ALIGNMENT;
 
 /// Rooms this large start on whole packets of the link.
@@ -46,15 +46,35 @@ impl Index<'_> {
         self.chain(first, LINK).map(range).collect()
     }
 
+    pub fn room_bytes(&self, first: Ref) -> u64 {
+        self.chain(first, LINK).map(|room| self.get(room, BYTES)).sum()
+    }
+
+    /// What blocks leave free, so that a call can pin all the keys that there are without evicting some of them.
+    fn spare_for_leases(&self) -> u64 {
+        /// Twice what a pin takes, since some of what is free lies in slivers.
+        const PIN_BYTES: u64 = 12;
+        spare_bytes(self.heap_bytes()).max((PIN_BYTES * self.root(ENTRIES)).min(self.heap_bytes() / 32))
+    }
+
     /// Adds rooms for `bytes` more to a draft, evicting as needed. If it fails, the draft may have gained some.
     pub fn extend_in_memory(&self, draft: Ref, bytes: u64) -> bool {
+        self.extend(draft, bytes, true)
+    }
+
+    /// The same, but it fails where the next key to be evicted is still to be written to the disk.
+    pub fn extend_without_shedding(&self, draft: Ref, bytes: u64) -> bool {
+        self.extend(draft, bytes, false)
+    }
+
+    fn extend(&self, draft: Ref, bytes: u64, may_shed: bool) -> bool {
         let (mut left, mut last) = (bytes, self.chain(self.get(draft, DRAFT), LINK).last());
-        let (mut is_in_pieces, spare) = (false, spare_bytes(self.heap_bytes()));
+        let (mut is_in_pieces, spare) = (false, self.spare_for_leases());
         while left > 0 {
             let (free, needed) = (self.free_bytes().saturating_sub(spare), words_for(left) * WORD_BYTES);
             is_in_pieces |= free >= needed + self.heap_bytes() / IDLE_FRACTION;
             let Some((chunk, bytes)) = (free >= needed).then(|| self.chunk_for(left, is_in_pieces)).flatten() else {
-                if !self.evict_for_block(bytes) && std::mem::replace(&mut is_in_pieces, true) {
+                if !self.evict_for_block(bytes, may_shed) && std::mem::replace(&mut is_in_pieces, true) {
                     return false;
                 }
                 continue;

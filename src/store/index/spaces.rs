@@ -21,6 +21,11 @@ impl Index<'_> {
         self.chain(self.root(SPACES), OLDER)
     }
 
+    /// The parts that are only in memory.
+    pub fn unwritten_bytes(&self) -> u64 {
+        self.spaces().map(|record| self.get(record, space::PART_BYTES) - self.get(record, space::DISK_BYTES)).sum()
+    }
+
     pub fn description_of(&self, space: Ref) -> Description<&[u8]> {
         Description(self.text(space, TEXT, DESCRIPTION_BYTES as u64))
     }
