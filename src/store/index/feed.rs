@@ -85,6 +85,10 @@ impl Index<'_> {
         while feed.cursor < next && feed.events.len() < capacity {
             let event = self.event_at(feed.cursor);
             if self.get(event, SPACE_BITS) == wanted {
+                // A shorter list is an answer too, since the cursor says where it ends.
+                if !feed.events.is_empty() && feed.events.try_reserve(1).is_err() {
+                    break;
+                }
                 let kind =
                     [EventKind::Stored, EventKind::Evicted, EventKind::Cleared][self.get(event, KIND) as usize - 1];
                 feed.events.push(Event { kind, key: self.text(event, END, self.get(event, KEY_BYTES)).to_vec() });

@@ -140,7 +140,9 @@ fn verdict(call: &seccomp_data) -> Option<i32> {
     let number = i64::from(call.nr);
     let spared = match number {
         libc::SYS_io_uring_setup if NO_IO_URING.load(SeqCst) => return Some(libc::ENOSYS),
-        libc::SYS_munmap => true,
+        libc::SYS_munmap | libc::SYS_shmdt => true,
+        // Nothing else could remove the segment.
+        libc::SYS_shmctl => call.args[1] as c_int == libc::IPC_RMID,
         // The heap and the stacks.
         libc::SYS_mmap => !is_direct(call) && call.args[3] as c_int & libc::MAP_ANONYMOUS != 0,
         libc::SYS_madvise => !is_direct(call),

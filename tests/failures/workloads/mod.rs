@@ -10,6 +10,7 @@ mod network;
 mod packed;
 mod raw;
 mod sharing;
+mod store;
 mod transfers;
 
 use kvferry::{ErrorKind, Result, Tier, Transfer};
@@ -50,6 +51,10 @@ pub fn of(source: Source) -> Vec<Workload> {
     match source {
         Source::Heap => large::add(&mut list),
         Source::Driver | Source::System => small.into_iter().for_each(|add| add(&mut list)),
+    }
+    match source {
+        Source::Heap => store::add_large(&mut list),
+        Source::Driver | Source::System => store::add_small(&mut list),
     }
     match source {
         Source::Heap if has_nixl() => network::add_large(&mut list),
