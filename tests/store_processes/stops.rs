@@ -141,8 +141,11 @@ fn processes_that_are_paused_together_do_not_give_up_on_each_other() {
     with_peers(|| {
         let site = Site::new(4 * MIB, 0);
         let (mut first, mut second, mut probe) = (site.open(), site.open(), site.open());
+        // Otherwise its own thread might give up on the first, as the probe does.
+        stop_when(&mut second, || probe.try_ask::<Value>(&Call::Stats).is_ok());
         first.send(&Call::Churn { seed: 4 });
         stop_when(&mut first, || probe.try_ask::<Value>(&Call::Stats).is_err());
+        second.resume();
         // It is stopped as it waits for the index, and goes on a little before the one that has that.
         second.send(&Call::Signalled { signal: libc::SIGSTOP, micros: 20_000, call: Box::new(Call::Stats) });
         second.wait_for_signal();
