@@ -134,8 +134,10 @@ fn look_after(shared: &Shared) {
 }
 
 fn write(shared: &Shared, may_write: bool) -> Result<()> {
-    // A new start is progress, so those who gave up on a stalled writer have their full patience with this one.
-    shared.lock()?.add(ROOT, PROGRESS, 1);
+    // Taking up a wish is progress, so those who gave up on a stalled writer have their full patience with this one.
+    let index = shared.lock()?;
+    index.add(ROOT, PROGRESS, (Wish::Erasure.is_open(&index) || Wish::Flush.is_open(&index)).into());
+    drop(index);
     let mut writer = Writer::new(shared);
     let erased = writer.serve_erasure();
     let is_wanted = Wish::Flush.is_open(&shared.lock()?);
