@@ -56,6 +56,13 @@ impl WorkQueue {
         Self { key: QueueKey::Own(NEXT_KEY.fetch_add(1, Relaxed)), threads: threads.max(1) }
     }
 
+    /// The same with so few threads that their windows leave half of the staging to others, should they all stall.
+    pub fn within_staging(self, engine: &Engine, window_bytes: u64) -> Self {
+        let windows = engine.staging.budget() / 2 / window_bytes.max(1);
+        // Few counts, since each makes a queue of its own.
+        Self { threads: self.threads.min(1 << windows.max(1).ilog2()), ..self }
+    }
+
     pub fn of_host(direction: Direction, threads: usize) -> Self {
         Self { key: QueueKey::Host(direction), threads }
     }

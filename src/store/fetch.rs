@@ -139,7 +139,7 @@ impl FetchTask {
             slot_bytes,
             end_of_kept,
             bytes,
-            queue,
+            queue: queue.within_staging(engine, slot_bytes),
             _last: last,
         })
     }

@@ -81,6 +81,7 @@ impl SaveTask {
         let per_piece = (piece_bytes.min(engine.staging.budget() / 4) / entry_bytes).clamp(1, MOST_PIECE_KEYS);
         task.entries_per_piece = task.entries.len().min(per_piece as usize);
         engine.staging.reserve(task.entries_per_piece as u64 * entry_bytes, 1)?;
+        task.queue = queue.within_staging(engine, task.entries_per_piece as u64 * entry_bytes);
         for side in (0..put.sides.len()).filter(|&side| put.is_on_gpu(side)) {
             Mover::prepare_packing(engine, &put.sides[side].1, put.is_packed(side))?;
         }

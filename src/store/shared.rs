@@ -17,8 +17,8 @@ use crate::metrics::log::LogLevel;
 use crate::schedule::task::WorkQueue;
 use crate::sync::{Condvar, Mutex};
 
-/// Each waits for the disk about as long as it verifies, and together they keep it busy (`store_disk`).
-const DISK_THREADS: usize = 8;
+/// Each has one piece at the disk, or is verifying it. With 8 or 16, the disk idles now and then (`store_disk`).
+const DISK_THREADS: usize = 32;
 /// A lasting trouble is logged this often.
 const WARNING_INTERVAL: Duration = Duration::from_secs(60);
 
