@@ -110,6 +110,8 @@ impl Peer {
         let mut command = Command::new(words[0]);
         command.args(&words[1..]).args(["--exact", std::thread::current().name().unwrap(), "--nocapture"]);
         command.env(PEER, "1").env("KVFERRY_AUDIT_STORE", "1").stdin(OwnedFd::from(theirs)).stdout(Stdio::null());
+        // What each thread's cache of free chunks holds would count as heap in use, and creeps up for many minutes.
+        command.env("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0");
         // SAFETY: the closure makes one system call. It ends even a stopped peer if the test is killed.
         unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
         socket.set_read_timeout(Some(HANG)).unwrap();

@@ -14,6 +14,8 @@ use crate::peer::{Peer, Site, segments, with_peers};
 const DEFAULT_SECONDS: u64 = 3;
 /// The run stops this often to measure what the processes hold.
 const STRETCHES: u32 = 6;
+/// On a busy machine, workers are started sooner than the last ones get back to sleep, up to their queues' limits.
+const MOST_THREADS: u64 = 128;
 
 fn setting(name: &str) -> Option<u64> {
     let value = std::env::var(name).ok()?;
@@ -46,9 +48,9 @@ fn stretch(site: &Site, peers: &mut [Peer], length: Duration, seeds: &mut Rng, t
 
 /// Pools grow to the most that was ever in use, which has a bound. A leak passes any bound in a long run.
 fn check_flat(first: &Levels, now: &Levels) {
-    let is_flat = now.heap_kib <= first.heap_kib + 2048
+    let is_flat = now.heap_kib <= first.heap_kib + 512
         && now.resident_kib <= first.resident_kib + (64 << 10)
-        && now.threads <= 64
+        && now.threads <= MOST_THREADS
         && now.descriptors <= 48
         && now.mappings <= first.mappings + 128
         && now.segment == first.segment;
