@@ -92,8 +92,10 @@ fn keys_at_rest() {
         });
     }
     meter.grows_evenly("keys to verify", USUAL_KEYS, |meter, count| {
-        let bench = Bench::filled(&context, count, [0, KEY_BYTES]);
-        // Neighbours are read together, which a small store has more of in one batch.
+        let bench = Bench::new(&context, count, [0, KEY_BYTES]);
+        // Neighbours are read together, which a small store has more of in one batch, so none are left. The pieces of
+        // a larger put would race for sectors, and mix their keys.
+        keys(0..count).chunks(USUAL_KEYS as usize / 4).for_each(|keys| bench.put(keys));
         bench.kv.remove(&Vec::from_iter(keys(0..count).into_iter().step_by(2))).unwrap();
         meter.cost(|| assert_eq!(bench.store.verify(false, |_, _| {}).unwrap().parts, count / 2))
     });
