@@ -1,0 +1,80 @@
+"""An offline vLLM engine in processes of its own: the front end, the engine core, and any further workers."""
+
+from dataclasses import dataclass, field
+
+from . import driver
+from .process import DEADLINE, Process, context, wait_until
+
+DEFAULTS = {
+    "dtype": "bfloat16",
+    "enforce_eager": True,
+    "skip_tokenizer_init": True,
+    "max_model_len": 512,
+    "max_num_seqs": 8,
+    "max_num_batched_tokens": 512,
+    "max_logprobs": -1,
+    "kv_cache_memory_bytes": 8 << 20,
+    "enable_prefix_caching": True,
+    "disable_log_stats": False,
+    "worker_extension_cls": "rig.probe.Probe",
+}
+
+
+class EngineFailed(Exception):
+    pass
+
+
+@dataclass
+class Answer:
+    cached: int  # How many of the prompt's tokens were not computed.
+    tokens: list
+    logprobs: list = field(repr=False)  # For each token, those of the whole vocabulary.
+
+
+class Engine(Process):
+    """Starts in the background, so that several can start at once. `options` are those of `vllm.LLM`."""
+
+    def __init__(self, model, environment=None, **options):
+        self.pipe, far_end = context.Pipe()
+        super().__init__(driver.serve, (far_end, {**DEFAULTS, "model": str(model), **options}), environment or {})
+        far_end.close()
+        self.started = False
+
+    def receive(self):
+        assert self.pipe.poll(DEADLINE), "the engine does not answer"
+        failure, result = self.pipe.recv()
+        if failure:
+            raise EngineFailed(failure)
+        return result
+
+    def wait_for_start(self):
+        if not self.started:
+            self.receive()
+            self.started = True
+
+    def ask(self, method, *arguments, **named):
+        """Calls a method of `driver.Driver`."""
+        self.wait_for_start()
+        self.pipe.send((method, arguments, named))
+        return self.receive()
+
+    def call(self, method, *arguments, **named):
+        """Calls a method of `vllm.LLM`."""
+        return self.ask("call", method, *arguments, **named)
+
+    def on_workers(self, method, *arguments, **named):
+        """Calls a method of vLLM's worker, or of `probe.Probe`, on each rank."""
+        return self.call("collective_rpc", method, args=arguments, kwargs=named)
+
+    def generate_all(self, prompts, max_tokens=4, lora=None, **inputs):
+        """`lora` is an adapter's name, number and path. `inputs` are further keys of vLLM's prompts."""
+        prompts = [{"prompt_token_ids": tokens, **inputs} for tokens in prompts]
+        return [Answer(*answer) for answer in self.ask("generate", prompts, max_tokens, lora)]
+
+    def generate(self, tokens, **options):
+        return self.generate_all([tokens], **options)[0]
+
+    def forget(self):
+        """Empties the engine's own prefix cache, which vLLM refuses for as long as a save holds a block."""
+        wait_until(lambda: self.call("reset_prefix_cache"), "the engine's blocks are all free")
+        self.on_workers("wipe_cache")

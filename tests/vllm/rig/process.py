@@ -1,0 +1,65 @@
+"""A tree of processes, forked from a server that has imported vLLM already, with its output in a file."""
+
+import contextlib
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
+
+import psutil
+
+DEADLINE = 120
+
+context = multiprocessing.get_context("forkserver")
+context.set_forkserver_preload(["rig.preload"])
+
+
+def wait_until(condition, what):
+    """Returns the first true result of `condition()`."""
+    deadline = time.monotonic() + DEADLINE
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting until {what}"
+        time.sleep(0.02)
+    return result
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1
+    except psutil.NoSuchProcess:
+        return True
+
+
+def run_logged(log_path, environment, main, arguments):
+    with open(log_path, "a") as log:
+        os.dup2(log.fileno(), sys.stdout.fileno())
+        os.dup2(log.fileno(), sys.stderr.fileno())
+    sys.stdout.reconfigure(line_buffering=True)
+    os.environ.update(environment)
+    # The fork server's children would inherit its start method, and vLLM expects Python's default.
+    multiprocessing.set_start_method("fork", force=True)
+    main(*arguments)
+
+
+class Process:
+    def __init__(self, main, arguments, environment):
+        self.log_file = tempfile.NamedTemporaryFile("r", errors="replace")  # noqa: SIM115, it lives as long as this
+        self.root = context.Process(target=run_logged, args=(self.log_file.name, environment, main, arguments))
+        self.root.start()
+
+    def log(self):
+        self.log_file.seek(0)
+        return self.log_file.read()
+
+    def kill(self):
+        """Ends the whole tree with SIGKILL."""
+        if not self.root.is_alive():
+            return
+        root = psutil.Process(self.root.pid)
+        tree = [root, *root.children(recursive=True)]
+        for process in tree:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        wait_until(lambda: all(has_ended(process) for process in tree), "the killed processes end")
+        self.root.join()
