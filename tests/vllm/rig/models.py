@@ -1,11 +1,16 @@
 """Tiny models with seeded weights, saved as real checkpoints."""
 
+import json
 import random
+import time
 
+import tokenizers
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 VOCABULARY = 256
+IMAGE_TOKEN = VOCABULARY - 1
 SHAPE = {
     "vocab_size": VOCABULARY,
     "hidden_size": 128,
@@ -70,23 +75,84 @@ MODELS = {
 
 
 def prompt(seed, length=100):
-    return random.Random(seed).choices(range(3, VOCABULARY - 1), k=length)
+    return random.Random(seed).choices(range(3, IMAGE_TOKEN), k=length)
 
 
-def randomize(model):
+def settled(folder):
+    """File times are coarse, so kvferry distrusts a checkpoint that changed in the last 10 ms before a start."""
+    time.sleep(0.05)
+    return folder
+
+
+def save_seeded(model_class, config, folder, seed):
     """Unlike the usual small weights, these let every layer and every earlier token move the output."""
+    torch.manual_seed(seed)
+    model = model_class.from_config(config, dtype=torch.bfloat16)
     for name, weight in model.named_parameters():
         if weight.dim() > 1:
             weight.data.normal_(std=weight[0].numel() ** -0.5)
         elif name.endswith("A_log"):
             weight.data.fill_(-5)  # So that a Mamba state still remembers the prompt's start.
+    model.save_pretrained(folder)
 
 
 def save(name, folder, seed=0):
     model_type, differences = MODELS[name]
     config = transformers.AutoConfig.for_model(model_type, **{**SHAPE, **differences})
+    save_seeded(transformers.AutoModelForCausalLM, config, folder, seed)
+    return settled(folder)
+
+
+def save_vision_model(folder):
+    """A LLaVA, which takes 16 tokens for an image."""
+    vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 1}
+    config = transformers.LlavaConfig(
+        text_config=transformers.LlamaConfig(**SHAPE, architectures=["LlamaForCausalLM"]),
+        vision_config=transformers.CLIPVisionConfig(**vision, image_size=32, patch_size=8),
+        image_token_index=IMAGE_TOKEN,
+    )
+    save_seeded(transformers.AutoModelForImageTextToText, config, folder, seed=0)
+
+    words = {f"w{token}": token for token in range(IMAGE_TOKEN)} | {"<image>": IMAGE_TOKEN}
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="w0")),
+        extra_special_tokens={"image_token": "<image>"},
+    )
+    images = transformers.CLIPImageProcessorPil(size={"shortest_edge": 32}, crop_size=32)
+    options = {"patch_size": 8, "num_additional_image_tokens": 1, "vision_feature_select_strategy": "default"}
+    transformers.LlavaProcessor(images, tokenizer, **options).save_pretrained(folder)
+    return settled(folder)
+
+
+def save_adapter(folder, seed):
+    """A LoRA of the Llama that changes every layer's values."""
+    folder.mkdir(exist_ok=True)
+    config = {"r": 8, "lora_alpha": 8, "target_modules": ["v_proj"]}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
     torch.manual_seed(seed)
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    randomize(model)
-    model.save_pretrained(folder)
-    return folder
+    weights = {}
+    for layer in range(SHAPE["num_hidden_layers"]):
+        name = f"base_model.model.model.layers.{layer}.self_attn.v_proj"
+        weights[f"{name}.lora_A.weight"] = torch.randn(8, 128) / 8
+        weights[f"{name}.lora_B.weight"] = torch.randn(64, 8) / 4
+    save_file(weights, folder / "adapter_model.safetensors")
+    return settled(folder)
+
+
+def save_with_kv_scale(folder, scale):
+    """The Llama as an FP8 checkpoint in which no layer is quantized, for the sake of its scales for the cache."""
+    save("llama", folder)
+    weights = load_file(folder / "model.safetensors")
+    linear_layers = [name.removesuffix(".weight") for name in weights if name.endswith("_proj.weight")]
+    for layer in range(SHAPE["num_hidden_layers"]):
+        for side in "kv":
+            weights[f"model.layers.{layer}.self_attn.{side}_scale"] = torch.tensor(scale)
+    save_file(weights, folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"] = {
+        "quant_method": "fp8",
+        "activation_scheme": "dynamic",
+        "ignored_layers": linear_layers,
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    return settled(folder)

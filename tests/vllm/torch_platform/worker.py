@@ -4,13 +4,16 @@
 from vllm.v1.worker.cpu_worker import CPUWorker  # isort: skip
 
 import torch
+from vllm import _custom_ops
 from vllm.v1.worker.gpu_worker import Worker
 
-from . import batch_ops, mamba_ops
+from . import batch_ops, mamba_ops, weight_transfer
 from .sleep import UnmappingSleep
 
 batch_ops.install()
 mamba_ops.install()
+weight_transfer.install()
+_custom_ops.scaled_fp8_quant = lambda values, scale: ((values / scale).to(torch.float8_e4m3fn), scale)
 torch.ops._C.init_cpu_memory_env = lambda numa_nodes: None
 # Sleep asserts that free memory has not shrunk, which on a CPU any other process could upset.
 torch.accelerator.get_memory_info = lambda *device: (1 << 30, 1 << 30)
