@@ -2,6 +2,7 @@
 
 TEST_TARGETS += test-vllm-ci
 
+# Or vllm-newest.
 VLLM ?= vllm
 TEST_VLLM = $(WITH_KVFERRY) scripts/with $(VLLM) -- $(PYTEST) --timeout 600 tests/vllm
 
