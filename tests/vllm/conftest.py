@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 from rig import environment
 
+pytest.register_assert_rewrite("rig.checks")
+
 
 def pytest_configure(config):
     # Not one of pytest's folders: vLLM puts sockets in it, whose paths must be short.
@@ -28,17 +30,42 @@ def model(tmp_path_factory):
 
 
 @pytest.fixture
-def start():
-    """Starts an `Engine`, which is killed when the test ends. Its log is shown if the test fails."""
+def store(tmp_path):
+    from rig.store import Store
+
+    return Store(tmp_path / "store")
+
+
+@pytest.fixture
+def processes():
+    """What a test has started. All of it is killed when the test ends, and the logs are shown if it failed."""
+    started = []
+    yield started
+    for process in started:
+        process.kill()
+        print(process.log())
+
+
+@pytest.fixture
+def start(processes, store):
+    """Starts an `Engine` on the test's store, or with `kv_transfer_config=None` on none."""
     from rig.engine import Engine
 
-    engines = []
+    def start(model, environment=None, **options):
+        options.setdefault("kv_transfer_config", store.transfer_config())
+        processes.append(Engine(model, environment, **options))
+        return processes[-1]
 
-    def start(*arguments, **options):
-        engines.append(Engine(*arguments, **options))
-        return engines[-1]
+    return start
 
-    yield start
-    for engine in engines:
-        engine.kill()
-        print(engine.log())
+
+@pytest.fixture
+def serve(processes, store):
+    """Starts a `Server` on the test's store."""
+    from rig.server import Server
+
+    def serve(model, **options):
+        processes.append(Server(model, store, **options))
+        return processes[-1]
+
+    return serve

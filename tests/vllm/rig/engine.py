@@ -9,6 +9,7 @@ DEFAULTS = {
     "dtype": "bfloat16",
     "enforce_eager": True,
     "skip_tokenizer_init": True,
+    "block_size": 16,
     "max_model_len": 512,
     "max_num_seqs": 8,
     "max_num_batched_tokens": 512,
@@ -66,10 +67,10 @@ class Engine(Process):
         """Calls a method of vLLM's worker, or of `probe.Probe`, on each rank."""
         return self.call("collective_rpc", method, args=arguments, kwargs=named)
 
-    def generate_all(self, prompts, max_tokens=4, lora=None, **inputs):
+    def generate_all(self, prompts, max_tokens=4, lora=None, load_inplace=False, **inputs):
         """`lora` is an adapter's name, number and path. `inputs` are further keys of vLLM's prompts."""
         prompts = [{"prompt_token_ids": tokens, **inputs} for tokens in prompts]
-        return [Answer(*answer) for answer in self.ask("generate", prompts, max_tokens, lora)]
+        return [Answer(*answer) for answer in self.ask("generate", prompts, max_tokens, lora, load_inplace)]
 
     def generate(self, tokens, **options):
         return self.generate_all([tokens], **options)[0]

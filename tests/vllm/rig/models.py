@@ -108,10 +108,14 @@ def save_vision_model(folder):
     vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 1}
     config = transformers.LlavaConfig(
         text_config=transformers.LlamaConfig(**SHAPE, architectures=["LlamaForCausalLM"]),
-        vision_config=transformers.CLIPVisionConfig(**vision, image_size=32, patch_size=8),
+        vision_config=transformers.CLIPVisionConfig(**vision, image_size=32, patch_size=8, hidden_act="gelu"),
         image_token_index=IMAGE_TOKEN,
     )
     save_seeded(transformers.AutoModelForImageTextToText, config, folder, seed=0)
+    # vLLM expects the names of published checkpoints, which `transformers` no longer writes.
+    weights = load_file(folder / "model.safetensors")
+    renamed = {name.replace("vision_tower.", "vision_tower.vision_model."): weights[name] for name in weights}
+    save_file(renamed, folder / "model.safetensors")
 
     words = {f"w{token}": token for token in range(IMAGE_TOKEN)} | {"<image>": IMAGE_TOKEN}
     tokenizer = transformers.PreTrainedTokenizerFast(

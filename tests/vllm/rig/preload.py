@@ -2,6 +2,8 @@
 
 import gc
 import importlib
+import sys
+import types
 
 import torch_platform.worker  # noqa: F401
 from vllm.model_executor.models import registry
@@ -18,5 +20,7 @@ for module in (
 
 # vLLM inspects a model's class in a new interpreter, only to keep CUDA from starting in this one.
 registry._run_in_subprocess = lambda inspect: inspect()
+# vLLM's LLaVA imports Pixtral's image processor, which needs torchvision, and that needs CUDA.
+sys.modules["transformers.models.pixtral.image_processing_pixtral"] = types.SimpleNamespace(_num_image_tokens=None)
 # Each of vLLM's many collections would otherwise walk all these modules.
 gc.freeze()

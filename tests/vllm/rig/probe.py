@@ -1,6 +1,8 @@
 """Methods that vLLM adds to each worker, for a test to call through `collective_rpc`."""
 
-import torch
+import kvferry as kf
+from vllm.distributed.kv_transfer import get_kv_transfer_group
+from vllm.model_executor.layers.attention.attention import get_attention_context
 
 
 class Probe:
@@ -12,6 +14,29 @@ class Probe:
     def cache_strides(self):
         return self.model_runner.kv_caches[0].stride()
 
-    def scale_weight(self, name, factor):
-        with torch.no_grad():
-            self.get_model().get_parameter(name).mul_(factor)
+    def scale_weight(self, name, factor, rank=None):
+        if rank in (None, self.rank):
+            self.get_model().get_parameter(name).data.mul_(factor)
+
+    def spoil_next_load(self, block):
+        """Doubles that block of the next request in the first layer, once the connector says that it is loaded."""
+        connector = get_kv_transfer_group()
+
+        def wait_and_spoil(layer_name):
+            del connector.wait_for_layer_load
+            connector.wait_for_layer_load(layer_name)
+            batch, _, cache, _ = get_attention_context(layer_name)
+            cache[batch.block_table_tensor[0, block]] *= 2
+
+        connector.wait_for_layer_load = wait_and_spoil
+
+    def remove_a_key_before_next_load(self):
+        """Does what another process could do between the scheduler's look-up and the worker's load."""
+        get = kf.Binding.get
+
+        def remove_and_get(binding, keys, *arguments, **named):
+            kf.Binding.get = get
+            binding.remove([keys[len(keys) // 2]])
+            return get(binding, keys, *arguments, **named)
+
+        kf.Binding.get = remove_and_get
