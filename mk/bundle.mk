@@ -3,13 +3,16 @@
 BUNDLE_TARGETS += bundle-core bundle-tests
 BUNDLE_LIMIT_MIB := 56
 
+# $(call check_bundle_size,folder)
+check_bundle_size = @size=$$(du -sm --apparent-size $(1) | cut -f1); echo "$(1): $$size MiB"; \
+	(( size < $(BUNDLE_LIMIT_MIB) )) || { echo "the limit is $(BUNDLE_LIMIT_MIB) MiB" >&2; exit 1; }
+
 .PHONY: gpu-bundle
 gpu-bundle: ## Build build/gpu-bundle, whose `run` script needs only a GPU
 	rm -rf $(BUNDLE)
 	mkdir -p $(BUNDLE)/{bin,lib,wheels}
 	$(MAKE) $(BUNDLE_TARGETS)
-	@size=$$(du -sm --apparent-size $(BUNDLE) | cut -f1); echo "$(BUNDLE): $$size MiB"; \
-	(( size < $(BUNDLE_LIMIT_MIB) )) || { echo "the limit is $(BUNDLE_LIMIT_MIB) MiB" >&2; exit 1; }
+	$(call check_bundle_size,$(BUNDLE))
 
 bundle-core: release
 	scripts/install $(TARGET_DIR)/release $(BUNDLE)
