@@ -44,6 +44,12 @@ MODELS = {
             "tie_word_embeddings": True,
         },
     ),
+    "sliding_only": ("mistral", {"head_dim": 32, "sliding_window": WINDOW}),
+    "two_head_sizes": (
+        "gemma4_text",
+        {**SLIDING, "global_head_dim": 64, "hidden_size_per_layer_input": 0, "tie_word_embeddings": True},
+    ),
+    "mamba_only": ("mamba2", {"expand": 1, "num_heads": 4, "head_dim": 32, "n_groups": 1, "state_size": 8}),
     "mamba": (
         "granitemoehybrid",
         {

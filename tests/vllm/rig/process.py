@@ -3,9 +3,11 @@
 import contextlib
 import multiprocessing
 import os
+import re
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import psutil
 
@@ -54,12 +56,18 @@ class Process:
 
     def kill(self):
         """Ends the whole tree with SIGKILL."""
-        if not self.root.is_alive():
-            return
-        root = psutil.Process(self.root.pid)
-        tree = [root, *root.children(recursive=True)]
+        tree = []
+        if self.root.is_alive():
+            root = psutil.Process(self.root.pid)
+            tree = [root, *root.children(recursive=True)]
         for process in tree:
             with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()
+                # That one removes the others' semaphores and shared memory, and then ends by itself.
+                if "multiprocessing.resource_tracker" not in " ".join(process.cmdline()):
+                    process.kill()
         wait_until(lambda: all(has_ended(process) for process in tree), "the killed processes end")
         self.root.join()
+
+        # OpenMP leaves a file for each process that was forked or killed. The log names those that ended earlier.
+        for pid in {self.root.pid, *(process.pid for process in tree), *re.findall(r" pid=(\d+)\)", self.log())}:
+            Path(f"/dev/shm/__KMP_REGISTERED_LIB_{pid}_{os.getuid()}").unlink(missing_ok=True)

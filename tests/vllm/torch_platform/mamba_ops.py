@@ -1,9 +1,12 @@
 """Stand-ins for the kernels of a Mamba-2 layer. They read and write the state in vLLM's own pages."""
 
+import os
+
 import torch
 from torch.nn.functional import silu, softplus
 from vllm import _cpu_ops
 from vllm.model_executor.layers.mamba.checkpoint import MambaPrefillCheckpointExporter
+from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
 from vllm.model_executor.layers.mamba.ops import ssd_combined
 
 from .batch_ops import token_slices
@@ -65,11 +68,17 @@ def causal_conv1d_update_cpu_vec(x, states, weight, bias, activation, blocks, st
     return output
 
 
+def checkpoint_alignment(layer):
+    """With TORCH_PLATFORM_NO_CHECKPOINTS set, the scheduler splits a prefill instead, as it does for some kernels."""
+    return None if "TORCH_PLATFORM_NO_CHECKPOINTS" in os.environ else 1
+
+
 def install():
     torch.ops._C.selective_state_update_cpu = selective_state_update_cpu
     torch.ops._C.causal_conv1d_update_cpu_vec = causal_conv1d_update_cpu_vec
     # vLLM's scan for a CPU lacks the checkpoints that its scheduler counts on.
     ssd_combined._mamba_chunk_scan_combined_fwd = scan
     MambaPrefillCheckpointExporter.export = export_checkpoints
+    MambaMixer2.get_cache_checkpoint_alignment = checkpoint_alignment
     # Where this exists, vLLM repacks a convolution's weights for its C++ kernel.
     del _cpu_ops.causal_conv1d_weight_pack
