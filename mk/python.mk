@@ -16,7 +16,7 @@ test-python: stage simgpu ## Test the Python package, on this machine's driver a
 	$(WITH_KVFERRY) $(ON_SIMGPU) scripts/with python -- $(PYTEST) -m gpu
 
 test-python-torch: stage ## Test the Python package with PyTorch
-	$(WITH_KVFERRY) scripts/with torch -- $(PYTEST) bindings/python/tests/*torch*.py
+	$(WITH_KVFERRY) scripts/with torch -- $(PYTEST) bindings/python/tests/*torch*.py bindings/python/tests/test_plugin_weights.py
 
 test-python-310: stage ## Test the Python package on the oldest Python, and with JAX
 	$(WITH_KVFERRY) scripts/with python310 -- $(PYTEST)
