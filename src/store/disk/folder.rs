@@ -21,6 +21,8 @@ pub(crate) const BLOCKS: &str = "kvferry.blocks";
 const NEW_INDEX: &str = "kvferry.index.new";
 /// What a folder that is a file system's root starts with.
 const LOST_AND_FOUND: &str = "lost+found";
+/// Where the engines' plug-ins remember the hashes of checkpoints.
+const WEIGHTS: &str = "kvferry.weights";
 
 pub(crate) struct Folder(PathBuf);
 
@@ -61,7 +63,7 @@ impl Folder {
             entries => entries.map_err(|cause| Error::io("cannot list it", cause))?,
         };
         let is_ours = |name: &std::ffi::OsString| {
-            [LOCK, INDEX, BLOCKS, NEW_INDEX, LOST_AND_FOUND].iter().any(|ours| name == ours)
+            [LOCK, INDEX, BLOCKS, NEW_INDEX, LOST_AND_FOUND, WEIGHTS].iter().any(|ours| name == ours)
         };
         match entries.filter_map(|entry| Some(entry.ok()?.file_name())).find(|name| !is_ours(name)) {
             Some(name) if !folder.has_store()? => {

@@ -10,7 +10,7 @@ COUNTS = {
     "hit_tokens": "Tokens that were found in the store.",
     "disk_hit_tokens": "Tokens of hits that needed the disk.",
     "loaded_bytes": "Bytes that were loaded into the engine's cache, on all ranks.",
-    "saved_bytes": "Bytes of the engine's cache that were saved or found stored, on all ranks.",
+    "saved_bytes": "Bytes that were saved from the engine's cache, on all ranks.",
     "failed_loads": "Loads that failed, so that their request was recomputed, counted by each rank.",
     "failed_saves": "Saves that did not store all their blocks, counted by each rank.",
     "failed_lookups": "Look-ups that gave less than the store had: it was busy, or the disk was late or damaged.",
