@@ -108,8 +108,15 @@ class RequestAdapters:
         if request.lora_request is not None:
             adapter, path = self.of(request), request.lora_request.lora_path
             suffix = None if adapter is None else adapter.key_suffix
-            if self._in_prefix_cache.setdefault(path, suffix) != suffix:
-                self._in_prefix_cache[path] = None
+            if suffix is None or self._in_prefix_cache.setdefault(path, suffix) != suffix:
+                self.note_mixed(request)
+
+    def note_mixed(self, request: Request) -> None:
+        """The request's blocks in the engine's own cache may not be those of the files at its adapter's path."""
+        if request.lora_request is not None:
+            path = request.lora_request.lora_path
+            self._in_prefix_cache[path] = None
+            logger.warning_once("kvferry: no blocks are saved for adapter %r until the prefix cache is reset", path)
 
     def may_save(self, request: Request) -> bool:
         """vLLM's own cache mistakes two adapters at one path for each other, and that must not reach the store."""

@@ -53,10 +53,17 @@ class Orders(KVConnectorMetadata):
 
 @dataclass
 class Report(KVConnectorWorkerMetadata):
-    """From one or more ranks: each check that has ended as (number, rank, version), and each save that has."""
+    """From one or more ranks.
+
+    Attributes:
+        checks: Those that have ended, as (number, rank, version).
+        saves: The numbers of those that have ended.
+        refused_saves: Those of them whose adapter was not the one that the rank had loaded.
+    """
 
     checks: list[tuple[int, int, int]] = field(default_factory=list)
     saves: list[int] = field(default_factory=list)
+    refused_saves: list[int] = field(default_factory=list)
 
     def aggregate(self, other: "Report") -> "Report":
-        return Report(self.checks + other.checks, self.saves + other.saves)
+        return Report(self.checks + other.checks, self.saves + other.saves, self.refused_saves + other.refused_saves)

@@ -17,6 +17,7 @@ AXES = "block token head token kv dim"
 # In these back ends a page is what its shape says: for each head and token, a key and then a value.
 _PLAIN_BACKENDS = {"FLASH_ATTN", "FLASH_ATTN_DIFFKV", "FLASHINFER", "TRITON_ATTN", "FLEX_ATTENTION"}
 _PLAIN_MODES = {KVQuantMode.NONE, KVQuantMode.FP8_PER_TENSOR}
+_FP8_MODES = {KVQuantMode.FP8_PER_TENSOR, KVQuantMode.FP8_PER_TOKEN_HEAD}
 
 
 class Heads(NamedTuple):
@@ -63,7 +64,7 @@ class Pages:
 
     def _attention(self, layer: Any, spec: AttentionSpec, view: torch.Tensor) -> Plane:
         backend = layer.get_attn_backend().get_name()
-        if spec.kv_quant_mode == KVQuantMode.FP8_PER_TENSOR and view.dtype == torch.uint8:
+        if spec.kv_quant_mode in _FP8_MODES and view.dtype == torch.uint8:
             # Only so that it packs. Any byte comes back as it was.
             is_e5m2 = self._config.cache_config.cache_dtype == "fp8_e5m2"
             view = view.view(torch.float8_e5m2 if is_e5m2 else torch.float8_e4m3fn)
@@ -79,6 +80,8 @@ class Pages:
             form, heads = "keys and values", self._kv_heads(layer, spec.num_kv_heads)
             if spec.head_size == spec.head_size_v:
                 view = view.squeeze(4).unflatten(-1, (2, -1))
+        elif spec.kv_quant_mode.is_per_token_head and backend == "TRITON_ATTN":
+            form, heads = f"{spec.kv_quant_mode.name} rows with their scales", self._kv_heads(layer, view.shape[2])
         elif has_plain_shape and backend == "CPU_ATTN":
             # Heads lie apart, and each is packed for the processor's instructions.
             processor = f"{platform.machine()} with AMX" if torch.cpu._is_amx_tile_supported() else platform.machine()

@@ -103,6 +103,7 @@ class Planner:
         if report := output.kv_connector_worker_meta:
             for number, rank, version in report.checks:
                 self._note_check(number, rank, version)
+            self._note_refused(report.refused_saves)
             self.saves.note_reports(report.saves)
             self._has_moved_blocks |= bool(report.saves)
         for request_id in output.finished_recving or ():
@@ -126,7 +127,6 @@ class Planner:
         """Durably removes this model's blocks: of the weights that it started with, and of those that it has now."""
         self._finish_saves()
         self.loads.forget_hits()
-        self._has_moved_blocks = True
         try:
             own = {group.binding.space for group in self._groups}
             # Other set-ups of the same model have spaces of their own, and the list leaves out any that is empty.
@@ -163,6 +163,10 @@ class Planner:
                 self.saves.drop_unsent()
                 self._has_stale_blocks = True
 
+    def _note_refused(self, saves: list[int]) -> None:
+        for request in self.saves.requests_of(saves):
+            self._adapters.note_mixed(request)
+
     def _renew_identity(self) -> None:
         self._identity = new_identity(self._config)
         logger.info("kvferry: this is now %s, whose blocks no other engine will hit", self._identity)
@@ -187,8 +191,11 @@ class Planner:
         number = self._start_check()
         for rank, version in self._call_ranks("check_weights"):
             self._note_check(number, rank, version)
-        self._call_ranks("finish_saves", Orders(self._identity, self._checks.versions, saves=self._send_saves()))
+        orders = Orders(self._identity, self._checks.versions, saves=self._send_saves())
+        for refused in self._call_ranks("finish_saves", orders):
+            self._note_refused(refused)
         self.saves.end_sent()
+        self._has_moved_blocks = True
 
     def _reset_prefix_cache(self) -> bool:
         """Stands in for vLLM's, which would refuse while a save has a block, and tells no connector that it ran."""

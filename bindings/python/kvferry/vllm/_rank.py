@@ -82,9 +82,11 @@ class Rank:
         self._take_checks(wait=True)
         return self._number, self._weights.check_every_byte()
 
-    def finish_saves(self, orders: Orders) -> None:
+    def finish_saves(self, orders: Orders) -> list[int]:
+        """Gives the numbers of those that it has refused."""
         self.start(orders)
         self._wait_for_all()
+        return self._report.refused_saves
 
     def start(self, orders: Orders) -> None:
         """Call it after the step's GPU work is queued, which saves read and loads must not overtake."""
@@ -98,7 +100,11 @@ class Rank:
         if orders.check is not None:
             self._weights.start_check(orders.check)
         for number, job in orders.saves.items():
-            self._saves[number] = self._put(job) if self._can_take(job) else Flight(0)
+            if self._can_take(job):
+                self._saves[number] = self._put(job)
+            else:
+                self._report.saves.append(number)
+                self._report.refused_saves.append(number)
         if orders.is_idle and self._loads and self._early_load is None:
             self._report_a_load_early()
 

@@ -46,6 +46,7 @@ class _Progress:
     request: Request
     adapter: Adapter
     has_saved_prompt: bool = False
+    hashed_blocks: int = 0
     cursors: dict[Group, int] = field(default_factory=dict)
 
 
@@ -68,9 +69,13 @@ class Saves:
             progress = self._running[request.request_id] = _Progress(request, adapter)
         # A prefix goes in one put, which is how the store learns to evict its tail first. Windows are freed early.
         ends_prompt = not progress.has_saved_prompt and computed >= request.num_tokens
-        progress.has_saved_prompt |= ends_prompt
-        if groups := self._groups if ends_prompt else self._windows:
-            self._collect(progress, groups, computed)
+        hashed_blocks = min(computed // self._pool.hash_block_size, len(request.block_hashes))
+        if ends_prompt:
+            progress.has_saved_prompt = True
+            self._collect(progress, self._groups, computed)
+        elif self._windows and hashed_blocks != progress.hashed_blocks:
+            self._collect(progress, self._windows, computed)
+        progress.hashed_blocks = hashed_blocks
 
     def note_finish(self, request: Request) -> None:
         progress = self._running.get(request.request_id)
@@ -110,6 +115,9 @@ class Saves:
         self._unsent = waiting
         self._sent |= ready
         return ready
+
+    def requests_of(self, numbers: Iterable[int]) -> list[Request]:
+        return [self._sent[number].request for number in numbers if number in self._sent]
 
     def note_reports(self, numbers: Iterable[int]) -> None:
         for number in numbers:
