@@ -1,0 +1,209 @@
+"""Each kind of host pool, saved by some ranks and loaded by others."""
+
+import dataclasses
+import functools
+import itertools
+
+import host_pools
+import kvferry as kf
+import pytest
+import torch
+from host_pools import LAYERS, bytes_of, scramble, values_of
+from kvferry.sglang import _server
+from real_controller import hashes
+from sglang.srt.mem_cache.hicache_storage import PoolHitPolicy, PoolTransfer
+from sglang.srt.mem_cache.storage import StorageBackendFactory
+from sglang.srt.runtime_context import get_parallel
+
+KEYS, FROM, TO = hashes(3), [7, 2, 9], [1, 8, 4]
+LAYOUTS = ["layer_first", "page_first", "page_first_direct", "page_head"]
+TRAILING = PoolHitPolicy.TRAILING_PAGES
+
+
+def layout(name):
+    return {"hicache_mem_layout": name, "hicache_io_backend": "direct" if name == "page_first_direct" else "kernel"}
+
+
+def save_all(ranks, pool="kv", seeds=None):
+    """Ranks with the same seed have the same bytes."""
+    for rank, seed in zip(ranks, seeds or itertools.count(), strict=False):
+        scramble(rank.pools[pool], seed)
+        others = [] if pool == "kv" else [rank.transfer(pool, KEYS, FROM)]
+        assert rank.save(KEYS, FROM, *others) == len(KEYS)
+
+
+def load_all(ranks, pool="kv"):
+    for rank in ranks:
+        assert rank.load(KEYS, TO, pool) == [True] * len(KEYS)
+
+
+def spaces(store):
+    with kf.open_store(store) as opened:
+        return opened.spaces()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn], ids=str)
+@pytest.mark.parametrize("saved", LAYOUTS)
+def test_any_layout_loads_what_any_other_saved(attach, saved, dtype):
+    pools = functools.partial(host_pools.attention, dtype=dtype)
+    (saver,) = attach(pools, **layout(saved))
+    save_all([saver])
+    for name in LAYOUTS:
+        (loader,) = attach(pools, **layout(name))
+        assert loader.main.layout == name and loader.backend.batch_exists([*KEYS, "0" * 64]) == 3
+        load_all([loader])
+        assert torch.equal(values_of(loader.main, TO), values_of(saver.main, FROM))
+        assert not values_of(loader.main, set(range(loader.main.page_num)) - set(TO)).any()
+
+
+def test_the_unified_layout_loads_through_the_factory(attach, monkeypatch):
+    (saver,) = attach(host_pools.attention)
+    save_all([saver])
+    pool = host_pools.unified_attention()
+    monkeypatch.setattr(_server, "gather", lambda value: [value])
+    monkeypatch.setattr("kvferry.sglang._identity.process_start_time", lambda: float(2**33))
+    backend = StorageBackendFactory.create_backend("dynamic", saver.controller.storage_config, pool)
+    backend.register_mem_pool_host(pool)
+    assert backend.batch_get_v1(KEYS, saver.slots(TO)) == [True] * 3
+    assert torch.equal(values_of(pool, TO), values_of(saver.main, FROM))
+    backend.close()
+
+
+@pytest.mark.parametrize("v_head_dim", [None, 16])
+@pytest.mark.parametrize(("tp", "pp"), [(2, 1), (4, 1), (1, 2), (2, 2)])
+def test_ranks_and_stages_make_up_the_whole_cache(attach, store, monkeypatch, tp, pp, v_head_dim):
+    monkeypatch.setattr(_server, "_pads_heads", lambda _: False)
+    pools = functools.partial(host_pools.attention, v_head_dim=v_head_dim)
+    (whole,), savers = attach(pools), attach(pools, tp_size=tp, pp_size=pp, **layout("page_first_direct"))
+    stage_layers, rank_heads = LAYERS // pp, max(1, 2 // tp)
+    firsts = [(index // tp * stage_layers, index % tp * 2 // tp) for index in range(tp * pp)]
+    # The last rank that has to save.
+    last = firsts.index(firsts[-1])
+    save_all(savers[:last], seeds=[10 * layer + head for layer, head in firsts])
+    assert whole.backend.batch_exists(KEYS) == 0
+    save_all(savers, seeds=[10 * layer + head for layer, head in firsts])
+
+    loaders = attach(pools, tp_size=tp, pp_size=pp)
+    load_all([whole, *loaders])
+    for saver, loader, (layer, head) in zip(savers, loaders, firsts, strict=True):
+        share = values_of(whole.main, TO)[:, layer : layer + stage_layers, :, head : head + rank_heads]
+        assert torch.equal(share, values_of(saver.main, FROM)) and torch.equal(share, values_of(loader.main, TO))
+    (space,) = spaces(store)
+    assert space.block_bytes == values_of(whole.main, [0]).nbytes
+
+
+@pytest.mark.parametrize("saved", LAYOUTS[:3])
+def test_mla_and_its_indexer_are_stored_once(attach, store, saved):
+    options = {"kind": "mla", "page_size": 64}
+    savers = attach(host_pools.latent_with_indexer, tp_size=2, **options, **layout(saved))
+    (loader,) = attach(host_pools.latent_with_indexer, **options)
+    sidecar = PoolTransfer("indexer", indices_from_pool="kv")
+    for pool in savers[0].pools.values():
+        scramble(pool, 0)
+    assert savers[1].save(KEYS, FROM, dataclasses.replace(sidecar)) == 3 and not spaces(store)
+    assert savers[0].save(KEYS[:2], FROM[:2], dataclasses.replace(sidecar)) == 2
+    assert savers[0].save(KEYS, FROM) == 3
+    assert loader.backend.batch_exists_v2(KEYS, [sidecar]).kv_hit_pages == 2
+
+    load_all([loader, savers[1]])
+    assert loader.load(KEYS, TO, "indexer") == [True, True, False]
+    assert torch.equal(values_of(loader.main, TO), values_of(savers[0].main, FROM))
+    assert torch.equal(bytes_of(loader.pools["indexer"], TO[:2]), bytes_of(savers[0].pools["indexer"], FROM[:2]))
+
+
+@pytest.mark.parametrize("channel_axis", [0, 1])
+def test_each_run_of_a_states_channels_is_divided_on_its_own(attach, monkeypatch, channel_axis):
+    """Mamba 2 and Gated DeltaNet have the channels first, and KDA the taps."""
+    widths = 256, 32, 32
+    if channel_axis == 1:
+        monkeypatch.setattr(_server, "_state_shape", lambda _: _server.StateShape(8, widths, 1))
+
+    def pools():
+        ranks = get_parallel().attn_tp_size
+        conv = sum(widths) // ranks, 3
+        return host_pools.attention_with_state((8 // ranks, 32, 16), conv[::-1] if channel_axis else conv)
+
+    savers, (whole,) = attach(pools, "mamba", tp_size=2, page_size=1), attach(pools, "mamba", page_size=1)
+    save_all(savers, "mamba")
+    load_all([whole], "mamba")
+
+    halves, loaded = [rank.pools["mamba"] for rank in savers], whole.pools["mamba"]
+    recurrent = torch.cat([half.temporal_buffer[FROM] for half in halves], dim=3)
+    assert torch.equal(loaded.temporal_buffer[TO].view(torch.int32), recurrent.view(torch.int32))
+    runs = [half.conv_buffer[0][FROM].split([128, 16, 16], dim=3 + channel_axis) for half in halves]
+    conv = torch.cat([run for pair in zip(*runs, strict=True) for run in pair], dim=3 + channel_axis)
+    assert torch.equal(loaded.conv_buffer[0][TO].view(torch.int16), conv.view(torch.int16))
+
+
+def state_with_more():
+    ranks = get_parallel().attn_tp_size
+    return host_pools.attention_with_state((8 // ranks, 32, 16), (320 // ranks, 3), extra=[(5,)])
+
+
+def draft():
+    return host_pools.attention() | {"draft": host_pools.attention()["kv"]}
+
+
+@pytest.mark.parametrize(
+    ("pools", "pool", "options"),
+    [
+        (state_with_more, "mamba", {"kind": "mamba", "page_size": 1}),
+        (draft, "draft", {}),
+        (functools.partial(host_pools.attention, total_heads=8), "kv", {}),
+        (functools.partial(host_pools.attention, kv_cache_layout="hnd"), "kv", {}),
+    ],
+    ids=["side states", "a draft model", "heads unlike the configuration's", "a device pool with heads first"],
+)
+def test_an_unknown_structure_hits_only_under_its_own_sharding(attach, pools, pool, options):
+    savers = attach(pools, tp_size=2, **options)
+    save_all(savers, pool)
+    loaders = attach(pools, tp_size=2, **options)
+    load_all(loaders, pool)
+    for saver, loader in zip(savers, loaders, strict=True):
+        assert torch.equal(bytes_of(loader.pools[pool], TO), bytes_of(saver.pools[pool], FROM))
+    for other in attach(pools, **options):
+        assert other.load(KEYS, TO, pool) == [False] * 3
+
+
+@pytest.mark.parametrize("name", LAYOUTS[:3])
+def test_opaque_pools_beside_an_empty_main_pool_decide_the_hit(attach, name):
+    pools, pool = functools.partial(host_pools.compressed, name), "deepseek_v4_c4"
+    savers, (loader,) = attach(pools, "mla", tp_size=2), attach(pools, "mla")
+    save_all(savers, pool, seeds=[0, 0])
+    more = hashes(5)
+    assert loader.backend.batch_exists(more) == 0
+    assert loader.backend.batch_exists_v2(more, [PoolTransfer(pool, indices_from_pool="kv")]).kv_hit_pages == 3
+    load_all([loader], pool)
+    assert torch.equal(bytes_of(loader.pools[pool], TO), bytes_of(savers[0].pools[pool], FROM))
+
+
+@pytest.mark.parametrize(
+    "places",
+    [
+        [{"attn_tp_rank": 0, "attn_tp_size": 1, "attn_cp_rank": rank, "attn_cp_size": 2} for rank in range(2)],
+        [{"node_rank": rank} for rank in range(2)],
+    ],
+    ids=["context parallelism", "two machines"],
+)
+def test_ranks_that_cannot_share_keys_each_get_their_own_bytes_back(attach, places):
+    savers = attach(host_pools.attention, tp_size=2, places=places)
+    save_all(savers[:1])
+    assert [rank.backend.batch_exists(KEYS) for rank in savers] == [3, 0]
+    save_all(savers)
+    load_all(savers)
+    for rank in savers:
+        assert torch.equal(values_of(rank.main, TO), values_of(rank.main, FROM))
+    assert attach(host_pools.attention)[0].backend.batch_exists(KEYS) == 0
+
+
+def test_a_prefix_is_restorable_only_where_its_whole_window_is_stored(attach):
+    (rank,) = attach(lambda: host_pools.attention() | {"swa": host_pools.attention()["kv"]}, "window")
+    keys, windows = hashes(10), [0, 2, 3, 4, 6, 8, 9]
+    rank.save(keys[:9], range(9), rank.transfer("swa", [keys[at] for at in windows], windows, TRAILING))
+    found = rank.backend.batch_exists_v2(keys, [PoolTransfer("swa", keys=["", ""], hit_policy=TRAILING)])
+    assert (found.kv_hit_pages, found.restorable_prefix_pages) == (5, [1, 4, 5])
+    assert found.extra_pool_hit_pages == {"kv": 9, "swa": 5}
+
+    groups = PoolTransfer("swa", hit_policy=PoolHitPolicy.BLOCK_GROUPS, block_pages=3)
+    found = rank.backend.batch_exists_v2(keys, [groups])
+    assert (found.kv_hit_pages, found.extra_pool_hit_pages["swa"]) == (9, 3)
