@@ -96,7 +96,7 @@ class KvferryConnector(KVConnectorBase_V1, SupportsHMA):
             scheduler.vllm_config.kv_transfer_config.kv_load_failure_policy = "recompute"
             logger.info('kvferry: set kv_load_failure_policy to "recompute", so that the store never fails a request')
         executor = calling(EngineCore).model_executor
-        self._side = self._planner = Planner(self._vllm_config, self._settings, kv_cache_manager, executor)
+        self._side = self._planner = Planner(self._vllm_config, self._settings, scheduler, executor)
 
     def on_new_request(self, request: Request) -> None:
         self._planner.add_request(request)

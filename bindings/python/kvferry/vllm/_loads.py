@@ -38,9 +38,10 @@ class _Lookup:
 class Loads:
     def __init__(self, groups: list[Group], memory_bytes: int, timeout: float, stats: Stats) -> None:
         self._groups, self._memory_bytes, self._timeout, self._stats = groups, memory_bytes, timeout, stats
-        # These four are by request.
+        # These five are by request.
         self._lookups: dict[str, _Lookup] = {}
         self._loading: dict[str, _Lookup] = {}
+        self._not_running: dict[str, Request] = {}
         self._jobs: dict[str, Job] = {}
         self._failures: Counter[str] = Counter()
         # A read of a stalled disk outlives its request.
@@ -78,12 +79,19 @@ class Loads:
         # Blocks give nothing but whole hits, so if vLLM has cut one elsewhere, its load fails.
         if all(end % group.block_tokens == 0 for group in self._groups):
             moves = [self._move(request, lookup, group, tables, group.needed(start, end)) for group in self._groups]
-        self._loading[request.request_id] = lookup
+        self._loading[request.request_id], self._not_running[request.request_id] = lookup, request
         self._jobs[request.request_id] = Job(lookup.adapter, [move for move in moves if move.keys])
 
     def needed_the_disk(self, request: Request) -> bool:
         lookup = self._loading.get(request.request_id)
         return lookup is not None and lookup.read is not None
+
+    def note_running(self, request_id: str) -> None:
+        self._not_running.pop(request_id, None)
+
+    def not_running(self) -> list[Request]:
+        """The requests that have blocks for a load, and have computed nothing from them."""
+        return list(self._not_running.values())
 
     def take_jobs(self) -> dict[str, Job]:
         jobs, self._jobs = self._jobs, {}
@@ -94,7 +102,9 @@ class Loads:
         lookup = self._loading.pop(request_id, None)
         if lookup is None:
             return
-        if has_failed:
+        if self._not_running[request_id].is_finished():
+            del self._not_running[request_id]
+        elif has_failed:
             self._failures[request_id] += 1
         else:
             self._stats.count("hit_tokens", lookup.hit.tokens)
@@ -104,7 +114,9 @@ class Loads:
         lookup = self._lookups.pop(request.request_id, None)
         if lookup is not None and lookup.read is not None:
             lookup.read.cancel()
-        self._loading.pop(request.request_id, None)
+        # An aborted request keeps its blocks until its load has ended.
+        if request.request_id not in self._loading:
+            self._not_running.pop(request.request_id, None)
         del self._failures[request.request_id]
 
     def forget_hits(self) -> None:

@@ -7,6 +7,7 @@ from vllm.config import VllmConfig
 from vllm.distributed.kv_events import MEDIUM_CPU, MEDIUM_STORAGE, KVCacheEvent
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.executor import Executor
 from vllm.v1.outputs import KVConnectorOutput
@@ -23,6 +24,7 @@ from ._identity import identity_of, lora_options_of, new_identity
 from ._loads import Loads
 from ._messages import Description, Job, Orders
 from ._metrics import LEVELS, Stats
+from ._reset import free_blocks_kept_for_loads
 from ._saves import Saves, job_of
 from ._spaces import Space
 
@@ -31,8 +33,9 @@ _SHARE_OF_MEMORY_FOR_A_PUT = 0.8
 
 
 class Planner:
-    def __init__(self, config: VllmConfig, settings: Settings, manager: KVCacheManager, executor: Executor) -> None:
-        self._config, self._executor = config, executor
+    def __init__(self, config: VllmConfig, settings: Settings, scheduler: Scheduler, executor: Executor) -> None:
+        self._config, self._scheduler, self._executor = config, scheduler, executor
+        manager = scheduler.kv_cache_manager
         self._may_load = config.kv_transfer_config.is_kv_consumer
         self._may_save = config.kv_transfer_config.is_kv_producer
         self._store = open_configured_store(settings, lambda text: logger.warning("kvferry: %s", text))
@@ -85,6 +88,7 @@ class Planner:
             self.saves.forget(request_id)
         for new in step.scheduled_new_reqs:
             self._adapters.note_running(self._requests[new.req_id])
+            self.loads.note_running(new.req_id)
         for request_id, tokens in step.num_scheduled_tokens.items():
             request = self._requests[request_id]
             adapter = self._adapters.of(request)
@@ -184,7 +188,7 @@ class Planner:
         return {number: job_of(save) for number, save in saves.items()}
 
     def _finish_saves(self) -> None:
-        """Checks the weights, and waits for every save. An engine that sleeps has no save, and may have no weights."""
+        """Checks the weights, and waits for every save and load. An engine that sleeps has none of the three."""
         if self._executor.is_sleeping:
             return
         self.saves.collect_freed_states()
@@ -200,6 +204,8 @@ class Planner:
     def _reset_prefix_cache(self) -> bool:
         """Stands in for vLLM's, which would refuse while a save has a block, and tells no connector that it ran."""
         self._finish_saves()
+        if not self._scheduler.running:
+            free_blocks_kept_for_loads(self._scheduler, self.loads.not_running())
         if not self._reset_engine_cache():
             return False
         # Requests that hit the engine's stale blocks have saved them under the present identity.
