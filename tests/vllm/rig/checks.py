@@ -45,3 +45,8 @@ def assert_right(folder, tokens, answer):
         logits = reference_model(folder)(torch.tensor([tokens + answer.tokens[:-1]]), use_cache=False).logits
     expected = logits[0, len(tokens) - 1 :].log_softmax(dim=-1)
     torch.testing.assert_close(torch.tensor(answer.logprobs), expected, atol=2e-3, rtol=0)
+
+
+def assert_all_right(folder, prompts, answers):
+    for tokens, answer in zip(prompts, answers, strict=True):
+        assert_right(folder, tokens, answer)

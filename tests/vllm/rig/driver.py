@@ -1,7 +1,9 @@
-"""The far end of `engine.Engine`: owns a `vllm.LLM` and answers the calls that arrive through a pipe."""
+"""The far end of `engine.Engine`: owns a `vllm.LLM` and answers the calls that arrive through a pipe.
+
+pytest's process imports this too, so vLLM is imported only where it is used.
+"""
 
 import traceback
-import uuid
 
 
 class Driver:
@@ -9,30 +11,34 @@ class Driver:
         from vllm import LLM
 
         self.llm = LLM(**options)
+        self.requests = []
+        self.finished = []
 
     def call(self, method, *arguments, **named):
         return getattr(self.llm, method)(*arguments, **named)
 
-    def generate(self, prompts, max_tokens, lora, load_inplace):
+    def enqueue(self, prompts, max_tokens, lora, load_inplace):
         from vllm import SamplingParams
         from vllm.lora.request import LoRARequest
 
         sampling = SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True, logprobs=-1, detokenize=False)
         adapter = LoRARequest(*lora, load_inplace=load_inplace) if lora else None
-        outputs = self.llm.generate(prompts, sampling, lora_request=adapter, use_tqdm=False)
-        return [describe(output) for output in outputs]
+        self.requests += self.llm.enqueue(prompts, sampling, lora_request=adapter, use_tqdm=False)
 
-    def start_and_abort(self, prompts, steps):
-        from vllm import SamplingParams
+    def wait_for_steps(self, count):
+        """The engine core does not stop after them."""
+        for _ in range(count):
+            if self.llm.llm_engine.has_unfinished_requests():
+                self.finished += [output for output in self.llm.llm_engine.step() if output.finished]
 
-        engine = self.llm.llm_engine
-        names = [uuid.uuid4().hex for _ in prompts]
-        sampling = SamplingParams(temperature=0, max_tokens=80, ignore_eos=True, detokenize=False)
-        for name, tokens in zip(names, prompts, strict=True):
-            engine.add_request(name, {"prompt_token_ids": tokens}, sampling)
-        for _ in range(steps):
-            engine.step()
-        engine.abort_request(names)
+    def abort(self):
+        self.llm.llm_engine.abort_request(self.requests, internal=True)
+        self.requests, self.finished = [], []
+
+    def answers(self):
+        outputs = self.finished + self.llm.wait_for_completion(use_tqdm=False)
+        self.requests, self.finished = [], []
+        return [describe(output) for output in sorted(outputs, key=lambda output: int(output.request_id))]
 
     def counter(self, name):
         return sum(metric.value for metric in self.llm.get_metrics() if metric.name == name)

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+import pytest
+
 from . import driver
 from .process import DEADLINE, Process, context, wait_until
 
@@ -53,6 +55,12 @@ class Engine(Process):
             self.receive()
             self.started = True
 
+    def failure_to_start(self):
+        """All that the user sees: the exception, and the log of the engine's processes."""
+        with pytest.raises(EngineFailed) as failure:
+            self.wait_for_start()
+        return str(failure.value) + self.log()
+
     def ask(self, method, *arguments, **named):
         """Calls a method of `driver.Driver`."""
         self.wait_for_start()
@@ -67,15 +75,26 @@ class Engine(Process):
         """Calls a method of vLLM's worker, or of `probe.Probe`, on each rank."""
         return self.call("collective_rpc", method, args=arguments, kwargs=named)
 
-    def generate_all(self, prompts, max_tokens=4, lora=None, load_inplace=False, **inputs):
-        """`lora` is an adapter's name, number and path. `inputs` are further keys of vLLM's prompts."""
+    def enqueue(self, prompts, max_tokens=4, steps=0, lora=None, load_inplace=False, **inputs):
+        """Starts requests, and returns once the engine has made `steps` steps or more.
+
+        `lora` is an adapter's name, number and path. `inputs` are further keys of vLLM's prompts.
+        """
         prompts = [{"prompt_token_ids": tokens, **inputs} for tokens in prompts]
-        return [Answer(*answer) for answer in self.ask("generate", prompts, max_tokens, lora, load_inplace)]
+        self.ask("enqueue", prompts, max_tokens, lora, load_inplace)
+        self.ask("wait_for_steps", steps)
+
+    def answers(self):
+        return [Answer(*answer) for answer in self.ask("answers")]
+
+    def generate_all(self, prompts, max_tokens=4, **options):
+        self.enqueue(prompts, max_tokens, **options)
+        return self.answers()
 
     def generate(self, tokens, **options):
         return self.generate_all([tokens], **options)[0]
 
     def forget(self):
-        """Empties the engine's own prefix cache, which vLLM refuses for as long as a save holds a block."""
+        """Empties the engine's own prefix cache, which also makes the connector finish its saves."""
         wait_until(lambda: self.call("reset_prefix_cache"), "the engine's blocks are all free")
         self.on_workers("wipe_cache")

@@ -18,6 +18,9 @@ class Probe:
         if rank in (None, self.rank):
             self.get_model().get_parameter(name).data.mul_(factor)
 
+    def add_to_one_value(self, name, amount):
+        self.get_model().get_parameter(name).data[77, 77] += amount
+
     def spoil_next_load(self, block):
         """Doubles that block of the next request in the first layer, once the connector says that it is loaded."""
         connector = get_kv_transfer_group()

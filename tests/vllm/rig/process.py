@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-DEADLINE = 120
+DEADLINE = 180
 
 context = multiprocessing.get_context("forkserver")
 context.set_forkserver_preload(["rig.preload"])
@@ -53,6 +53,9 @@ class Process:
     def log(self):
         self.log_file.seek(0)
         return self.log_file.read()
+
+    def wait_for_log(self, text):
+        wait_until(lambda: text in self.log(), f"the log has {text!r}")
 
     def kill(self):
         """Ends the whole tree with SIGKILL."""

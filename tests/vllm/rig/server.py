@@ -14,7 +14,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from .process import DEADLINE, Process, wait_until
 
-ENVIRONMENT = {"VLLM_LOG_STATS_INTERVAL": "0.2"}
+# The development mode adds /reset_prefix_cache.
+ENVIRONMENT = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_LOG_STATS_INTERVAL": "0.2"}
 
 
 def run_forked(command):
@@ -51,6 +52,12 @@ class Server(Process):
         except httpx.TransportError:
             return False
 
+    def stop(self):
+        """As a service manager does, with SIGTERM."""
+        self.root.terminate()
+        self.root.join(DEADLINE)
+        assert not self.root.is_alive(), "the server does not stop"
+
     def complete(self, prompt):
         """Returns the tokens of a greedy answer, and their log-probabilities."""
         wait_until(self.is_up, "the server is up")
@@ -58,12 +65,11 @@ class Server(Process):
         (choice,) = self.client.post("/v1/completions", json=request).raise_for_status().json()["choices"]
         return choice["logprobs"]["tokens"], choice["logprobs"]["token_logprobs"]
 
-    def metric(self, name, **labels):
-        """The sum of the samples of that name and with those labels."""
+    def metric(self, name):
         families = text_string_to_metric_families(self.client.get("/metrics").text)
         samples = [sample for family in families for sample in family.samples if sample.name == name]
         assert samples, f"/metrics has no {name}"
-        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+        return sum(sample.value for sample in samples)
 
     def events(self):
         """All KV events so far, as a router that joins late would ask for them."""

@@ -35,6 +35,7 @@ def decode(cached, cache_dtype, layer_scale):
 class Attention(AttentionImpl):
     def __init__(self, num_heads, head_size, scale, num_kv_heads, alibi_slopes, window, cache_dtype, *others, **named):
         self.num_heads = num_heads
+        self.num_kv_heads = num_kv_heads
         self.head_size = head_size
         self.scale = scale
         self.window = window
