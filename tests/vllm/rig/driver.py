@@ -40,6 +40,9 @@ class Driver:
         self.requests, self.finished = [], []
         return [describe(output) for output in sorted(outputs, key=lambda output: int(output.request_id))]
 
+    def observations(self, histogram):
+        return sum(metric.count for metric in self.llm.get_metrics() if metric.name == histogram)
+
     def counter(self, name):
         return sum(metric.value for metric in self.llm.get_metrics() if metric.name == name)
 

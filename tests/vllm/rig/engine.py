@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import pytest
 
 from . import driver
+from .environment import ON_GPU
 from .process import DEADLINE, Process, context, wait_until
 
 DEFAULTS = {
@@ -21,6 +22,9 @@ DEFAULTS = {
     "disable_log_stats": False,
     "worker_extension_cls": "rig.probe.Probe",
 }
+if ON_GPU:
+    DEFAULTS["gpu_memory_utilization"] = 0.04
+    DEFAULTS["kernel_config"] = {"enable_jit_warmup": False, "enable_cutedsl_warmup": False}
 
 
 class EngineFailed(Exception):

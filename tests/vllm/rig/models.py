@@ -78,6 +78,21 @@ MODELS = {
         },
     ),
 }
+# For the real kernels: the test platform has none for a delta net, and those for MLA take only these heads.
+GPU_MODELS = {
+    "mla_with_real_heads": ("deepseek_v2", {**MODELS["mla"][1], "qk_nope_head_dim": 128, "v_head_dim": 128}),
+    "delta_net": (
+        "qwen3_5_text",
+        {
+            "layer_types": ["linear_attention", "full_attention"] * 2,
+            "head_dim": 128,
+            "linear_num_key_heads": 2,
+            "linear_num_value_heads": 4,
+            "linear_key_head_dim": 64,
+            "linear_value_head_dim": 64,
+        },
+    ),
+}
 
 
 def prompt(seed, length=100):
@@ -103,7 +118,7 @@ def save_seeded(model_class, config, folder, seed):
 
 
 def save(name, folder, seed=0):
-    model_type, differences = MODELS[name]
+    model_type, differences = (MODELS | GPU_MODELS)[name]
     config = transformers.AutoConfig.for_model(model_type, **{**SHAPE, **differences})
     save_seeded(transformers.AutoModelForCausalLM, config, folder, seed)
     return settled(folder)

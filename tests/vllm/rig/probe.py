@@ -1,15 +1,23 @@
 """Methods that vLLM adds to each worker, for a test to call through `collective_rpc`."""
 
+from unittest import mock
+
 import kvferry as kf
+import torch
 from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.model_executor.layers.attention.attention import get_attention_context
 
 
 class Probe:
+    @torch.inference_mode()
     def wipe_cache(self):
         """Fills the cache with NaN, so that nothing in it can pass for a loaded block."""
         for cache in self.model_runner.kv_caches:
-            cache.untyped_storage().fill_(0xFF)
+            if cache.is_cpu:
+                cache.untyped_storage().fill_(0xFF)
+            else:
+                # A real kernel multiplies the unused slots of a page by 0, so there they hold a number.
+                cache.view(torch.uint8).fill_(0x3C)
 
     def cache_strides(self):
         return self.model_runner.kv_caches[0].stride()
@@ -43,3 +51,14 @@ class Probe:
             return get(binding, keys, *arguments, **named)
 
         kf.Binding.get = remove_and_get
+
+    def make_busy(self, method):
+        """Makes that method of the store's classes fail in this process, which has the scheduler too."""
+        (owner,) = [kind for kind in (kf.Store, kf.Binding, kf.Hold) if method in vars(kind)]
+        self.busy_patch = mock.patch.object(owner, method, side_effect=kf.BusyError("busy"))
+        self.busy_method = self.busy_patch.start()
+
+    def end_busy(self):
+        """Gives the number of calls that failed."""
+        self.busy_patch.stop()
+        return self.busy_method.call_count

@@ -11,10 +11,14 @@ from pathlib import Path
 
 import psutil
 
-DEADLINE = 180
+from .environment import ON_GPU
+
+# On a GPU, a first request compiles its kernels.
+DEADLINE = 300 if ON_GPU else 180
 
 context = multiprocessing.get_context("forkserver")
-context.set_forkserver_preload(["rig.preload"])
+# A process that has imported vLLM's models may have started CUDA, and then cannot fork.
+context.set_forkserver_preload(["vllm.entrypoints.llm" if ON_GPU else "rig.preload"])
 
 
 def wait_until(condition, what):
