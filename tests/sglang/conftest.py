@@ -1,4 +1,5 @@
 import functools
+import multiprocessing.forkserver
 
 import on_cpu  # noqa: F401
 import pytest
@@ -9,6 +10,12 @@ from tiny_models import write_checkpoint
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "exhaustive: left out of CI's share")
+
+
+def pytest_collection_finish(session):
+    # So that it imports SGLang's server while the earlier tests run.
+    if any("serve" in item.fixturenames for item in session.items):
+        multiprocessing.forkserver.ensure_running()
 
 
 @pytest.fixture(scope="session")

@@ -7,8 +7,10 @@ host pools. The scheduler, the radix tree, the controller and the pools are SGLa
 import contextlib
 import importlib.machinery
 import os
+import queue
 import sys
 import types
+import warnings
 from unittest import mock
 
 os.environ.update(
@@ -97,6 +99,18 @@ def replicated_heads():
         yield
 
 
+class RestlessQueue(queue.Queue):
+    def get(self, block=True, timeout=None):
+        return super().get(block, timeout and min(timeout, 0.05))
+
+
+def stop_storage_threads_sooner():
+    """They look for a stop once a second, which each flush and each detach would wait for."""
+    from sglang.srt.managers import cache_controller
+
+    cache_controller.Queue = RestlessQueue
+
+
 def probe_ports_on_loopback():
     from sglang.srt.utils import network
 
@@ -104,6 +118,8 @@ def probe_ports_on_loopback():
     network._get_addrinfos_for_bind = lambda host=None, port=0: addresses(host or "127.0.0.1", port)
 
 
+warnings.filterwarnings("ignore", "Triton is not supported|Only CUDA, HIP and XPU support")
+transformers.utils.logging.disable_progress_bar()
 # The answer is remembered, so transformers goes on without it.
 assert not transformers.utils.is_torchvision_available()
 sys.meta_path.append(AbsentPackages())
@@ -111,3 +127,4 @@ torch.ops.sgl_kernel = AbsentModule("sgl_kernel")
 sys.modules["sglang.srt.multimodal.exact_gpu_image_preprocess"] = mock.MagicMock()
 supply_what_needs_a_gpu()
 probe_ports_on_loopback()
+stop_storage_threads_sooner()

@@ -6,6 +6,8 @@ import shutil
 import subprocess
 import sys
 from array import array
+from pathlib import Path
+from unittest import mock
 
 import host_pools
 import kvferry as kf
@@ -14,9 +16,10 @@ import pytest
 import safetensors.torch
 import sglang
 import torch
-from kvferry.sglang import _identity, _updates
+from kvferry.sglang import _binder, _identity, _updates
 from real_controller import acting_as, hashes, resolve
 from sglang.srt.managers.scheduler_components.weight_updater import SchedulerWeightUpdaterManager
+from sglang.srt.runtime_context import get_context
 from tiny_models import let_files_age, write_adapter
 
 KEYS = hashes(2)
@@ -92,6 +95,36 @@ def test_unidentified_weights_are_shared_only_among_one_servers_ranks(attach, ca
     assert "no other server or later start will hit" in caplog.text
     for others in attach(host_pools.attention, tp_size=2, **options), attach(host_pools.attention):
         assert others[0].backend.batch_exists(KEYS) == 0
+
+
+def test_ranks_that_derive_different_identities_use_neither(attach, caplog):
+    (alone,) = attach(host_pools.attention)
+    assert alone.save(KEYS, [0, 1]) == 2
+    usual = _binder.derive_identity
+    derivations = iter([lambda _: "other weights", usual])
+    with mock.patch.object(_binder, "derive_identity", lambda folder: next(derivations)(folder)):
+        _, second = attach(host_pools.attention, tp_size=2)
+    assert second.backend.batch_exists(KEYS) == 0 and "the ranks have different files" in caplog.text
+
+
+def test_a_hub_models_configuration_counts_when_its_weights_are_elsewhere(checkpoint, store, tmp_path, monkeypatch):
+    def snapshot_in(cache, name):
+        repository, commit = tmp_path / cache / "models--someone--tiny", "a" * 40
+        (repository / "refs").mkdir(parents=True)
+        (repository / "refs" / "main").write_text(commit)
+        (repository / "snapshots" / commit).mkdir(parents=True)
+        return Path(shutil.copy(checkpoint() / name, repository / "snapshots" / commit))
+
+    snapshot_in("downloads", "model.safetensors")
+    config = snapshot_in("default", "config.json")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "default"))
+    kf.open_store(store, 1 << 20).close()
+    let_files_age()
+    with acting_as(resolve(checkpoint())):
+        get_context().override("test", model_path="someone/tiny", download_dir=str(tmp_path / "downloads"))
+        before = _identity.derive_identity(str(store))
+        config.write_text(config.read_text().replace("10000", "20000"))
+        assert _identity.derive_identity(str(store)) != before
 
 
 def test_every_method_of_the_updater_is_watched_or_changes_no_weights():

@@ -8,22 +8,14 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorage, PoolHitPolicy, PoolTransferResult
-from sglang.srt.mem_cache.memory_pool_host import LogicalHostPool
-from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
-from sglang.srt.mem_cache.pool_host.page_interleave import PageInterleaveHostPool
 
 from .._errors import Error, UnsupportedError
 from .._plugins.settings import open_configured_store, read_settings
-from .._plugins.weights import UnknownWeights, fresh_identity
 from . import _server as server
+from ._binder import Binder
 from ._hits import ends_of_prefix, ends_of_window
-from ._identity import derive_identity
 from ._meter import Meter
-from ._moves import Mover
-from ._pages import OpaquePages, Pages
-from ._planes import byte_order_of, planes_of
-from ._ranks import share_of
-from ._space import PoolSpace, wrap_planes
+from ._space import PoolSpace
 from ._updates import watch
 
 logger = logging.getLogger("kvferry")
@@ -73,74 +65,27 @@ class KvferryStorage(HiCacheStorage):
 
         self._config = config
         self._store = open_configured_store(self._settings, lambda text: logger.warning("kvferry: %s", text))
-        self._mover, self._meter = Mover(self._settings.timeout), Meter()
+        self._meter = Meter()
         # None for a pool that holds no bytes on this rank.
         self._spaces: dict[str, PoolSpace | None] = {}
 
     def register_mem_pool_host(self, mem_pool_host: Any) -> None:
         """The first call after the constructor, on every rank."""
-        if self._config.dcp_size > 1 or isinstance(mem_pool_host, PageInterleaveHostPool):
-            raise UnsupportedError(
-                "kvferry cannot store a cache whose tokens are divided among ranks; "
-                "leave out --dcp-size and --enable-kv-cache-sharding"
-            )
-        self._main_pool, self._model = mem_pool_host, server.model_shape()
-        self._rank = server.own_rank(mem_pool_host)
-        self._agree_with_other_ranks()
-        self._spaces[_MAIN_POOL] = self._bind(_MAIN_POOL, mem_pool_host)
+        self._binder = Binder(self._store, self._settings, self._config, mem_pool_host)
+        self._spaces[_MAIN_POOL] = self._binder.bind(_MAIN_POOL, mem_pool_host)
         if mem_pool_host.page_size < _SMALLEST_GOOD_PAGE:
             logger.warning("kvferry: each page is a key of the store, so small ones are slow; pass --page-size 64")
 
     def register_mem_host_pool_v2(self, host_pool: Any, host_pool_name: str) -> None:
+        """For every pool, also the main one again."""
         name = str(host_pool_name)
-        if name == _MAIN_POOL and host_pool is self._main_pool:
-            return
-        self._spaces[name] = self._bind(name, host_pool)
-
-    def _agree_with_other_ranks(self) -> None:
-        identity, reason = None, None
-        try:
-            identity = derive_identity(self._settings.path)
-        except UnknownWeights as unknown:
-            reason = str(unknown)
-        ranks, identities, reasons, fresh = zip(
-            *server.gather((self._rank, identity, reason, fresh_identity())), strict=True
-        )
-        self._ranks, self._fresh = ranks, fresh[0]
-        if identity is None or len(set(identities)) > 1:
-            reason = next(filter(None, reasons), "the ranks have different files, options or SGLANG_ variables")
-            logger.warning("kvferry: no other server or later start will hit this one's pages, because %s", reason)
-            identity = self._fresh
-        self._identity = f"sglang {identity[:32]}"
-
-    def _bind(self, name: str, pool: Any) -> PoolSpace | None:
-        if isinstance(pool, LogicalHostPool) or getattr(pool, "layer_num", None) == 0:
-            return None
-        # What SGLang says of the main pool holds for those beside it, but for these.
-        is_divided = name == "mamba" or name.startswith("draft") or isinstance(pool, MHATokenToKVPoolHost)
-        is_replicated = self._config.is_rank_replicated and not is_divided
-        planes = planes_of(name, pool, self._model, is_replicated)
-        pages = OpaquePages(pool, is_replicated) if planes is None else Pages(pool, planes)
-        caches = wrap_planes(pages)
-
-        heads = {plane.name: (caches[plane.name].geometry.heads, plane.total_heads) for plane in pages.planes}
-        model_layers = self._model.layers if pool is self._main_pool and planes is not None else None
-        share = share_of(self._rank, self._ranks, heads, model_layers)
-        # FP8 of any kind is held as bytes, and SGLang names the kind only here.
-        dtype = self._config.model_name.rpartition("dtype_")[2]
-        byte_order = byte_order_of(pool) if planes is None or not share.heads else ""
-        words = self._identity, name, dtype, self._main_pool.storage_format_tag, share.scope, byte_order
-        identity = " ".join(word for word in words if word)
-        space = PoolSpace(self._store, self._mover, pages, caches, identity, share)
-        logger.info(
-            "kvferry: pool %s is space %s (%s) of the store in %s", name, space.id, identity, self._settings.path
-        )
-        return space
+        if name not in self._spaces:
+            self._spaces[name] = self._binder.bind(name, host_pool)
 
     def _keys(self, hashes: Sequence[str]) -> list[bytes]:
         """SGLang's hashes cover the tokens, the cache salt, the extra key, the adapter's id and the images."""
         generation = watch.generation
-        salt = f"{self._fresh} {generation} " if generation else ""
+        salt = f"{self._binder.nonce} {generation} " if generation else ""
         return [hashlib.sha256((salt + each).encode()).digest() for each in hashes]
 
     def batch_exists(self, keys: list[str], extra_info: Any = None) -> int:
@@ -221,7 +166,7 @@ class KvferryStorage(HiCacheStorage):
         SGLang catches and logs what this raises.
         """
         ids = {space.id for space in self._spaces.values() if space is not None}
-        ids.update(space.id for space in self._store.spaces() if space.identity.startswith(self._identity))
+        ids.update(space.id for space in self._store.spaces() if space.identity.startswith(self._binder.identity))
         failures = []
         for space_id in ids:
             try:
