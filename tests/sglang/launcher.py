@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import tempfile
 from unittest import mock
 
 import on_cpu  # noqa: F401
@@ -19,6 +20,8 @@ def launch(arguments, folder, patch):
     log = os.open(folder / "log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(log, 1)
     os.dup2(log, 2)
+    # A killed server leaves its sockets' files behind.
+    tempfile.tempdir = str(folder)
     # PyTorch's own meeting point would listen on every interface.
     os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{folder}/rendezvous"
     cpu_layers.install()

@@ -11,9 +11,12 @@ import torch
 from host_pools import LAYERS, bytes_of, scramble, values_of
 from kvferry.sglang import _server
 from real_controller import hashes
+from sglang.srt.arg_groups.model_override_base import model_config_of
+from sglang.srt.configs.hybrid_arch import mambaish_config
 from sglang.srt.mem_cache.hicache_storage import PoolHitPolicy, PoolTransfer
 from sglang.srt.mem_cache.storage import StorageBackendFactory
-from sglang.srt.runtime_context import get_parallel
+from sglang.srt.runtime_context import get_parallel, get_server_args
+from tiny_models import STATE_OPTIONS
 
 KEYS, FROM, TO = hashes(3), [7, 2, 9], [1, 8, 4]
 LAYOUTS = ["layer_first", "page_first", "page_first_direct", "page_head"]
@@ -111,26 +114,23 @@ def test_mla_and_its_indexer_are_stored_once(attach, store, saved):
     assert torch.equal(bytes_of(loader.pools["indexer"], TO[:2]), bytes_of(savers[0].pools["indexer"], FROM[:2]))
 
 
-@pytest.mark.parametrize("channel_axis", [0, 1])
-def test_each_run_of_a_states_channels_is_divided_on_its_own(attach, monkeypatch, channel_axis):
-    """Mamba 2 and Gated DeltaNet have the channels first, and KDA the taps."""
-    widths = 256, 32, 32
-    if channel_axis == 1:
-        monkeypatch.setattr(_server, "_state_shape", lambda _: _server.StateShape(8, widths, 1))
-
+@pytest.mark.parametrize(
+    ("kind", "widths", "channel_axis"),
+    [("mamba", (256, 32, 32), 0), ("gated_deltanet", (64, 64, 256), 0), ("kda", (256, 256, 256), 1)],
+)
+def test_each_run_of_a_states_channels_is_divided_on_its_own(attach, kind, widths, channel_axis):
     def pools():
-        ranks = get_parallel().attn_tp_size
-        conv = sum(widths) // ranks, 3
-        return host_pools.attention_with_state((8 // ranks, 32, 16), conv[::-1] if channel_axis else conv)
+        shape = mambaish_config(model_config_of(get_server_args())).mamba2_cache_params.shape
+        return host_pools.attention_with_state(shape.temporal, shape.conv[0])
 
-    savers, (whole,) = attach(pools, "mamba", tp_size=2, page_size=1), attach(pools, "mamba", page_size=1)
+    savers, (whole,) = attach(pools, kind, tp_size=2, **STATE_OPTIONS), attach(pools, kind, **STATE_OPTIONS)
     save_all(savers, "mamba")
     load_all([whole], "mamba")
 
     halves, loaded = [rank.pools["mamba"] for rank in savers], whole.pools["mamba"]
     recurrent = torch.cat([half.temporal_buffer[FROM] for half in halves], dim=3)
     assert torch.equal(loaded.temporal_buffer[TO].view(torch.int32), recurrent.view(torch.int32))
-    runs = [half.conv_buffer[0][FROM].split([128, 16, 16], dim=3 + channel_axis) for half in halves]
+    runs = [half.conv_buffer[0][FROM].split([each // 2 for each in widths], dim=3 + channel_axis) for half in halves]
     conv = torch.cat([run for pair in zip(*runs, strict=True) for run in pair], dim=3 + channel_axis)
     assert torch.equal(loaded.conv_buffer[0][TO].view(torch.int16), conv.view(torch.int16))
 
@@ -147,7 +147,7 @@ def draft():
 @pytest.mark.parametrize(
     ("pools", "pool", "options"),
     [
-        (state_with_more, "mamba", {"kind": "mamba", "page_size": 1}),
+        (state_with_more, "mamba", {"kind": "mamba", **STATE_OPTIONS}),
         (draft, "draft", {}),
         (functools.partial(host_pools.attention, total_heads=8), "kv", {}),
         (functools.partial(host_pools.attention, kv_cache_layout="hnd"), "kv", {}),

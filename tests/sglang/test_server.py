@@ -10,14 +10,13 @@ import kvferry as kf
 import on_cpu
 import pytest
 from real_server import ServerEnded, backend_settings, eventually
-from tiny_models import PAGE, let_files_age, tokens, write_adapter
+from tiny_models import PAGE, STATE_OPTIONS, let_files_age, tokens, write_adapter
 
 exhaustive = pytest.mark.exhaustive
 
 PROMPT = tokens(0)
 STORED = 6 * PAGE
-# Without a GPU, SGLang has only this way to cache Mamba's state.
-NEEDS = {"mamba": {"page_size": 1, "mamba_radix_cache_strategy": "no_buffer", "max_mamba_cache_size": 64}}
+NEEDS = {"mamba": STATE_OPTIONS}
 
 
 def save(server, prompt=PROMPT, **fields):

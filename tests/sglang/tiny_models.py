@@ -9,6 +9,8 @@ import torch
 import transformers
 
 PAGE = 16
+# Without a GPU, SGLang has only this way to cache a recurrent state.
+STATE_OPTIONS = {"page_size": 1, "mamba_radix_cache_strategy": "no_buffer", "max_mamba_cache_size": 64}
 _COMMON = {
     "vocab_size": 320,
     "hidden_size": 128,
@@ -53,6 +55,33 @@ _KINDS = {
         "mamba_chunk_size": PAGE,
     },
 }
+# These are never served, so any weights do.
+_CONFIGURATIONS = {
+    "gated_deltanet": {
+        "model_type": "qwen3_next",
+        "architectures": ["Qwen3NextForCausalLM"],
+        "full_attention_interval": 2,
+        "linear_num_key_heads": 4,
+        "linear_key_head_dim": 16,
+        "linear_num_value_heads": 8,
+        "linear_value_head_dim": 32,
+    },
+    "kda": {
+        "model_type": "kimi_linear",
+        "architectures": ["KimiLinearForCausalLM"],
+        "kv_lora_rank": 64,
+        "qk_nope_head_dim": 32,
+        "qk_rope_head_dim": 16,
+        "v_head_dim": 32,
+        "linear_attn_config": {
+            "kda_layers": [1, 3],
+            "full_attn_layers": [2, 4],
+            "num_heads": 8,
+            "head_dim": 32,
+            "short_conv_kernel_size": 4,
+        },
+    },
+}
 
 
 def tokens(seed, pages=6):
@@ -68,8 +97,12 @@ def let_files_age():
 
 def write_checkpoint(folder, kind="llama", seed=0):
     torch.manual_seed(seed)
-    config = transformers.AutoConfig.for_model(**_COMMON | _KINDS[kind], initializer_range=0.08)
+    config = transformers.AutoConfig.for_model(
+        **_COMMON | _KINDS["llama" if kind in _CONFIGURATIONS else kind], initializer_range=0.08
+    )
     transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    if kind in _CONFIGURATIONS:
+        (folder / "config.json").write_text(json.dumps(_COMMON | _CONFIGURATIONS[kind]))
     let_files_age()
     return folder
 
