@@ -31,14 +31,14 @@ jobs:
       - name: Install system packages
         run: |
           sudo apt-get update
-          sudo apt-get install --yes --no-install-recommends g++ make pkg-config python3-venv iproute2
+          sudo apt-get install --yes --no-install-recommends g++ make pkg-config python3-venv iproute2 libssl-dev
 
       # scripts/with gets nvcc, Go, PyTorch and Python 3.10 through it.
       - uses: mamba-org/setup-micromamba@v2
         with:
           init-shell: none
 
-      # The tools take 4 GiB, and the test of a large block file is skipped with less than 8 GiB free.
+      # The tools take 8 GiB, and the test of a large block file is skipped with less than 8 GiB free.
       - name: Make room on the disk
         run: sudo rm -rf /usr/local/lib/android
 
