@@ -31,7 +31,9 @@ FINER_HASHES = {"block_size": 32, "prefix_match_unit": 16}
 def test_a_hit_equals_a_local_hit_before_and_after_a_restart(start, store, model, name, options):
     alone, first = start(model(name), **options, kv_transfer_config=None), start(model(name), **options)
     local_hit = save(alone)
-    assert save(first) == local_hit
+    # Only once, since a second request could save what the first had missed.
+    assert first.generate(PROMPT).cached == 0
+    first.forget()
     assert first.generate(PROMPT) == local_hit
     shut_down(first, store)
     assert start(model(name), **options).generate(PROMPT) == local_hit

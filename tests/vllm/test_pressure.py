@@ -74,12 +74,12 @@ def sleep_and_wake(engine):
 
 @pytest.mark.parametrize("interrupt", [preempt_all, preempt_all_and_reset_the_store, sleep_and_wake])
 @setups({"llama": ("llama", {})}, exhaustive={"mamba": ("mamba", {}), "tensor": ("sliding", TENSOR)})
-def test_requests_that_are_interrupted_amid_their_saves_are_right(start, small_store, model, name, options, interrupt):
-    # With a connector and steps that overlap, vLLM frees a preempted request's blocks too late for its own reset.
-    options = {**options, "async_scheduling": interrupt is sleep_and_wake}
+def test_requests_that_are_interrupted_amid_loads_and_saves_are_right(
+    start, small_store, model, name, options, interrupt
+):
     engine = start(model(name), dtype="float32", enable_sleep_mode=True, max_num_seqs=3, **options)
     for steps in range(4):
-        prompts = [prompt(f"{steps} {seed}") for seed in range(6)]
+        prompts = [prompt(seed) for seed in range(2 * steps, 2 * steps + 6)]
         engine.enqueue(prompts, max_tokens=8, steps=steps)
         interrupt(engine)
         assert_all_right(model(name), prompts, engine.answers())
