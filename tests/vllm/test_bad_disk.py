@@ -46,7 +46,7 @@ def disk(library, tmp_path):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_requests_whose_blocks_are_on_a_stalled_disk_are_recomputed(start, store, model, disk, name):
-    prompts = [prompt(seed) for seed in range(6)]
+    prompts = [prompt(seed) for seed in range(24)]
     first = start(model(name), dtype="float32")
     first.generate_all(prompts)
     first.forget()
@@ -66,12 +66,10 @@ def test_requests_whose_blocks_are_on_a_stalled_disk_are_recomputed(start, store
     assert engine.ask("counter", "vllm:kvferry_failed_lookups") == 4
     assert "did not come from the disk" in engine.log()
 
-    def hits_from_the_disk():
-        engine.forget()
-        return engine.generate(prompts[4], max_tokens=1).cached == HIT
-
-    wait_until(hits_from_the_disk, "the disk is used again")
-    assert_right(model(name), prompts[5], engine.generate(prompts[5]))
+    # The late reads may need a moment to end, and each prompt is on the disk alone only once.
+    unused = iter(prompts[4:])
+    wait_until(lambda: engine.generate(next(unused)).cached == HIT, "the disk is used again")
+    assert engine.ask("counter", "vllm:kvferry_disk_hit_tokens") == HIT
 
 
 @pytest.mark.parametrize("state", ["stalled", "full"])

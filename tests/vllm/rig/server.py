@@ -40,7 +40,7 @@ class Server(Process):
         command = ["vllm", "serve", str(model), "--kv-transfer-config", json.dumps(store.transfer_config())]
         command += ["--kv-events-config", json.dumps(events), "--host", "127.0.0.1", "--uds", f"{sockets}.http"]
         command += ["--dtype", "bfloat16", "--enforce-eager", "--max-model-len", "1024", "--max-num-seqs", "4"]
-        command += ["--kv-cache-memory-bytes", str(64 << 20)]
+        command += ["--kv-cache-memory-bytes", str(64 << 20), "--shutdown-timeout", "30"]
         super().__init__(run_anew if anew else run_forked, (command,), ENVIRONMENT)
         transport = httpx.HTTPTransport(uds=f"{sockets}.http")
         self.client = httpx.Client(transport=transport, base_url="http://localhost", timeout=DEADLINE)

@@ -46,11 +46,17 @@ class Store:
         blocks.flush()
 
     def held_keys(self):
-        """Evicts all that can be evicted, by storing many times the budgets, and counts the keys that stay."""
+        return self.evict_down_to(0)
+
+    def evict_down_to(self, count):
+        """Stores up to many times the budgets, until the engines have so few keys left. Gives how many they have."""
         with kf.open_store(self.path) as store:
             stats = store.stats()
             filler = np.frombuffer(os.urandom(1 << 16), np.uint8).reshape(1, 1, 1, 1, 1, -1).copy()
             binding = store.bind(kf.wrap(filler, "layer kv block token head dim"), identity="filler")
             for _ in range(20 * int(stats["memory_budget_bytes"] + stats["disk_budget_bytes"]) // filler.nbytes):
                 binding.put([os.urandom(16)], [0]).wait()
-            return sum(space.keys for space in store.spaces() if space.identity != "filler")
+                left = sum(space.keys for space in store.spaces() if space.identity != "filler")
+                if left <= count:
+                    break
+            return left

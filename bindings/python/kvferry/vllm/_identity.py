@@ -39,6 +39,7 @@ _MODEL_OPTIONS = (
 _MEDIA_OPTIONS = (
     "media_io_kwargs",
     "mm_encoder_attn_dtype",
+    "mm_encoder_fp8_scale_path",
     "mm_processor_kwargs",
     "video_pruning_method",
     "video_pruning_rate",
@@ -58,14 +59,22 @@ _FILE_FORMATS = _SAFETENSORS_FORMATS | {"mistral", "pt", "runai_streamer_sharded
 # Where a configuration came from, which a copy of the checkpoint changes.
 _ORIGINS = {"_commit_hash", "_name_or_path", "name_or_path", "transformers_version"}
 # These kinds of RoPE choose their frequencies by the longest sequence that the engine takes.
-_ROPES_BY_LENGTH = ('"longrope"', '"su"', '"dynamic"')
+_ROPES_BY_LENGTH = ("longrope", "su", "dynamic")
+_VARIABLES = (
+    "VLLM_BATCH_INVARIANT",
+    "VLLM_FP8_MOE_REQUANT",
+    "VLLM_FP8_MOE_REQUANT_ACT",
+    "VLLM_HUMMING_INPUT_QUANT_CONFIG",
+    "VLLM_HUMMING_ONLINE_QUANT_CONFIG",
+    "VLLM_MOE_ROUTING_SIMULATION_STRATEGY",
+)
 
 
 def options_of(config: VllmConfig) -> str:
     """Take them from a worker: models change their configuration as they are built, in that process alone."""
     options: dict[str, Any] = {part: _pick(getattr(config, part), names) for part, names in _OPTIONS.items()}
     options["models"] = [_model_options(model, load) for model, load in _models_of(config)]
-    options["vllm"] = [vllm.__version__, envs.VLLM_BATCH_INVARIANT, config.additional_config]
+    options["vllm"] = [vllm.__version__, _pick(envs, _VARIABLES), config.additional_config]
     return _as_json(options)
 
 
@@ -75,8 +84,10 @@ def lora_options_of(config: VllmConfig) -> str:
 
 
 def identity_of(config: VllmConfig, options: str, store_folder: str) -> str:
-    # vLLM numbers a configuration by the nanosecond at which it was made, which is before any weights are read.
-    loaded_since, began = int(config.instance_id) / 1e9, time.monotonic()
+    # vLLM names a configuration by the nanosecond at which it was made, which is before any weights are read. Under
+    # data parallelism, a rank may follow.
+    loaded_since = int(config.instance_id.partition("_")[0]) / 1e9
+    began = time.monotonic()
     try:
         weights = [_weights_of(model, load, store_folder, loaded_since) for model, load in _models_of(config)]
     except UnknownWeights as reason:
@@ -114,11 +125,18 @@ def _weights_of(model: ModelConfig, load: LoadConfig, store_folder: str, loaded_
 def _model_options(model: ModelConfig, load: LoadConfig) -> dict[str, Any]:
     options = _pick(model, _MODEL_OPTIONS) | _pick(model.multimodal_config, _MEDIA_OPTIONS)
     options["hf_config"] = _without_origins(model.hf_config.to_dict())
-    if any(kind in _as_json(options["hf_config"]) for kind in _ROPES_BY_LENGTH):
+    if _has_rope_by_length(options["hf_config"]):
         options["max_model_len"] = model.max_model_len
     if load.load_format not in _SAFETENSORS_FORMATS:
         options["load"] = [load.load_format, load.model_loader_extra_config]
     return options
+
+
+def _has_rope_by_length(value: Any, is_rope: bool = False) -> bool:
+    """RoPE's parameters may lie in a part's configuration, and be given for each kind of layer."""
+    if not isinstance(value, dict):
+        return is_rope and value in _ROPES_BY_LENGTH
+    return any(_has_rope_by_length(each, is_rope or "rope" in key) for key, each in value.items())
 
 
 def _pick(part: object, names: tuple[str, ...]) -> dict[str, Any]:

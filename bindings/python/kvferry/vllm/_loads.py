@@ -5,7 +5,6 @@ whose read is late goes on with what has arrived.
 """
 
 import time
-from collections import Counter
 from dataclasses import dataclass
 
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks
@@ -20,36 +19,41 @@ from ._hits import Hit
 from ._messages import Job, Move
 from ._metrics import Stats
 
-# The second try finds what is left after a block has vanished.
-_MOST_TRIES = 2
-
 
 @dataclass
 class _Lookup:
-    """A waiting request's hit. It is ready once that is all in memory."""
+    """A waiting request's hit. It is ready once that is all in memory.
+
+    Attributes:
+        waits_since: When its read began. Before that, since when it has asked for room in every step.
+        step: The last in which vLLM asked for it.
+    """
 
     adapter: Adapter
     hit: Hit
     is_ready: bool
     read: Flight | None = None
-    read_began: float = 0
+    waits_since: float = 0
+    step: int = -2
 
 
 class Loads:
     def __init__(self, groups: list[Group], memory_bytes: int, timeout: float, stats: Stats) -> None:
         self._groups, self._memory_bytes, self._timeout, self._stats = groups, memory_bytes, timeout, stats
-        # These five are by request.
+        # These four are by request.
         self._lookups: dict[str, _Lookup] = {}
         self._loading: dict[str, _Lookup] = {}
         self._not_running: dict[str, Request] = {}
         self._jobs: dict[str, Job] = {}
-        self._failures: Counter[str] = Counter()
         # A read of a stalled disk outlives its request.
         self._reads: list[Flight] = []
+        self._step = self._bytes_read = 0
+        self._is_disk_late = False
 
     def match(self, request: Request, adapter: Adapter, start: int) -> int | None:
         """The tokens after `start` that can be loaded, or None while the disk is being read."""
-        if request.skip_reading_external_kv or self._failures[request.request_id] >= _MOST_TRIES:
+        # A load is not tried twice: after one, vLLM reserves the request's blocks, and a second might never fit.
+        if request.skip_reading_external_kv or request.request_id in self._not_running:
             return 0
         try:
             lookup = self._lookups.get(request.request_id)
@@ -93,7 +97,12 @@ class Loads:
         """The requests that have blocks for a load, and have computed nothing from them."""
         return list(self._not_running.values())
 
-    def take_jobs(self) -> dict[str, Job]:
+    def end_step(self) -> dict[str, Job]:
+        """Gives the loads that were admitted in it."""
+        self._step += 1
+        self._poll_reads()
+        lookups = [*self._lookups.values(), *self._loading.values()]
+        self._bytes_read = sum(lookup.hit.raw_bytes() for lookup in lookups if lookup.read is not None)
         jobs, self._jobs = self._jobs, {}
         return jobs
 
@@ -104,9 +113,7 @@ class Loads:
             return
         if self._not_running[request_id].is_finished():
             del self._not_running[request_id]
-        elif has_failed:
-            self._failures[request_id] += 1
-        else:
+        elif not has_failed:
             self._stats.count("hit_tokens", lookup.hit.tokens)
             self._stats.count("disk_hit_tokens", 0 if lookup.read is None else lookup.hit.tokens)
 
@@ -117,7 +124,6 @@ class Loads:
         # An aborted request keeps its blocks until its load has ended.
         if request.request_id not in self._loading:
             self._not_running.pop(request.request_id, None)
-        del self._failures[request.request_id]
 
     def forget_hits(self) -> None:
         """Their keys are gone, or are those of other weights."""
@@ -130,24 +136,38 @@ class Loads:
         return Move(group.number, [key for key, _ in backed], [block for _, block in backed])
 
     def _bring_to_memory(self, request: Request, lookup: _Lookup) -> None:
-        self._reads = [read for read in self._reads if not read.has_ended()]
+        now = time.monotonic()
         if lookup.read is not None:
             if lookup.read.has_ended() or lookup.read.is_overdue():
-                self._stats.time("disk_read_seconds", time.monotonic() - lookup.read_began)
+                self._stats.time("disk_read_seconds", now - lookup.waits_since)
                 self._settle_for_memory(request, lookup)
-        elif any(read.is_overdue() for read in self._reads):
+            return
+        # While vLLM does not ask, the request waits for the GPU and not for the store.
+        if lookup.step < self._step - 1:
+            lookup.waits_since = now
+        lookup.step = self._step
+        # An idle engine makes no steps, so the disk may have answered long ago.
+        if self._is_disk_late:
+            self._poll_reads()
+        if not self._is_disk_late and self._has_room_for(lookup.hit):
+            self._start_read(lookup)
+        elif self._is_disk_late or now > lookup.waits_since + self._timeout:
             self._settle_for_memory(request, lookup)
-        elif self._has_room_for(lookup.hit):
-            lookup.read, lookup.read_began = Flight(self._timeout), time.monotonic()
-            for group, keys, _ in lookup.hit.held:
-                lookup.read.start(group.binding.prefetch, keys)
-            self._reads.append(lookup.read)
+
+    def _poll_reads(self) -> None:
+        self._reads = [read for read in self._reads if not read.has_ended()]
+        self._is_disk_late = any(read.is_overdue() for read in self._reads)
 
     def _has_room_for(self, hit: Hit) -> bool:
         """A queue of requests must not fill the memory tier with what it reads, since that is held until they run."""
-        lookups = [*self._lookups.values(), *self._loading.values()]
-        taken = sum(lookup.hit.raw_bytes() for lookup in lookups if lookup.read is not None)
-        return taken == 0 or taken + hit.raw_bytes() <= self._memory_bytes // 2
+        return self._bytes_read == 0 or self._bytes_read + hit.raw_bytes() <= self._memory_bytes // 2
+
+    def _start_read(self, lookup: _Lookup) -> None:
+        lookup.read, lookup.waits_since = Flight(self._timeout), time.monotonic()
+        for group, keys, _ in lookup.hit.held:
+            lookup.read.start(group.binding.prefetch, keys)
+        self._reads.append(lookup.read)
+        self._bytes_read += lookup.hit.raw_bytes()
 
     def _settle_for_memory(self, request: Request, lookup: _Lookup) -> None:
         hit = lookup.hit

@@ -96,7 +96,8 @@ class Planner:
                 self.saves.note_step(request, adapter, request.num_computed_tokens + tokens)
         self.saves.collect_freed_states()
 
-        loads, is_idle, check = self.loads.take_jobs(), step.total_num_scheduled_tokens == 0, None
+        loads, is_idle = self.loads.end_step(), step.total_num_scheduled_tokens == 0
+        check = None
         # Weights are mostly updated just after a reset. A check in the first step tells that from a later update.
         if loads or self.saves.needs_check() or not (is_idle or self._has_blocks):
             check = self._start_check()

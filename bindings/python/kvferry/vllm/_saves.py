@@ -4,6 +4,7 @@ A save is collected in the step that completes its blocks, waits for the next ch
 when every rank has reported it.
 """
 
+import contextlib
 import itertools
 import time
 from collections.abc import Iterable
@@ -14,6 +15,7 @@ from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.core.kv_cache_utils import KVCacheBlock
 from vllm.v1.request import Request
 
+from .._errors import Error
 from ._adapters import Adapter
 from ._groups import Group
 from ._messages import Job, Move
@@ -124,7 +126,7 @@ class Saves:
             if save := self._sent.get(number):
                 save.reports += 1
                 if save.reports == self._ranks:
-                    self._release(self._sent.pop(number))
+                    self._end(self._sent.pop(number))
 
     def drop_unsent(self) -> None:
         while self._unsent:
@@ -133,7 +135,7 @@ class Saves:
     def end_sent(self) -> None:
         """Every rank has waited for them."""
         while self._sent:
-            self._release(self._sent.popitem()[1])
+            self._end(self._sent.popitem()[1])
 
     def has_any(self) -> bool:
         return bool(self._unsent or self._sent)
@@ -172,7 +174,8 @@ class Saves:
                 is_wanted = not group.holds_states and (group.is_prefix or position in last_window)
             if is_wanted and not block.is_null:
                 part.append(Saved(position, prefix_hash + progress.adapter.key_suffix, block))
-        return part[: max(self._most_bytes // group.block_bytes, 1)]
+        most = max(self._most_bytes // group.block_bytes, 1)
+        return [saved for saved in part if saved.position < most] if group.is_prefix else part[-most:]
 
     def _add(self, progress: _Progress, parts: dict[Group, list[Saved]]) -> None:
         parts = {group: part for group, part in parts.items() if part}
@@ -184,6 +187,15 @@ class Saves:
             return
         self._unsent.append(Save(progress.request, progress.adapter, parts, now + self._timeout))
         self._pool.touch(self._unsent[-1].blocks())
+
+    def _end(self, save: Save) -> None:
+        """An answer is put after its prompt, and must yet be evicted before it. A prefetch orders the keys that it
+        finds as a put would, and does not count as their reuse."""
+        for group, part in save.parts.items():
+            if group.is_prefix and part[0].position > 0:
+                with contextlib.suppress(Error):
+                    group.binding.prefetch(group.keys(save.request, save.adapter, range(part[-1].position + 1)))
+        self._release(save)
 
     def _release(self, save: Save) -> None:
         save.has_ended = True
