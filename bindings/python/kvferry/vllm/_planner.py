@@ -94,7 +94,10 @@ class Planner:
             adapter = self._adapters.of(request)
             if self._may_save and adapter is not None and self._adapters.may_save(request):
                 self.saves.note_step(request, adapter, request.num_computed_tokens + tokens)
-        self.saves.collect_freed_states()
+        for request_id, offered in step.kv_connector_block_state.boundary_state_offloads.items():
+            if request_id in self._requests and self._adapters.may_save(self._requests[request_id]):
+                self.saves.note_checkpoints(request_id, offered)
+        self.saves.collect_loose_states()
 
         loads, is_idle = self.loads.end_step(), step.total_num_scheduled_tokens == 0
         check = None
@@ -192,7 +195,7 @@ class Planner:
         """Checks the weights, and waits for every save and load. An engine that sleeps has none of the three."""
         if self._executor.is_sleeping:
             return
-        self.saves.collect_freed_states()
+        self.saves.collect_loose_states()
         number = self._start_check()
         for rank, version in self._call_ranks("check_weights"):
             self._note_check(number, rank, version)

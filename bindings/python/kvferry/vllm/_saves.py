@@ -58,8 +58,8 @@ class Saves:
         self._most_bytes, self._timeout = most_bytes, timeout
         self._windows = [group for group in groups if not group.is_prefix]
         self._running: dict[str, _Progress] = {}
-        # The states of finished requests, of which vLLM caches the last as it frees them.
-        self._freed_states: list[tuple[_Progress, Group, dict[int, KVCacheBlock]]] = []
+        # States, by position, that vLLM may cache outside a running request's table.
+        self._loose_states: list[tuple[_Progress, Group, dict[int, KVCacheBlock]]] = []
         self._unsent: list[Save] = []
         self._sent: dict[int, Save] = {}
         self._numbers = itertools.count()
@@ -84,20 +84,36 @@ class Saves:
         if progress is None:
             return
         self._collect(progress, self._groups, request.num_computed_tokens - request.num_in_flight_tokens)
+        # vLLM caches the last state of the answer as it frees the request.
         for group in self._groups:
             if group.holds_states:
                 table = enumerate(group.manager.req_to_blocks.get(request.request_id, ()))
                 unnamed = {position: block for position, block in table if not (block.is_null or block.block_hash)}
-                self._freed_states.append((progress, group, unnamed))
+                self._loose_states.append((progress, group, unnamed))
+
+    def note_checkpoints(self, request_id: str, offered: list[tuple[int, int, int]]) -> None:
+        """vLLM offers each state that it caches as (group, block, tokens). One from mid-step may be in no table."""
+        progress = self._running.get(request_id)
+        if progress is None:
+            return
+        groups = {group.number: group for group in self._windows}
+        for number, block_id, tokens in offered:
+            group = groups.get(number)
+            if group is None or tokens % group.block_tokens != 0:
+                continue
+            position, block = tokens // group.block_tokens - 1, self._pool.blocks[block_id]
+            table = group.manager.req_to_blocks.get(request_id, [])
+            if position >= len(table) or table[position] is not block:
+                self._loose_states.append((progress, group, {position: block}))
 
     def forget(self, request_id: str) -> None:
         self._running.pop(request_id, None)
 
-    def collect_freed_states(self) -> None:
-        for progress, group, blocks in self._freed_states:
+    def collect_loose_states(self) -> None:
+        for progress, group, blocks in self._loose_states:
             parts = [self._part(progress, group, range(at, at + 1), [block]) for at, block in blocks.items()]
             self._add(progress, {group: list(itertools.chain(*parts))})
-        self._freed_states.clear()
+        self._loose_states.clear()
 
     def needs_check(self) -> bool:
         return any(save.check is None for save in self._unsent)
