@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import threading
 import time
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -39,6 +40,11 @@ def acting_as(arguments, world_rank=0, **parallel):
     publish(arguments, role="scheduler", ranks=SpawnRanks(world_rank))
     with get_parallel().override(**parallel), mock.patch.object(_identity, "process_start_time", time.time):
         yield
+
+
+def world(gather=lambda value: [value]):
+    """Stands for the group of all a server's ranks."""
+    return SimpleNamespace(all_gather_object=gather)
 
 
 class Rank:
@@ -89,7 +95,7 @@ def start_ranks(make_pools, model, store, *, settings=None, places=None, **optio
         return sent + [(peer, *value[1:]) for peer in peers[len(sent) :]]
 
     for index, (rank, place) in enumerate(zip(ranks, places, strict=True)):
-        with acting_as(arguments, index, **place), mock.patch.object(_server, "gather", gather):
+        with acting_as(arguments, index, world_group=world(gather), **place):
             config = backend_settings(store, **settings or {})
             rank.controller.attach_storage_backend("dynamic", 1, str(model), config, rank.entries)
     return ranks

@@ -16,10 +16,11 @@ import pytest
 import safetensors.torch
 import sglang
 import torch
-from kvferry.sglang import _binder, _identity, _updates
-from real_controller import acting_as, hashes, resolve
+from kvferry.sglang import _agreement, _identity, _updates
+from real_controller import acting_as, hashes, resolve, world
+from real_server import backend_settings
 from sglang.srt.managers.scheduler_components.weight_updater import SchedulerWeightUpdaterManager
-from sglang.srt.runtime_context import get_context
+from sglang.srt.runtime_context import get_context, get_parallel
 from tiny_models import let_files_age, write_adapter
 
 KEYS = hashes(2)
@@ -46,6 +47,7 @@ def test_each_option_that_changes_the_cache_makes_another(identity, checkpoint, 
         {"kv_cache_dtype": "fp8_e4m3"},
         {"kv_cache_dtype": "fp8_e5m2"},
         {"context_length": 1024},
+        {"forward_hooks": json.dumps([{"target_modules": ["model.layers.0"], "hook_factory": "steering:make"}])},
         {"mm_process_config": '{"image": {"max_pixels": 4096}}'},
     ]
     found = [identity(checkpoint(), **options) for options in changes]
@@ -100,31 +102,47 @@ def test_unidentified_weights_are_shared_only_among_one_servers_ranks(attach, ca
 def test_ranks_that_derive_different_identities_use_neither(attach, caplog):
     (alone,) = attach(host_pools.attention)
     assert alone.save(KEYS, [0, 1]) == 2
-    usual = _binder.derive_identity
+    usual = _agreement.derive_identity
     derivations = iter([lambda _: "other weights", usual])
-    with mock.patch.object(_binder, "derive_identity", lambda folder: next(derivations)(folder)):
+    with mock.patch.object(_agreement, "derive_identity", lambda folder: next(derivations)(folder)):
         _, second = attach(host_pools.attention, tp_size=2)
     assert second.backend.batch_exists(KEYS) == 0 and "the ranks have different files" in caplog.text
 
 
-def test_a_hub_models_configuration_counts_when_its_weights_are_elsewhere(checkpoint, store, tmp_path, monkeypatch):
+def test_a_rank_that_attaches_again_waits_for_no_other(attach, store):
+    """Under data-parallel attention, a busy rank refuses the request while an idle one takes it."""
+    (rank,) = attach(host_pools.attention)
+    assert rank.save(KEYS, [0, 1]) == 2
+    rank.controller.detach_storage_backend()
+    with get_parallel().override(world_group=world(lambda _: pytest.fail("it waits for the other ranks"))):
+        rank.controller.attach_storage_backend("dynamic", 1, "tiny", backend_settings(store), rank.entries)
+    assert rank.backend.batch_exists(KEYS) == 2
+
+
+@pytest.mark.parametrize("weights_cache", ["downloads", "default"])
+def test_a_hub_model_is_identified_in_either_cache(checkpoint, store, tmp_path, monkeypatch, weights_cache):
     def snapshot_in(cache, name):
         repository, commit = tmp_path / cache / "models--someone--tiny", "a" * 40
-        (repository / "refs").mkdir(parents=True)
+        (repository / "refs").mkdir(parents=True, exist_ok=True)
         (repository / "refs" / "main").write_text(commit)
-        (repository / "snapshots" / commit).mkdir(parents=True)
+        (repository / "snapshots" / commit).mkdir(parents=True, exist_ok=True)
         return Path(shutil.copy(checkpoint() / name, repository / "snapshots" / commit))
 
-    snapshot_in("downloads", "model.safetensors")
-    config = snapshot_in("default", "config.json")
+    weights, config = snapshot_in(weights_cache, "model.safetensors"), snapshot_in("default", "config.json")
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "default"))
     kf.open_store(store, 1 << 20).close()
-    let_files_age()
-    with acting_as(resolve(checkpoint())):
-        get_context().override("test", model_path="someone/tiny", download_dir=str(tmp_path / "downloads"))
-        before = _identity.derive_identity(str(store))
-        config.write_text(config.read_text().replace("10000", "20000"))
-        assert _identity.derive_identity(str(store)) != before
+
+    def derive():
+        let_files_age()
+        with acting_as(resolve(checkpoint())):
+            get_context().override("test", model_path="someone/tiny", download_dir=str(tmp_path / "downloads"))
+            return _identity.derive_identity(str(store))
+
+    first = derive()
+    config.write_text(config.read_text().replace("10000", "20000"))
+    second = derive()
+    shutil.copy(checkpoint(seed=1) / "model.safetensors", weights)
+    assert len({first, second, derive()}) == 3
 
 
 def test_every_method_of_the_updater_is_watched_or_changes_no_weights():

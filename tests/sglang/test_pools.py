@@ -1,5 +1,6 @@
 """Each kind of host pool, saved by some ranks and loaded by others."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -10,12 +11,13 @@ import pytest
 import torch
 from host_pools import LAYERS, bytes_of, scramble, values_of
 from kvferry.sglang import _server
-from real_controller import hashes
+from real_controller import Rank, acting_as, hashes, resolve, world
+from real_server import backend_settings
 from sglang.srt.arg_groups.model_override_base import model_config_of
 from sglang.srt.configs.hybrid_arch import mambaish_config
-from sglang.srt.mem_cache.hicache_storage import PoolHitPolicy, PoolTransfer
+from sglang.srt.mem_cache.hicache_storage import HiCacheStorageConfig, PoolHitPolicy, PoolTransfer
 from sglang.srt.mem_cache.storage import StorageBackendFactory
-from sglang.srt.runtime_context import get_parallel, get_server_args
+from sglang.srt.runtime_context import get_parallel, get_server_args, reset_context
 from tiny_models import STATE_OPTIONS
 
 KEYS, FROM, TO = hashes(3), [7, 2, 9], [1, 8, 4]
@@ -38,6 +40,12 @@ def save_all(ranks, pool="kv", seeds=None):
 def load_all(ranks, pool="kv"):
     for rank in ranks:
         assert rank.load(KEYS, TO, pool) == [True] * len(KEYS)
+
+
+def from_factory(config, pool):
+    backend = StorageBackendFactory.create_backend("dynamic", config, pool)
+    backend.register_mem_pool_host(pool)
+    return backend
 
 
 def spaces(store):
@@ -63,13 +71,50 @@ def test_the_unified_layout_loads_through_the_factory(attach, monkeypatch):
     (saver,) = attach(host_pools.attention)
     save_all([saver])
     pool = host_pools.unified_attention()
-    monkeypatch.setattr(_server, "gather", lambda value: [value])
     monkeypatch.setattr("kvferry.sglang._identity.process_start_time", lambda: float(2**33))
-    backend = StorageBackendFactory.create_backend("dynamic", saver.controller.storage_config, pool)
-    backend.register_mem_pool_host(pool)
+    with get_parallel().override(world_group=world()):
+        backend = from_factory(saver.controller.storage_config, pool)
     assert backend.batch_get_v1(KEYS, saver.slots(TO)) == [True] * 3
     assert torch.equal(values_of(pool, TO), values_of(saver.main, FROM))
     backend.close()
+
+
+@pytest.mark.parametrize("has_options", [False, True])
+@pytest.mark.parametrize("pools", [host_pools.attention, host_pools.latent])
+def test_without_a_server_a_pool_gets_only_its_own_pages(process_group, checkpoint, store, caplog, pools, has_options):
+    with acting_as(resolve(checkpoint())):
+        rank, other = Rank(pools()), Rank(pools())
+    if not has_options:
+        reset_context()
+
+    def build(pool, name=None, tp_rank=1):
+        flags, settings = (pools is host_pools.latent, False, True), backend_settings(store)
+        config = HiCacheStorageConfig(tp_rank, 2, 0, 1, 0, 1, *flags, name, extra_config=settings)
+        return contextlib.closing(from_factory(config, pool))
+
+    scramble(rank.main, 0)
+    with build(rank.main) as backend:
+        assert backend.batch_set_v1(KEYS, rank.slots(FROM)) == [True] * 3
+    with build(rank.main) as backend:
+        assert backend.batch_get_v1(KEYS, rank.slots(TO)) == [True] * 3
+    assert torch.equal(values_of(rank.main, TO), values_of(rank.main, FROM))
+    assert "only this host pool will hit" in caplog.text
+    for stranger in build(other.main), build(rank.main, name="other"), build(rank.main, tp_rank=0):
+        with stranger as backend:
+            assert backend.batch_exists(KEYS) == 0
+
+
+def test_a_pinned_pool_needs_no_gpu(attach, monkeypatch):
+    def pinned():
+        pools = host_pools.attention()
+        monkeypatch.setattr(torch.Tensor, "is_pinned", lambda _: True)
+        monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+        monkeypatch.setattr("kvferry._memory.current_device", lambda: pytest.fail("a GPU was asked for"))
+        return pools
+
+    (rank,) = attach(pinned)
+    save_all([rank])
+    load_all([rank])
 
 
 @pytest.mark.parametrize("v_head_dim", [None, 16])

@@ -54,12 +54,13 @@ class KvferryStorage(HiCacheStorage):
     def __init__(self, config: Any, _arguments: Any = None) -> None:
         where = "--hicache-storage-backend-extra-config"
         self._settings = read_settings(config.extra_config, where=where, engine_keys=_SGLANG_KEYS)
-        if server.option("hicache_storage_backend") != "dynamic" and not watch.is_installed:
-            raise UnsupportedError(
-                "kvferry cannot be attached to a running server, whose weights may have been updated unseen; "
-                "restart it with --hicache-storage-backend dynamic"
-            )
-        watch.install()
+        if server.is_running() and not watch.is_installed:
+            if server.option("hicache_storage_backend") != "dynamic":
+                raise UnsupportedError(
+                    "kvferry cannot be attached to a running server, whose weights may have been updated unseen; "
+                    "restart it with --hicache-storage-backend dynamic"
+                )
+            watch.install()
         # The controller reads this next, and otherwise copies each page once more.
         config.extra_config["interface_v1"] = 1
 

@@ -1,4 +1,4 @@
-"""Agrees on an identity with the server's other ranks, and binds each host pool to its space."""
+"""Binds each host pool to its space."""
 
 import logging
 from typing import Any
@@ -9,10 +9,8 @@ from sglang.srt.mem_cache.pool_host.page_interleave import PageInterleaveHostPoo
 
 from .._errors import UnsupportedError
 from .._plugins.settings import Settings
-from .._plugins.weights import UnknownWeights, fresh_identity
 from .._store import Store
-from . import _server as server
-from ._identity import derive_identity
+from ._agreement import agree
 from ._moves import Mover
 from ._pages import OpaquePages, Pages
 from ._planes import byte_order_of, planes_of
@@ -23,7 +21,7 @@ logger = logging.getLogger("kvferry")
 
 
 class Binder:
-    """All of a server's ranks must make one at the same time.
+    """All of a server's ranks must make their first at the same time.
 
     Attributes:
         identity: Starts the identity of each of the model's spaces.
@@ -38,21 +36,8 @@ class Binder:
             )
         self._store, self._folder, self._config, self._main_pool = store, settings.path, config, main_pool
         self._mover = Mover(settings.timeout)
-        self._model, self._rank = server.model_shape(), server.own_rank(main_pool)
-
-        identity, reason = None, None
-        try:
-            identity = derive_identity(settings.path)
-        except UnknownWeights as unknown:
-            reason = str(unknown)
-        gathered = server.gather((self._rank, identity, reason, fresh_identity()))
-        self._ranks, identities, reasons, nonces = zip(*gathered, strict=True)
-        self.nonce: str = nonces[0]
-        if identity is None or len(set(identities)) > 1:
-            reason = next(filter(None, reasons), "the ranks have different files, options or SGLANG_ variables")
-            logger.warning("kvferry: no other server or later start will hit this one's pages, because %s", reason)
-            identity = self.nonce
-        self.identity = f"sglang {identity[:32]}"
+        self._agreed = agree(settings.path, config, main_pool)
+        self.identity, self.nonce = f"sglang {self._agreed.identity[:32]}", self._agreed.nonce
 
     def bind(self, name: str, pool: Any) -> PoolSpace | None:
         """None for a pool that holds no bytes on this rank."""
@@ -61,16 +46,16 @@ class Binder:
         # What SGLang says of the main pool holds for those beside it, but for these.
         is_divided = name == "mamba" or name.startswith("draft") or isinstance(pool, MHATokenToKVPoolHost)
         is_replicated = self._config.is_rank_replicated and not is_divided
-        planes = planes_of(name, pool, self._model, is_replicated)
+        planes = planes_of(name, pool, self._agreed.model, is_replicated)
         pages = OpaquePages(pool, is_replicated) if planes is None else Pages(pool, planes)
         caches = wrap_planes(pages)
 
         heads = {plane.name: (caches[plane.name].geometry.heads, plane.total_heads) for plane in pages.planes}
-        model_layers = self._model.layers if pool is self._main_pool and planes is not None else None
-        share = share_of(self._rank, self._ranks, heads, model_layers)
+        model_layers = self._agreed.model.layers if pool is self._main_pool and planes is not None else None
+        share = share_of(self._agreed.rank, self._agreed.ranks, heads, model_layers)
 
         # FP8 of any kind is held as bytes, and SGLang names the kind only here.
-        dtype = self._config.model_name.rpartition("dtype_")[2]
+        dtype = (self._config.model_name or "").rpartition("dtype_")[2]
         byte_order = byte_order_of(pool) if planes is None or not share.heads else ""
         words = self.identity, name, dtype, self._main_pool.storage_format_tag, share.scope, byte_order
         identity = " ".join(word for word in words if word)

@@ -1,5 +1,6 @@
 """Derives the identity of a server's cache: its weights' contents, and every option that changes what they compute."""
 
+import contextlib
 import hashlib
 import json
 import os
@@ -20,6 +21,7 @@ OPTIONS = (
     "dllm_algorithm",
     "dllm_algorithm_config",
     "dtype",
+    "forward_hooks",
     "inkling2_loop_num_passes",
     "inkling2_loop_share_cache",
     "is_embedding",
@@ -167,7 +169,10 @@ def _locations() -> dict[str, str]:
 def _checkpoint(model: str, revision: str | None, loader: str) -> str:
     if loader not in _FILE_LOADERS:
         raise UnknownWeights(f"the load format {loader!r} does not take them from a checkpoint's files")
-    return find_checkpoint(model, revision=revision, download_dir=option("download_dir"))
+    with contextlib.suppress(UnknownWeights):
+        return find_checkpoint(model, revision=revision, download_dir=option("download_dir"))
+    # SGLang downloads nothing to --download-dir that the hub's default cache has already.
+    return find_checkpoint(model, revision=revision, download_dir=None)
 
 
 def _config_beside_downloads() -> str | None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Rank:
-    """One scheduler process of a server.
+    """One scheduler process of a server. By default it is the only one, and its layers are not known.
 
     Attributes:
         node: Its machine. Each has a store of its own.
@@ -18,16 +18,16 @@ class Rank:
         pool_layers: How many layers that pool holds. A hybrid model has fewer, and a packed draft model more.
     """
 
-    node: int
-    replica: int
-    tp_rank: int
-    tp_size: int
-    cp_rank: int
-    cp_size: int
-    pp_rank: int
-    pp_size: int
-    layers: range
-    pool_layers: int
+    node: int = 0
+    replica: int = 0
+    tp_rank: int = 0
+    tp_size: int = 1
+    cp_rank: int = 0
+    cp_size: int = 1
+    pp_rank: int = 0
+    pp_size: int = 1
+    layers: range = range(0)
+    pool_layers: int = 0
 
 
 @dataclass(frozen=True)

@@ -34,10 +34,21 @@ class StateShape:
 class ModelShape:
     """The whole model's counts, before any rank takes its share. None stands for what is not known."""
 
-    layers: int
+    layers: int | None
     kv_heads: int | None
     window_kv_heads: int | None
     state: StateShape | None
+
+
+UNKNOWN_MODEL = ModelShape(None, None, None, None)
+
+
+def is_running() -> bool:
+    """False in a program that builds pools and a back end by itself. The other functions here need a server."""
+    try:
+        return get_server_args() is not None and get_parallel().world_group is not None
+    except (RuntimeError, ValueError):
+        return False
 
 
 def option(name: str) -> Any:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from .._binding import Binding
+from .._context import default_context
 from .._memory import Cache
 from .._store import Store
 from .._wrap import wrap
@@ -17,9 +18,10 @@ _STEPS_IN_MEMORY = 8
 
 
 def wrap_planes(pages: Pages) -> dict[str, Cache]:
-    # SGLang pins its pools, but only the CPU touches them here. As "system" memory, they need no CUDA context, and the
-    # store's memory is not pinned.
-    return {plane.name: wrap(plane.array, plane.axes, tier="system") for plane in pages.planes}
+    # SGLang pins its pools, but only the CPU touches them here. As "system" memory of a context with no GPU, they take
+    # none of the GPU's memory, which SGLang has budgeted by now, and the store's memory is not pinned.
+    context = default_context("cpu")
+    return {plane.name: wrap(plane.array, plane.axes, tier="system", context=context) for plane in pages.planes}
 
 
 class PoolSpace:

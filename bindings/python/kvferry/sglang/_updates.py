@@ -52,9 +52,7 @@ class WeightWatch:
         self._changes = 0
 
     def install(self) -> None:
-        """Call it during the scheduler's start, before that takes the updater's methods into its table of requests."""
-        if self.is_installed:
-            return
+        """Call it once, before the scheduler's start takes the updater's methods into its table of requests."""
         for name, changes_weights in CHANGES.items():
             self._wrap_update(name, changes_weights)
         self._wrap_reset()
