@@ -411,14 +411,18 @@
 // The most files in a checkpoint.
 #define KVF_MAX_SHARDS 65536
 
-// Give a DLManagedTensor, for consumers older than DLPack 1.0.
-#define KVF_DLPACK_LEGACY 1
-
 // Convert F16, BF16 and F32 to `dtype`, and load every other tensor as stored instead of refusing it.
 #define KVF_ENTRY_FLOATS_ONLY 1
 
-// Drop the files from the page cache as they are read.
+// Give a DLManagedTensor, for consumers older than DLPack 1.0.
+#define KVF_DLPACK_LEGACY 1
+
+// Drop the files from the page cache as they are read, and bypass it for what it lacks.
 #define KVF_UPLOAD_RELEASE_PAGE_CACHE 1
+
+// Read what the page cache lacks with direct I/O, which leaves the cache as it was. By default reads fill
+// it, so that the ranks which load one checkpoint read the disk once between them.
+#define KVF_UPLOAD_BYPASS_PAGE_CACHE 2
 
 // The holder of the descriptor may use the cache as a source.
 #define KVF_ACCESS_READ_ONLY 1
@@ -2088,6 +2092,29 @@ kvf_status kvf_checkpoint_metadata(const struct kvf_checkpoint *checkpoint,
 // afterwards. Its uploads and their tensors stay valid.
 void kvf_checkpoint_free(struct kvf_checkpoint *checkpoint);
 
+// Checks `entry` and adds it to `upload`, which keeps the entry's buffer alive. It reads no file and writes
+// no memory. A refused entry leaves the batch as it was.
+//
+// Returns KVF_ERROR_NOT_FOUND if the checkpoint has no such tensor, and KVF_ERROR_INVALID_ARGUMENT if the
+// ranges, cast or destination do not fit it, the result name is taken, or kvf_upload_finish has been
+// called.
+kvf_status kvf_upload_enqueue(const struct kvf_upload *upload,
+                              const struct kvf_upload_entry *entry,
+                              struct kvf_error **error);
+
+// Adds every tensor of the checkpoint to `upload`, whole and under its own name, or none if one is refused.
+// The library will allocate their memory. It reads no file.
+//
+// - `dtype`: the KVF_DTYPE_* to cast to, or 0 to load as stored.
+// - `flags`: 0, or with a dtype KVF_ENTRY_FLOATS_ONLY.
+//
+// Returns KVF_ERROR_INVALID_ARGUMENT if a tensor cannot be cast, a name is taken, or kvf_upload_finish has
+// been called.
+kvf_status kvf_upload_enqueue_all(const struct kvf_upload *upload,
+                                  uint32_t dtype,
+                                  uint32_t flags,
+                                  struct kvf_error **error);
+
 // Returns how many `tensors` there are, or 0 for NULL.
 size_t kvf_tensors_count(const struct kvf_tensors *tensors);
 
@@ -2150,29 +2177,6 @@ kvf_status kvf_upload_create(const struct kvf_context *context,
                              const struct kvf_checkpoint *checkpoint,
                              struct kvf_upload **upload,
                              struct kvf_error **error);
-
-// Checks `entry` and adds it to `upload`, which keeps the entry's buffer alive. It reads no file and writes
-// no memory. A refused entry leaves the batch as it was.
-//
-// Returns KVF_ERROR_NOT_FOUND if the checkpoint has no such tensor, and KVF_ERROR_INVALID_ARGUMENT if the
-// ranges, cast or destination do not fit it, the result name is taken, or kvf_upload_finish has been
-// called.
-kvf_status kvf_upload_enqueue(const struct kvf_upload *upload,
-                              const struct kvf_upload_entry *entry,
-                              struct kvf_error **error);
-
-// Adds every tensor of the checkpoint to `upload`, whole and under its own name, or none if one is refused.
-// The library will allocate their memory. It reads no file.
-//
-// - `dtype`: the KVF_DTYPE_* to cast to, or 0 to load as stored.
-// - `flags`: 0, or with a dtype KVF_ENTRY_FLOATS_ONLY.
-//
-// Returns KVF_ERROR_INVALID_ARGUMENT if a tensor cannot be cast, a name is taken, or kvf_upload_finish has
-// been called.
-kvf_status kvf_upload_enqueue_all(const struct kvf_upload *upload,
-                                  uint32_t dtype,
-                                  uint32_t flags,
-                                  struct kvf_error **error);
 
 // Loads the batch of `upload`, once, and blocks until every byte has arrived or nothing more will be
 // written.

@@ -3,6 +3,7 @@
 mod catalog;
 mod delivery;
 mod dtype;
+mod entry;
 mod folder;
 mod header;
 mod index;
@@ -27,8 +28,9 @@ mod reader_tests;
 
 pub use catalog::Checkpoint;
 pub use dtype::TensorDtype;
+pub use entry::Entry;
 pub use header::TensorInfo;
 pub use limits::{MAX_HEADER_BYTES, MAX_NESTING, MAX_RANK, MAX_SHARDS, MAX_TENSORS};
 pub use select::Cast;
 pub use tensors::{Tensor, Tensors};
-pub use upload::{Entry, Upload, UploadOptions};
+pub use upload::{Upload, UploadOptions};

@@ -1,4 +1,4 @@
-//! Reading a shard's payload: through the page cache where it is cached, and around it where it is not.
+//! Reading a shard's payload: through the page cache, or on request around it where it is not cached.
 
 use std::fs::File;
 use std::io::ErrorKind;
@@ -24,6 +24,17 @@ pub(super) const SLACK: u64 = 3 * DIRECT_ALIGN as u64;
 /// The widest element. Staged bytes start at a multiple of it.
 const ELEMENT_ALIGN: usize = 8;
 
+/// What a load does to the page cache.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum PageCache {
+    /// The kernel reads each page once, however many processes ask for it at a time.
+    Fill,
+    /// What it lacks is read directly.
+    Bypass,
+    /// The same, and what it has is dropped once it is read.
+    Release,
+}
+
 /// An open shard. Many threads read through one.
 pub(super) struct Reader {
     file: Arc<File>,
@@ -41,10 +52,11 @@ pub(super) struct Staged {
 }
 
 impl Reader {
-    pub fn open(shard: &Shard) -> Result<Self> {
+    pub fn open(shard: &Shard, page_cache: PageCache) -> Result<Self> {
         let file = Arc::new(shard.reopen(OFlags::empty())?);
         let in_memory = rustix::fs::fstatfs(&file).is_ok_and(|system| system.f_type == libc::TMPFS_MAGIC);
-        let residency = if in_memory { Residency::Unknown } else { Residency::new(shard, &file) };
+        let is_always_buffered = in_memory || page_cache == PageCache::Fill;
+        let residency = if is_always_buffered { Residency::Unknown } else { Residency::new(shard, &file) };
         Ok(Self { cached: Channel::new(file.clone(), Caching::Buffered), file, residency, direct: OnceLock::new() })
     }
 

@@ -6,7 +6,7 @@ use std::os::unix::fs::FileExt;
 use rustix::fs::{Advice, OFlags};
 
 use super::pieces::Reads;
-use super::reader::{Reader, SLACK};
+use super::reader::{PageCache, Reader, SLACK};
 use super::residency::Residency;
 use super::shard::Shard;
 
@@ -57,7 +57,7 @@ impl Fixture {
 #[test]
 fn direct_reads_of_any_alignment_land_end_to_end() {
     let fixture = Fixture::new();
-    let (reader, on_disk) = (Reader::open(&fixture.shard).unwrap(), fixture.on_a_disk());
+    let (reader, on_disk) = (Reader::open(&fixture.shard, PageCache::Bypass).unwrap(), fixture.on_a_disk());
     let end = fixture.content.len() as u64;
     for length in [1, 8, 4095, 4096, 4097, 70_001] {
         for offsets in [&[4096][..], &[4104], &[4095], &[end - length], &[4095, 100_001, 1 << 20, end - length]] {
@@ -69,7 +69,7 @@ fn direct_reads_of_any_alignment_land_end_to_end() {
 #[test]
 fn a_refused_direct_read_falls_back_for_good() {
     let fixture = Fixture::new();
-    let reader = Reader::open(&fixture.shard).unwrap();
+    let reader = Reader::open(&fixture.shard, PageCache::Bypass).unwrap();
     // No disk takes memory at an odd address.
     match fixture.check(&reader, &[5000, 90_000], 9000, 1) {
         true => println!("skipped: this file system accepts misaligned direct reads"),
@@ -89,7 +89,7 @@ fn residency_follows_the_page_cache_and_release_empties_it() {
         return println!("skipped: this kernel does not report what is cached");
     }
     assert!(!mapped.is_cold(range.clone()));
-    Reader::open(&fixture.shard).unwrap().release(0..fixture.shard.bytes);
+    Reader::open(&fixture.shard, PageCache::Bypass).unwrap().release(0..fixture.shard.bytes);
     assert!(mapped.is_cold(range.clone()));
 
     let probed = Residency::probed(&fixture.shard);
@@ -103,7 +103,7 @@ fn residency_follows_the_page_cache_and_release_empties_it() {
 #[test]
 fn a_file_truncated_while_open_is_an_error_on_both_paths() {
     let fixture = Fixture::new();
-    let reader = Reader::open(&fixture.shard).unwrap();
+    let reader = Reader::open(&fixture.shard, PageCache::Bypass).unwrap();
     fixture.check(&reader, &[0], 8, 0);
     fixture.file.as_file().set_len(10_000).unwrap();
     let mut memory = vec![0; 1 << 16];

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use super::catalog::Checkpoint;
 use super::delivery::{self, Delivery};
 use super::pieces::{Piece, Schedule};
-use super::reader::{Reader, SLACK};
+use super::reader::{PageCache, Reader, SLACK};
 use super::select::Selection;
 use super::tensors::Place;
 use crate::error::{Error, Result, try_collect};
@@ -47,7 +47,7 @@ pub(super) struct LoadTask {
     slot_bytes: u64,
     to_gpu: bool,
     pieces_per_pass: u64,
-    release_cache: bool,
+    page_cache: PageCache,
     queue: WorkQueue,
     tally: Arc<Tally>,
 }
@@ -70,7 +70,7 @@ impl LoadTask {
         checkpoint: &Checkpoint,
         selections: Vec<Selection>,
         targets: Vec<(usize, Place)>,
-        release_cache: bool,
+        page_cache: PageCache,
     ) -> Result<Self> {
         let to_gpu = targets.iter().any(|(_, place)| place.buffer.device().is_some());
         let threads = engine.threads.min(if to_gpu { MOST_GPU_THREADS } else { MOST_THREADS }) as u64;
@@ -97,7 +97,7 @@ impl LoadTask {
             schedule,
             slot_bytes,
             to_gpu,
-            release_cache,
+            page_cache,
         })
     }
 
@@ -121,7 +121,9 @@ impl LoadTask {
 
     fn open(&self, shard: usize) -> Result<Arc<Reader>> {
         let reader = &mut self.files[shard].lock().reader;
-        let opened = reader.take().map_or_else(|| Reader::open(&self.checkpoint.shards()[shard]).map(Arc::new), Ok)?;
+        let opened = reader
+            .take()
+            .map_or_else(|| Reader::open(&self.checkpoint.shards()[shard], self.page_cache).map(Arc::new), Ok)?;
         Ok(reader.insert(opened).clone())
     }
 
@@ -137,7 +139,7 @@ impl LoadTask {
             };
             let numbers = (0..pieces.len()).map(|number| worker.check_cancelled().map(|()| number));
             chain::run(mover.gpu(), slots, numbers, &mut [Step::Host(&mut load)])?;
-            if self.release_cache {
+            if self.page_cache == PageCache::Release {
                 reader.release(first.reads.span().start..last.reads.span().end);
             }
             self.retire(pieces, worker.engine)
@@ -192,7 +194,7 @@ impl LoadTask {
                 format_args!("{:?}: direct I/O was refused; the page cache served", shard.path),
             );
         }
-        if self.release_cache {
+        if self.page_cache == PageCache::Release {
             // Large folios that straddle two passes are left until now.
             reader.release(0..shard.bytes);
         }

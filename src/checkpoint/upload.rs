@@ -2,74 +2,32 @@
 
 use std::collections::HashMap;
 use std::fmt;
-use std::ops::{ControlFlow, Range};
+use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use super::catalog::Checkpoint;
+use super::entry::{self, Entry, Wanted};
 use super::limits::MAX_TENSORS;
-use super::overlap::{Footprint, find_overlap};
+use super::overlap::find_overlap;
+use super::reader::PageCache;
 use super::select::{Cast, Selection};
 use super::task::{LoadTask, Tally};
-use super::tensors::{self, Place, Tensor, Tensors};
+use super::tensors::{self, Tensor, Tensors};
 use super::text::Text;
 use crate::api::context::Context;
 use crate::api::request::{Order, TransferOptions};
 use crate::api::transfer::Transfer;
 use crate::cuda::Stream;
 use crate::error::{Error, ErrorKind, Result, error, require, try_vec};
-use crate::memory::{Buffer, Tier};
+use crate::memory::Tier;
 use crate::metrics::flows::Flow;
 use crate::plan::Route;
 use crate::sync::Mutex;
 
 /// Often enough for a progress bar, and for Ctrl-C to feel immediate.
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(50);
-
-/// One tensor to load, or one slice of it.
-#[derive(Clone, Debug)]
-#[must_use]
-pub struct Entry<'a> {
-    name: &'a str,
-    result_name: &'a str,
-    ranges: &'a [Range<u64>],
-    cast: Cast,
-    destination: Option<(&'a Buffer, u64)>,
-    strides: Option<&'a [u64]>,
-}
-
-impl<'a> Entry<'a> {
-    /// The whole of a tensor, as stored, into memory that the library allocates.
-    pub fn new(name: &'a str) -> Self {
-        Self { name, result_name: name, ranges: &[], cast: Cast::None, destination: None, strides: None }
-    }
-
-    /// Gives the result another name, as several slices of one tensor need.
-    pub fn named(self, result_name: &'a str) -> Self {
-        Self { result_name, ..self }
-    }
-
-    /// Only these ranges of the leading dimensions. The other dimensions are whole.
-    pub fn ranges(self, ranges: &'a [Range<u64>]) -> Self {
-        Self { ranges, ..self }
-    }
-
-    /// Converts the elements.
-    pub fn cast(self, cast: Cast) -> Self {
-        Self { cast, ..self }
-    }
-
-    /// Writes into `buffer`, with the first element `offset` bytes in.
-    pub fn destination(self, buffer: &'a Buffer, offset: u64) -> Self {
-        Self { destination: Some((buffer, offset)), ..self }
-    }
-
-    /// The destination's stride in bytes for each dimension. Without them it is dense and row-major.
-    pub fn strides(self, strides: &'a [u64]) -> Self {
-        Self { strides: Some(strides), ..self }
-    }
-}
 
 /// How an upload runs.
 #[derive(Clone, Copy, Debug, Default)]
@@ -79,8 +37,21 @@ pub struct UploadOptions {
     pub tier: Option<Tier>,
     /// Write nothing until the work now queued on this stream is done.
     pub after: Option<Stream>,
-    /// Drop the files from the page cache as they are read.
+    /// Drop the files from the page cache as they are read, and bypass it for what it lacks.
     pub release_page_cache: bool,
+    /// Read what the page cache lacks with direct I/O, which leaves the cache as it was. By default reads fill it, so
+    /// that the ranks which load one checkpoint read the disk once between them.
+    pub bypass_page_cache: bool,
+}
+
+impl UploadOptions {
+    pub(super) fn page_cache(&self) -> PageCache {
+        match (self.release_page_cache, self.bypass_page_cache) {
+            (true, _) => PageCache::Release,
+            (false, true) => PageCache::Bypass,
+            (false, false) => PageCache::Fill,
+        }
+    }
 }
 
 /// A batch of tensors to load from one checkpoint. Nothing is read or written before [`Upload::finish`].
@@ -100,14 +71,6 @@ struct Entries {
     positions: HashMap<Text, usize>,
 }
 
-struct Wanted {
-    /// The tensor's position in the checkpoint.
-    stored: usize,
-    name: Text,
-    strides: Option<Box<[u64]>>,
-    destination: Option<(Place, Footprint)>,
-}
-
 impl Upload {
     /// An empty batch, which will use the context's threads and staging.
     pub fn new(context: &Context, checkpoint: &Checkpoint) -> Self {
@@ -117,14 +80,20 @@ impl Upload {
 
     /// Checks an entry and adds it. A refused entry leaves the batch as it was.
     pub fn enqueue(&self, entry: &Entry<'_>) -> Result<()> {
-        self.add(vec![self.check(self.checkpoint.position(entry.name)?, entry)?])
+        self.add(vec![entry::check(
+            self.context.engine(),
+            &self.checkpoint,
+            self.checkpoint.position(entry.name)?,
+            entry,
+        )?])
     }
 
     /// Adds every tensor of the checkpoint, whole and under its own name, or none if one is refused.
     pub fn enqueue_all(&self, cast: Cast) -> Result<()> {
         let mut checked = try_vec(self.checkpoint.tensors().len(), "entries")?;
         for (stored, tensor) in self.checkpoint.tensors().iter().enumerate() {
-            checked.push(self.check(stored, &Entry::new(tensor.name()).cast(cast))?);
+            let entry = Entry::new(tensor.name()).cast(cast);
+            checked.push(entry::check(self.context.engine(), &self.checkpoint, stored, &entry)?);
         }
         self.add(checked)
     }
@@ -161,7 +130,7 @@ impl Upload {
 
         if total > 0 {
             let engine = self.context.engine();
-            let task = LoadTask::new(engine, &self.checkpoint, selections, targets, options.release_page_cache)?;
+            let task = LoadTask::new(engine, &self.checkpoint, selections, targets, options.page_cache())?;
             let (tally, count, transfer_options) = (task.tally(), task.entries(), TransferOptions::default());
             let mut batch =
                 self.context.batch(options.after.map_or(Order::Unordered, Order::After), &transfer_options)?;
@@ -175,38 +144,6 @@ impl Upload {
     /// From any thread: makes `finish`, now or later, stop soon with a `Cancelled` error.
     pub fn cancel(&self) {
         self.cancelled.store(true, Relaxed);
-    }
-
-    fn check(&self, stored: usize, entry: &Entry<'_>) -> Result<(Selection, Wanted)> {
-        let tensor = &self.checkpoint.tensors()[stored];
-        let check = || {
-            require!(entry.strides.is_none() || entry.destination.is_some(), "strides need a destination buffer");
-            let selection = Selection::new(tensor, entry.ranges, entry.cast, entry.strides)?;
-            let destination = entry.destination.map(|(buffer, offset)| self.check_place(&selection, buffer, offset));
-            let name = if entry.result_name == tensor.name() { tensor.name.clone() } else { entry.result_name.into() };
-            let strides = entry.strides.map(Box::from);
-            Ok((selection, Wanted { stored, name, strides, destination: destination.transpose()? }))
-        };
-        check().map_err(|cause: Error| cause.within(format_args!("tensor {:?}", tensor.name)))
-    }
-
-    fn check_place(&self, selection: &Selection, buffer: &Buffer, offset: u64) -> Result<(Place, Footprint)> {
-        require!(!buffer.is_read_only(), "the destination is read-only");
-        self.context.engine().check_reach(buffer.device(), "destination")?;
-        buffer.check_present("destination")?;
-        let (footprint, size, Selection { dtype, shape, .. }) = (Footprint::new(selection)?, buffer.bytes(), selection);
-        require!(
-            offset.checked_add(footprint.span).is_some_and(|end| end <= size),
-            "the destination has {size} bytes, but {dtype} {shape:?} spans {} bytes from offset {offset}",
-            footprint.span
-        );
-        let (place, unit) = (Place { buffer: buffer.clone(), offset }, selection.unit().1);
-        require!(
-            selection.dims.iter().map(|dim| dim.to).chain([place.address()]).all(|bytes| bytes % unit == 0),
-            "a cast to {dtype} needs the destination's address ({:#x}) and strides to be multiples of {unit}",
-            place.address()
-        );
-        Ok((place, footprint))
     }
 
     fn add(&self, checked: Vec<(Selection, Wanted)>) -> Result<()> {

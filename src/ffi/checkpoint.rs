@@ -1,6 +1,7 @@
 //! Checkpoints.
 
 pub(super) mod dlpack;
+mod entry;
 mod tensors;
 pub(super) mod upload;
 

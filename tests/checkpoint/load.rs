@@ -210,7 +210,9 @@ fn a_tensor_many_times_the_staging_limit_arrives_cached_or_cold_with_progress() 
             reports.push((done, all));
             ControlFlow::Continue(())
         };
-        rig.assert_holds(&upload.finish(&rig.options(), report).unwrap(), &tensors);
+        let mut options = rig.options();
+        options.bypass_page_cache = true;
+        rig.assert_holds(&upload.finish(&options, report).unwrap(), &tensors);
         assert!(reports.is_sorted() && (reports[0], reports[reports.len() - 1]) == ((0, total), (total, total)));
         assert!(rig.context.counter(Counter::StagingPeakBytes, None) <= MIB);
         match rig.context.counter(Counter::DirectIoBytes, None) - before {
@@ -231,7 +233,7 @@ fn the_page_cache_is_released_only_when_asked() {
     let direct_bytes = [false, true, false].map(|release| {
         let rig = Rig::host();
         let mut options = rig.options();
-        options.release_page_cache = release;
+        (options.release_page_cache, options.bypass_page_cache) = (release, !release);
         rig.upload(&checkpoint, &[Entry::new("t")]).unwrap().finish(&options, quietly).unwrap();
         rig.context.counter(Counter::DirectIoBytes, None)
     });

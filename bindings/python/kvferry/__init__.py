@@ -5,6 +5,7 @@ blocks between them. `open_store` keeps blocks under keys, in memory and on disk
 """
 
 from ._binding import Binding
+from ._checkpoint import Checkpoint, StoredTensor
 from ._context import Context, default_context
 from ._copy import Copy, Route, copy, explain, submit
 from ._errors import (
@@ -32,6 +33,7 @@ from ._feed import Feed, KeyEvent
 from ._file import BlockEntry, File, create_file, open_file
 from ._hold import Hold
 from ._layout import Geometry, Layout, Stride, dtype_size
+from ._load import load, load_into
 from ._memory import Buffer, Cache, allocate
 from ._probe import checksum, fill, verify
 from ._queue import Completion, CompletionQueue
@@ -41,9 +43,9 @@ from ._snapshot import Sample, Snapshot, prometheus_text
 from ._store import SpaceInfo, Store, Verification, open_store
 from ._streams import STREAM_LEGACY, STREAM_PER_THREAD
 from ._system import VERSION, DeviceInfo, DriverInfo, device_info, driver_info, has_gpu
-from ._tensors import Checkpoint, StoredTensor, Tensor, Tensors
+from ._tensors import Tensor, Tensors
 from ._transfer import Transfer, TransferInfo
-from ._upload import Upload, load, load_into
+from ._upload import Upload
 from ._wrap import wrap
 
 __version__ = VERSION

@@ -126,9 +126,10 @@ KVF_MAX_NESTING = 32
 KVF_MAX_TENSORS = 2097152
 KVF_MAX_RANK = 64
 KVF_MAX_SHARDS = 65536
-KVF_DLPACK_LEGACY = 1
 KVF_ENTRY_FLOATS_ONLY = 1
+KVF_DLPACK_LEGACY = 1
 KVF_UPLOAD_RELEASE_PAGE_CACHE = 1
+KVF_UPLOAD_BYPASS_PAGE_CACHE = 2
 KVF_ACCESS_READ_ONLY = 1
 KVF_ACCESS_WRITABLE = 2
 KVF_MAX_MESSAGE_BYTES = 1024
@@ -793,6 +794,8 @@ FUNCTIONS: dict[str, list[Any]] = {
     "kvf_checkpoint_metadata_count": [c.c_size_t, c.c_void_p],
     "kvf_checkpoint_metadata": [c.c_int32, c.c_void_p, c.c_size_t, c.c_void_p, c.c_void_p, c.c_void_p],
     "kvf_checkpoint_free": [None, c.c_void_p],
+    "kvf_upload_enqueue": [c.c_int32, c.c_void_p, c.c_void_p, c.c_void_p],
+    "kvf_upload_enqueue_all": [c.c_int32, c.c_void_p, c.c_uint32, c.c_uint32, c.c_void_p],
     "kvf_tensors_count": [c.c_size_t, c.c_void_p],
     "kvf_tensors_describe": [c.c_int32, c.c_void_p, c.c_size_t, c.c_void_p, c.c_void_p],
     "kvf_tensors_find": [c.c_int32, c.c_void_p, c.c_char_p, c.c_size_t, c.c_void_p, c.c_void_p],
@@ -800,8 +803,6 @@ FUNCTIONS: dict[str, list[Any]] = {
     "kvf_tensors_export_dlpack": [c.c_int32, c.c_void_p, c.c_size_t, c.c_uint32, c.c_void_p, c.c_void_p],
     "kvf_tensors_free": [None, c.c_void_p],
     "kvf_upload_create": [c.c_int32, c.c_void_p, c.c_void_p, c.c_void_p, c.c_void_p],
-    "kvf_upload_enqueue": [c.c_int32, c.c_void_p, c.c_void_p, c.c_void_p],
-    "kvf_upload_enqueue_all": [c.c_int32, c.c_void_p, c.c_uint32, c.c_uint32, c.c_void_p],
     "kvf_upload_finish": [c.c_int32, c.c_void_p, c.c_uint32, c.c_void_p, c.c_void_p, c.c_void_p, c.c_void_p],
     "kvf_upload_cancel": [c.c_int32, c.c_void_p, c.c_void_p],
     "kvf_upload_free": [None, c.c_void_p],

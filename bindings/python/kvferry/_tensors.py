@@ -1,104 +1,20 @@
-"""Stored and loaded tensors, by name."""
+"""Loaded tensors."""
 
 import importlib
 import itertools
-from collections.abc import Callable, Iterator, Mapping
-from ctypes import POINTER, byref, c_char, c_size_t, c_uint64, c_void_p, cast, string_at
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from ctypes import byref, c_char, c_uint64, c_void_p
+from typing import Any
 
 from . import _abi as abi
 from . import _dlpack as dlpack
 from ._anchors import Anchors, refuse_moved
-from ._errors import InvalidArgumentError, NotFoundError, UnsupportedError
-from ._handles import Handle, Raw, create
-from ._library import call, describe, fetch, lib
+from ._by_name import _ByName, extents_of, text_of
+from ._errors import InvalidArgumentError, UnsupportedError
+from ._handles import Raw, create
+from ._library import fetch, lib
 from ._memory import Buffer
 from ._raw import copy_bytes
-from ._values import FRAMEWORK_DTYPES, TIERS, Path, file_name
-
-V = TypeVar("V")
-
-
-def _text(lent: abi.kvf_text) -> str:
-    return string_at(c_void_p.from_buffer(lent).value or 0, lent.length).decode() if lent.length else ""
-
-
-def _extents(pointer: int | None, rank: int) -> tuple[int, ...]:
-    return tuple(cast(pointer, POINTER(c_uint64))[:rank]) if pointer else ()
-
-
-def tensor_name(name: object) -> tuple[bytes, int]:
-    """A name and its length. It may hold NULs, as JSON allows."""
-    try:
-        if isinstance(name, str):
-            return (encoded := name.encode()), len(encoded)
-    except UnicodeEncodeError:
-        pass
-    raise NotFoundError(f"there is no tensor {name!r}; a name is a string of valid Unicode")
-
-
-class _ByName(Handle, Mapping[str, V]):
-    """A mapping whose values are made only when they are asked for."""
-
-    __slots__ = ()
-    _count: Callable[..., int]
-    _describe: Callable[..., int]
-    _find: Callable[..., int]
-
-    def _value(self, raw: Raw, index: int, info: abi.kvf_tensor_info) -> V:
-        raise NotImplementedError
-
-    def __len__(self) -> int:
-        return self._count(self._open())
-
-    def __iter__(self) -> Iterator[str]:
-        raw = self._open()
-        for index in range(self._count(raw)):
-            yield _text(describe(abi.kvf_tensor_info, self._describe, raw, index).name)
-
-    def __getitem__(self, name: str) -> V:
-        raw = self._open()
-        index = fetch(c_size_t, self._find, raw, *tensor_name(name))
-        return self._value(raw, index, describe(abi.kvf_tensor_info, self._describe, raw, index))
-
-    def _summary(self) -> str:
-        return f"of {len(self)} tensors"
-
-
-@dataclass(frozen=True)
-class StoredTensor:
-    """A tensor in a checkpoint. `dtype` is its safetensors name, such as "BF16"."""
-
-    name: str
-    dtype: str
-    shape: tuple[int, ...]
-    nbytes: int
-
-
-class Checkpoint(_ByName[StoredTensor]):
-    """The index of a .safetensors file, of a model.safetensors.index.json, or of a model's folder.
-
-    It maps names to `StoredTensor`s, in the order of the files, and reads no payload.
-    """
-
-    __slots__ = ()
-    _count, _describe, _find = lib.kvf_checkpoint_count, lib.kvf_checkpoint_describe, lib.kvf_checkpoint_find
-
-    def __init__(self, path: Path) -> None:
-        self._raw = create(lib.kvf_checkpoint_free, lib.kvf_checkpoint_open, file_name(path))
-
-    def _value(self, raw: Raw, index: int, info: abi.kvf_tensor_info) -> StoredTensor:
-        return StoredTensor(_text(info.name), info.dtype_name.decode(), _extents(info.shape, info.rank), info.bytes)
-
-    @property
-    def metadata(self) -> dict[str, str]:
-        """The files' "__metadata__"."""
-        raw, key, value, found = self._open(), abi.kvf_text(), abi.kvf_text(), {}
-        for index in range(lib.kvf_checkpoint_metadata_count(raw)):
-            call(lib.kvf_checkpoint_metadata, raw, index, byref(key), byref(value))
-            found[_text(key)] = _text(value)
-        return found
+from ._values import FRAMEWORK_DTYPES, TIERS
 
 
 def _numpy_dtype(numpy: Any, name: str, dtype: str) -> Any:
@@ -141,10 +57,10 @@ class Tensor:
     def __init__(self, raw: Raw, index: int, info: abi.kvf_tensor_info) -> None:
         self._set, self._index = raw, index
         self._anchors: Anchors = ()
-        self.name = _text(info.name)
+        self.name = text_of(info.name)
         self.dtype: str = info.dtype_name.decode()
-        self.shape = _extents(info.shape, info.rank)
-        self.strides = _extents(info.strides, info.rank)
+        self.shape = extents_of(info.shape, info.rank)
+        self.strides = extents_of(info.strides, info.rank)
         self.nbytes: int = info.bytes
         self.pointer: int = info.pointer or 0
         self.tier = TIERS.name(info.tier)

@@ -1,22 +1,24 @@
 """Loads checkpoints."""
 
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from ctypes import addressof, byref
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import TypedDict
 
 from . import _abi as abi
 from . import _native as native
 from ._anchors import Anchors, refuse_moved
 from ._arrays import View, view_of
-from ._context import Context, device_number
+from ._by_name import tensor_name
+from ._checkpoint import Checkpoint
+from ._context import Context
 from ._errors import InvalidArgumentError
 from ._handles import Handle, create, raw_of
 from ._library import call, lib, sized
 from ._memory import Buffer, context_of
 from ._process import Process
 from ._streams import STREAM_PER_THREAD, Stream
-from ._tensors import Checkpoint, Tensors, tensor_name
+from ._tensors import Tensors
 from ._transfer import place
 from ._values import (
     TENSOR_DTYPES,
@@ -24,17 +26,12 @@ from ._values import (
     Path,
     address,
     dtype_name,
-    instance,
     items,
     numbers,
     refuse,
-    refuse_options,
     span,
     u64,
 )
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 
 class LoadOptions(TypedDict, total=False):
@@ -43,12 +40,17 @@ class LoadOptions(TypedDict, total=False):
     stream: Stream
     progress: Callable[[int, int], object] | None
     release_page_cache: bool
+    bypass_page_cache: bool
 
 
 def _cast(dtype: object, floats_only: bool) -> tuple[int, int]:
     return 0 if dtype is None else TENSOR_DTYPES.code(
         dtype_name(dtype), "dtype"
     ), abi.KVF_ENTRY_FLOATS_ONLY if floats_only else 0
+
+
+def page_cache_flags(release: bool, bypass: bool) -> int:
+    return (abi.KVF_UPLOAD_RELEASE_PAGE_CACHE if release else 0) | (abi.KVF_UPLOAD_BYPASS_PAGE_CACHE if bypass else 0)
 
 
 def _interruptibly(work: Callable[[], None], cancel: Callable[[], None]) -> None:
@@ -164,6 +166,7 @@ class Upload(Handle):
         stream: Stream = None,
         progress: Callable[[int, int], object] | None = None,
         release_page_cache: bool = False,
+        bypass_page_cache: bool = False,
     ) -> Tensors:
         """Loads the batch, once, and returns when every byte has arrived. Ctrl-C cancels it.
 
@@ -173,13 +176,14 @@ class Upload(Handle):
             progress: Called on any thread with the bytes done and in all, about every 50 ms. An exception from it
                 cancels the load, and is raised here.
             release_page_cache: Drops the files from the page cache as they are read.
+            bypass_page_cache: Leaves the page cache as it was, so each process that loads reads the disk itself.
         """
         raw, failures = self._open(), list[BaseException]()
         results: list[Tensors] = []
         anchors = self._anchors
         refuse_moved(*anchors.values())
         _, order, pointer = place(self._targets, True, stream, None, self._context)
-        flags = abi.KVF_UPLOAD_RELEASE_PAGE_CACHE if release_page_cache else 0
+        flags = page_cache_flags(release_page_cache, bypass_page_cache)
         options = sized(abi.kvf_upload_options, tier=TIERS.optional(tier, "tier"), flags=flags)
 
         def report(_: object, done: int, total: int) -> int:
@@ -223,64 +227,3 @@ class Upload(Handle):
 
     def _summary(self) -> str:
         return f"from {self._checkpoint!r}"
-
-
-def load(
-    path: Checkpoint | Path,
-    device: object = None,
-    dtype: object = None,
-    *,
-    floats_only: bool = False,
-    names: Iterable[str] | None = None,
-    tier: str | None = None,
-    context: Context | None = None,
-    **options: "Unpack[LoadOptions]",
-) -> Tensors:
-    """Loads a .safetensors file, an index or a model's folder, and gives a mapping of names to tensors.
-
-    Args:
-        device: "cpu", "cuda", "cuda:N" or a torch.device. The default is the context's, or else "cpu".
-        dtype: Casts every tensor to a float type, such as "BF16", and refuses tensors of other kinds by name. With
-            `floats_only`, those load as stored.
-        names: The tensors to load. The default is all.
-        tier: "pinned" loads into pinned host memory.
-        options: Those of `Upload.finish`.
-    """
-    refuse_options(options, LoadOptions.__annotations__)
-    if device is not None and device_number(device) is None:
-        device, tier = None, tier or "system"
-    with Upload(path, context=context_of(context, device, tier)) as upload:
-        if names is None:
-            upload.enqueue_all(dtype, floats_only=floats_only)
-        for name in () if names is None else items(names, "names"):
-            upload.enqueue(name, dtype=dtype, floats_only=floats_only)
-        return upload.finish(tier=tier, **options)
-
-
-def load_into(
-    path: Checkpoint | Path,
-    tensors: Mapping[str, Any],
-    *,
-    context: Context | None = None,
-    **options: "Unpack[LoadOptions]",
-) -> None:
-    """Loads tensors into existing arrays, such as a model's `state_dict()`, casting floats to each array's dtype.
-
-    A name that the checkpoint lacks is refused before any write, unless its array is tied to one that is loaded.
-    Of tied names that are all stored, the first is loaded. `options` are those of `Upload.finish`.
-    """
-    refuse_options(options, LoadOptions.__annotations__)
-    checkpoint = path if isinstance(path, Checkpoint) else Checkpoint(path)
-    given = instance(tensors, "tensors", Mapping)  # type: ignore[type-abstract]
-    views = {name: view_of(array, f"tensors[{name!r}]") for name, array in given.items()}
-    memory = {name: (view.pointer, view.dtype, view.shape, view.strides) for name, view in views.items()}
-    # Tied names are one array, which the first of them that is stored fills.
-    source = {memory[name]: name for name in reversed(views) if name in checkpoint and views[name].reach()}
-    gpus = {view.device for view in views.values() if view.device is not None}
-    if len(gpus) > 1:
-        raise InvalidArgumentError(f"the tensors are on GPUs {sorted(gpus)}; call load_into once for each")
-    with Upload(checkpoint, gpus.pop() if gpus else None, context=context) as upload:
-        for name, view in views.items():
-            if source.get(memory[name], name) == name:
-                upload.enqueue(name, into=view)
-        upload.finish(**options).close()

@@ -1,64 +1,27 @@
 //! Uploads.
 
-use std::ffi::{c_char, c_int, c_void};
+use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 use std::ops::ControlFlow;
 
+use super::kvf_checkpoint;
 use super::tensors::kvf_tensors;
-use super::{KVF_MAX_RANK, kvf_checkpoint, name};
 use crate::Order;
-use crate::checkpoint::{Cast, Entry, Upload, UploadOptions};
-use crate::error::{Result, require};
-use crate::ffi::args::{self, Growable, array, check_flags, free, given, optional, read, store_new};
-use crate::ffi::buffer::kvf_buffer;
+use crate::checkpoint::{Upload, UploadOptions};
+use crate::error::Result;
+use crate::ffi::args::{self, Growable, check_flags, free, given, optional, read, store_new};
 use crate::ffi::constants::kvf_status;
 use crate::ffi::context::kvf_context;
-use crate::ffi::copy::kvf_range;
 use crate::ffi::error::{guard, kvf_error};
 
 /// A batch of tensors to load from one checkpoint. Nothing is read or written before kvf_upload_finish.
-pub struct kvf_upload(Upload);
+pub struct kvf_upload(pub(super) Upload);
 
-/// Convert F16, BF16 and F32 to `dtype`, and load every other tensor as stored instead of refusing it.
-pub const KVF_ENTRY_FLOATS_ONLY: u32 = 1;
-
-/// One tensor to load, or one slice of it.
-#[repr(C)]
-pub struct kvf_upload_entry {
-    pub size: usize,
-    /// The stored tensor.
-    pub name: *const c_char,
-    /// The bytes in `name`, or 0 if it ends with a NUL.
-    pub name_length: usize,
-    /// What the result is called, or NULL for the same.
-    pub result_name: *const c_char,
-    /// The bytes in `result_name`, or 0 if it ends with a NUL.
-    pub result_name_length: usize,
-    /// Ranges of the leading dimensions. The other dimensions are whole.
-    pub ranges: *const kvf_range,
-    /// How many ranges there are: 0 for the whole tensor.
-    pub range_count: usize,
-    /// The KVF_DTYPE_* to cast to, or 0 to load as stored.
-    pub dtype: u32,
-    /// KVF_ENTRY_* flags.
-    pub flags: u32,
-    /// The destination, or NULL to have the library allocate it.
-    pub buffer: *const kvf_buffer,
-    /// Bytes from the start of `buffer` to the first element.
-    pub offset: u64,
-    /// The stride in bytes in `buffer` for every dimension, or NULL for dense and row-major.
-    pub strides: *const u64,
-    /// How many strides there are.
-    pub stride_count: usize,
-}
-
-// SAFETY: it starts with its size, and holds only numbers and nullable pointers.
-unsafe impl Growable for kvf_upload_entry {
-    const FIRST_SIZE: usize = 96;
-}
-
-/// Drop the files from the page cache as they are read.
+/// Drop the files from the page cache as they are read, and bypass it for what it lacks.
 pub const KVF_UPLOAD_RELEASE_PAGE_CACHE: u32 = 1;
+/// Read what the page cache lacks with direct I/O, which leaves the cache as it was. By default reads fill
+/// it, so that the ranks which load one checkpoint read the disk once between them.
+pub const KVF_UPLOAD_BYPASS_PAGE_CACHE: u32 = 2;
 
 /// Is told, with the `user_data` that was given with it, that `done_bytes` of `total_bytes` have arrived. It
 /// runs on the thread that called kvf_upload_finish: at the start, about every 50 ms, and after the last
@@ -87,36 +50,14 @@ unsafe impl Growable for kvf_upload_options {
     const FIRST_SIZE: usize = 32;
 }
 
-fn cast(dtype: u32, flags: u32) -> Result<Cast> {
-    check_flags(flags, KVF_ENTRY_FLOATS_ONLY, "flags")?;
-    require!(dtype != 0 || flags == 0, "KVF_ENTRY_FLOATS_ONLY is set, but dtype is 0; name the type to convert to");
-    Ok(optional(dtype)?.map_or(Cast::None, if flags == 0 { Cast::To } else { Cast::Floats }))
-}
-
-/// # Safety
-/// Each pointer in `raw` must be NULL or valid.
-unsafe fn enqueue(upload: &Upload, raw: &kvf_upload_entry) -> Result<()> {
-    let &kvf_upload_entry { range_count, stride_count, offset, .. } = raw;
-    let count = range_count.max(stride_count);
-    require!(count <= KVF_MAX_RANK, "there are {count} ranges or strides, but a tensor has {KVF_MAX_RANK} at most");
-    // SAFETY: the caller vouches for the pointers.
-    let (stored, result, ranges, strides, buffer) = unsafe {
-        (
-            given(name(raw.name, raw.name_length, "entry.name")?, "entry.name")?,
-            name(raw.result_name, raw.result_name_length, "entry.result_name")?,
-            array(raw.ranges, range_count, "entry.ranges")?,
-            array(raw.strides, stride_count, "entry.strides")?,
-            raw.buffer.as_ref(),
-        )
-    };
-    let ranges = Vec::from_iter(ranges.iter().map(|range| range.start..range.start.saturating_add(range.count)));
-    let mut entry =
-        Entry::new(stored).named(result.unwrap_or(stored)).ranges(&ranges).cast(cast(raw.dtype, raw.flags)?);
-    match buffer {
-        Some(buffer) => entry = entry.destination(&buffer.0, offset),
-        None => require!(offset == 0, "entry.offset is {offset}, but entry.buffer is NULL"),
-    }
-    upload.enqueue(&if raw.strides.is_null() { entry } else { entry.strides(strides) })
+pub(super) fn upload_options(tier: u32, flags: u32) -> Result<UploadOptions> {
+    check_flags(flags, KVF_UPLOAD_RELEASE_PAGE_CACHE | KVF_UPLOAD_BYPASS_PAGE_CACHE, "options.flags")?;
+    Ok(UploadOptions {
+        tier: optional(tier)?,
+        after: None,
+        release_page_cache: flags & KVF_UPLOAD_RELEASE_PAGE_CACHE != 0,
+        bypass_page_cache: flags & KVF_UPLOAD_BYPASS_PAGE_CACHE != 0,
+    })
 }
 
 /// Makes an empty batch of tensors to load from `checkpoint`, with the GPU, threads and staging of
@@ -133,43 +74,6 @@ pub extern "C" fn kvf_upload_create(
         let (context, checkpoint) = (&given(context, "context")?.0, &given(checkpoint, "checkpoint")?.0);
         store_new(upload, "upload", || Ok(kvf_upload(Upload::new(context, checkpoint))))
     })
-}
-
-/// Checks `entry` and adds it to `upload`, which keeps the entry's buffer alive. It reads no file and writes
-/// no memory. A refused entry leaves the batch as it was.
-///
-/// Returns KVF_ERROR_NOT_FOUND if the checkpoint has no such tensor, and KVF_ERROR_INVALID_ARGUMENT if the
-/// ranges, cast or destination do not fit it, the result name is taken, or kvf_upload_finish has been
-/// called.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn kvf_upload_enqueue(
-    upload: Option<&kvf_upload>,
-    entry: *const kvf_upload_entry,
-    error: Option<&mut MaybeUninit<*mut kvf_error>>,
-) -> kvf_status {
-    // SAFETY: the header's rules cover each pointer.
-    guard(error, || unsafe {
-        require!(!entry.is_null(), "entry is NULL");
-        enqueue(&given(upload, "upload")?.0, &read(entry, "entry")?)
-    })
-}
-
-/// Adds every tensor of the checkpoint to `upload`, whole and under its own name, or none if one is refused.
-/// The library will allocate their memory. It reads no file.
-///
-/// - `dtype`: the KVF_DTYPE_* to cast to, or 0 to load as stored.
-/// - `flags`: 0, or with a dtype KVF_ENTRY_FLOATS_ONLY.
-///
-/// Returns KVF_ERROR_INVALID_ARGUMENT if a tensor cannot be cast, a name is taken, or kvf_upload_finish has
-/// been called.
-#[unsafe(no_mangle)]
-pub extern "C" fn kvf_upload_enqueue_all(
-    upload: Option<&kvf_upload>,
-    dtype: u32,
-    flags: u32,
-    error: Option<&mut MaybeUninit<*mut kvf_error>>,
-) -> kvf_status {
-    guard(error, || given(upload, "upload")?.0.enqueue_all(cast(dtype, flags)?))
 }
 
 /// Loads the batch of `upload`, once, and blocks until every byte has arrived or nothing more will be
@@ -197,9 +101,8 @@ pub unsafe extern "C" fn kvf_upload_finish(
     // SAFETY: the header's rules cover each pointer, and the caller gave the callback for its argument.
     guard(error, || unsafe {
         let kvf_upload_options { tier, flags, progress, progress_user_data, .. } = read(options, "options")?;
-        check_flags(flags, KVF_UPLOAD_RELEASE_PAGE_CACHE, "options.flags")?;
         let after = args::order(order, stream).map(Order::stream)?;
-        let options = UploadOptions { tier: optional(tier)?, after, release_page_cache: flags != 0 };
+        let options = UploadOptions { after, ..upload_options(tier, flags)? };
         let report = |done, total| match progress.map_or(0, |progress| progress(progress_user_data, done, total)) {
             0 => ControlFlow::Continue(()),
             _ => ControlFlow::Break(()),

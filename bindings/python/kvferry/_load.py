@@ -1,0 +1,77 @@
+"""Loads a checkpoint in one call."""
+
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from ._arrays import view_of
+from ._checkpoint import Checkpoint
+from ._context import Context, device_number
+from ._errors import InvalidArgumentError
+from ._memory import context_of
+from ._tensors import Tensors
+from ._upload import LoadOptions, Upload
+from ._values import Path, instance, items, refuse_options
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+def load(
+    path: Checkpoint | Path,
+    device: object = None,
+    dtype: object = None,
+    *,
+    floats_only: bool = False,
+    names: Iterable[str] | None = None,
+    tier: str | None = None,
+    context: Context | None = None,
+    **options: "Unpack[LoadOptions]",
+) -> Tensors:
+    """Loads a .safetensors file, an index or a model's folder, and gives a mapping of names to tensors.
+
+    Args:
+        device: "cpu", "cuda", "cuda:N" or a torch.device. The default is the context's, or else "cpu".
+        dtype: Casts every tensor to a float type, such as "BF16", and refuses tensors of other kinds by name. With
+            `floats_only`, those load as stored.
+        names: The tensors to load. The default is all.
+        tier: "pinned" loads into pinned host memory.
+        options: Those of `Upload.finish`.
+    """
+    refuse_options(options, LoadOptions.__annotations__)
+    if device is not None and device_number(device) is None:
+        device, tier = None, tier or "system"
+    with Upload(path, context=context_of(context, device, tier)) as upload:
+        if names is None:
+            upload.enqueue_all(dtype, floats_only=floats_only)
+        for name in () if names is None else items(names, "names"):
+            upload.enqueue(name, dtype=dtype, floats_only=floats_only)
+        return upload.finish(tier=tier, **options)
+
+
+def load_into(
+    path: Checkpoint | Path,
+    tensors: Mapping[str, Any],
+    *,
+    context: Context | None = None,
+    **options: "Unpack[LoadOptions]",
+) -> None:
+    """Loads tensors into existing arrays, such as a model's `state_dict()`, casting floats to each array's dtype.
+
+    A name that the checkpoint lacks is refused before any write, unless its array is tied to one that is loaded.
+    Of tied names that are all stored, the first is loaded. `options` are those of `Upload.finish`.
+    """
+    refuse_options(options, LoadOptions.__annotations__)
+    checkpoint = path if isinstance(path, Checkpoint) else Checkpoint(path)
+    given = instance(tensors, "tensors", Mapping)  # type: ignore[type-abstract]
+    views = {name: view_of(array, f"tensors[{name!r}]") for name, array in given.items()}
+    memory = {name: (view.pointer, view.dtype, view.shape, view.strides) for name, view in views.items()}
+    # Tied names are one array, which the first of them that is stored fills.
+    source = {memory[name]: name for name in reversed(views) if name in checkpoint and views[name].reach()}
+    gpus = {view.device for view in views.values() if view.device is not None}
+    if len(gpus) > 1:
+        raise InvalidArgumentError(f"the tensors are on GPUs {sorted(gpus)}; call load_into once for each")
+    with Upload(checkpoint, gpus.pop() if gpus else None, context=context) as upload:
+        for name, view in views.items():
+            if source.get(memory[name], name) == name:
+                upload.enqueue(name, into=view)
+        upload.finish(**options).close()
