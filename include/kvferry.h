@@ -921,6 +921,13 @@ typedef struct kvf_block_entry {
     uint64_t tag;
 } kvf_block_entry;
 
+// Options of kvf_checkpoint_open_with.
+typedef struct kvf_checkpoint_options {
+    size_t size;
+    // Which of a folder's variants to read, such as "fp16" for model.fp16.safetensors, or NULL for none.
+    const char *variant;
+} kvf_checkpoint_options;
+
 // A string that the library lends. It ends with a NUL, which `length` leaves out, and may hold others.
 typedef struct kvf_text {
     // Its first byte. The handle that gave it owns it.
@@ -2047,11 +2054,33 @@ kvf_status kvf_file_close(const struct kvf_cache *file,
 //
 // - `path`: a .safetensors file, a .json index that names shards, or a model's folder.
 //
-// Returns KVF_ERROR_NOT_FOUND if the path, a shard or a tensor that the index lists is missing, and
-// KVF_ERROR_CORRUPT if a file is truncated, malformed or not safetensors.
+// Returns KVF_ERROR_NOT_FOUND if the path or a shard is missing, KVF_ERROR_CORRUPT if a file is truncated,
+// malformed or not safetensors, and KVF_ERROR_INVALID_ARGUMENT if a folder holds several models. After a
+// success, see kvf_checkpoint_warning.
 kvf_status kvf_checkpoint_open(const char *path,
                                struct kvf_checkpoint **checkpoint,
                                struct kvf_error **error);
+
+// Does what kvf_checkpoint_open does, for a list of files or for a variant, and stores the result in
+// `checkpoint` for the caller to free with kvf_checkpoint_free.
+//
+// - `paths`, `path_count`: one path of any kind that kvf_checkpoint_open takes, or up to KVF_MAX_SHARDS
+//   safetensors files. Their order becomes that of the tensors, and no name may be in two of them.
+// - `options`: NULL for the defaults.
+//
+// Fails as kvf_checkpoint_open does. It also returns KVF_ERROR_NOT_FOUND if the folder lacks the variant, and
+// KVF_ERROR_INVALID_ARGUMENT for no paths, or for a variant of anything but a folder.
+kvf_status kvf_checkpoint_open_with(const char *const *paths,
+                                    size_t path_count,
+                                    const struct kvf_checkpoint_options *options,
+                                    struct kvf_checkpoint **checkpoint,
+                                    struct kvf_error **error);
+
+// Returns a line on what the open of `checkpoint` passed over or found amiss, such as a stale index. `index`
+// counts from 0, and the result is NULL past the last line, or for a NULL checkpoint. The checkpoint owns the
+// string. The library prints and logs none of them.
+const char *kvf_checkpoint_warning(const struct kvf_checkpoint *checkpoint,
+                                   size_t index);
 
 // Returns how many tensors `checkpoint` has, or 0 for NULL.
 size_t kvf_checkpoint_count(const struct kvf_checkpoint *checkpoint);

@@ -184,9 +184,24 @@ fn index(input: &mut Input<'_>, root: &Path) -> Result<bool> {
     if let Ok(parsed) = serde_json::from_slice::<Value>(&text) {
         let listed = parsed["weight_map"].as_object().unwrap().iter();
         let listed = listed.map(|(name, shard)| (&**name, shard.as_str().unwrap().trim_start_matches("./")));
-        assert_eq!(sources, listed.collect());
+        assert_eq!(sources, expected_sources(&listed.collect()));
     }
     Ok(true)
+}
+
+/// Each tensor of the shards that an index names, with the shard that gives it: the index's choice, or the only one.
+fn expected_sources(listed: &BTreeMap<&str, &str>) -> BTreeMap<&'static str, &'static str> {
+    let mut holders: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
+    for (shard, names) in SHARDS.into_iter().filter(|(shard, _)| listed.values().any(|named| named == shard)) {
+        for name in names {
+            holders.entry(name).or_default().push(shard);
+        }
+    }
+    let source = |name: &str, shards: &[&'static str]| match shards {
+        [only] => Some(*only),
+        _ => shards.iter().copied().find(|shard| listed.get(name) == Some(shard)),
+    };
+    holders.into_iter().filter_map(|(name, shards)| Some((name, source(name, &shards)?))).collect()
 }
 
 /// Edits can make no path of their own: only the whole names below have a slash, and none leads out of `root`.

@@ -5,13 +5,23 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::folder::{self, Source};
+use super::guide::{Gaps, Guide};
 use super::header::TensorInfo;
-use super::index::{self, Listed};
-use super::limits::MAX_TENSORS;
+use super::limits::{MAX_SHARDS, MAX_TENSORS};
 use super::names::Names;
 use super::shard::{self, Shard};
 use super::text::Text;
-use crate::error::{Result, error, try_collect, try_push};
+use super::warnings::{Warnings, quoted};
+use super::{index, sets};
+use crate::error::{Error, ErrorKind, Result, error, require, try_collect, try_push};
+
+/// How a folder is opened.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct OpenOptions {
+    /// Which of the folder's variants to read, such as `fp16` for `model.fp16.safetensors`.
+    pub variant: Option<String>,
+}
 
 /// A validated index of safetensors files. It holds no payload and no open file, and clones share it.
 #[derive(Clone)]
@@ -23,25 +33,49 @@ struct Catalog {
     tensors: Vec<TensorInfo>,
     names: Names,
     metadata: Vec<(Text, Text)>,
+    gaps: Gaps,
+    warnings: Warnings,
 }
 
 impl Checkpoint {
     /// Reads the headers of a `.safetensors` file, of the shards that an index names, or of a model's folder.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        Self::open_with(path, &OpenOptions::default())
+    }
+
+    /// The same, with options. A variant is refused unless `path` is a folder that has it.
+    pub fn open_with(path: impl AsRef<Path>, options: &OpenOptions) -> Result<Self> {
         let mut catalog = Catalog::default();
-        match folder::locate(path.as_ref())? {
-            Source::Files(files) => files.iter().try_for_each(|file| catalog.add(file, None))?,
-            Source::Index(path) => {
-                let in_index = |cause: crate::error::Error| cause.within(format_args!("{path:?}"));
-                let text = shard::read_index(&path).and_then(index::decode).map_err(in_index)?;
-                for (file, listed) in index::parse(&text).map_err(in_index)? {
-                    catalog.add(&path.with_file_name(file), Some(listed))?;
-                }
-            }
+        match folder::locate(path.as_ref(), options.variant.as_deref(), &mut catalog.warnings)? {
+            Source::Files(files) => catalog.read_files(&files)?,
+            Source::Index { path, advice } => catalog.read_indexed(&path, &advice)?,
         }
-        catalog.number_tensors()?;
-        catalog.merge_metadata()?;
-        Ok(Self(Arc::new(catalog)))
+        catalog.finish()
+    }
+
+    /// Reads the headers of safetensors files, whose order becomes that of the tensors. No name may be in two of them.
+    pub fn open_files(files: &[impl AsRef<Path>]) -> Result<Self> {
+        let count = files.len();
+        require!(count > 0, "the list of files is empty");
+        require!(count <= MAX_SHARDS, "the list has {count} files, above the limit of {MAX_SHARDS}");
+        let mut catalog = Catalog::default();
+        catalog.read_files(files)?;
+        catalog.finish()
+    }
+
+    /// Opens what the C ABI and the command are given: one path of any kind, or several files.
+    #[doc(hidden)]
+    pub fn open_paths(paths: &[impl AsRef<Path>], options: &OpenOptions) -> Result<Self> {
+        if let [path] = paths {
+            return Self::open_with(path, options);
+        }
+        require!(options.variant.is_none(), "a variant chooses among a folder's files; pass the folder, not a list");
+        Self::open_files(paths)
+    }
+
+    /// What the open passed over or found amiss, such as a stale index. Each is one line of text.
+    pub fn warnings(&self) -> impl ExactSizeIterator<Item = &str> {
+        self.0.warnings.lines().iter().map(|line| &**line)
     }
 
     /// Every tensor, in the order of the files and of the bytes in them.
@@ -65,7 +99,12 @@ impl Checkpoint {
     }
 
     pub(crate) fn position(&self, name: &str) -> Result<usize> {
-        self.0.names.find(name, |position| self.0.tensors[position].name()).ok_or_else(|| self.absent(name))
+        self.find(name).ok_or_else(|| self.absent(name))
+    }
+
+    /// Where the tensor with this name is among [`tensors`](Self::tensors). A miss costs no message.
+    pub(super) fn find(&self, name: &str) -> Option<usize> {
+        self.0.names.find(name, |position| self.0.tensors[position].name())
     }
 
     pub(super) fn shards(&self) -> &[Shard] {
@@ -73,7 +112,10 @@ impl Checkpoint {
     }
 
     /// Says why a name may be absent: a tied weight is stored once, and wrappers add or drop a prefix.
-    fn absent(&self, name: &str) -> crate::error::Error {
+    fn absent(&self, name: &str) -> Error {
+        if let Some(gap) = self.0.gaps.get(name) {
+            return gap.error(name, &self.0.shards);
+        }
         let prefixed = |long: &str, short: &str| long.strip_suffix(short).is_some_and(|prefix| prefix.ends_with('.'));
         let mut names = self.tensors().iter().map(TensorInfo::name);
         let advice = match names.find(|other| prefixed(other, name) || prefixed(name, other)) {
@@ -91,26 +133,57 @@ impl fmt::Debug for Checkpoint {
     }
 }
 
-/// Drops the tensors that an index does not assign to their shard.
-fn keep_listed(tensors: &mut Vec<TensorInfo>, listed: &Listed<'_>) -> Result<()> {
-    let name_at = |position: usize| &*listed[position];
-    let names = Names::new(listed.len(), name_at)?;
-    let mut found = try_collect(listed.iter().map(|_| false), "names")?;
-    tensors.retain(|tensor| names.find(tensor.name(), name_at).inspect(|&at| found[at] = true).is_some());
-    match found.iter().position(|found| !found).map(name_at) {
-        Some(name) => Err(error!(NotFound, "the index puts tensor {name:?} in this file, which lacks it")),
-        None => Ok(()),
-    }
-}
-
 impl Catalog {
-    /// Adds a file's tensors: all of them, or those that an index assigns to it.
-    fn add(&mut self, path: &Path, assigned: Option<Listed<'_>>) -> Result<()> {
-        let in_file = |cause: crate::error::Error| cause.within(format_args!("{path:?}"));
-        let (shard, mut header) = Shard::open(path, self.shards.len()).map_err(in_file)?;
-        if let Some(listed) = assigned {
-            keep_listed(&mut header.tensors, &listed).map_err(in_file)?;
+    fn read_files(&mut self, files: &[impl AsRef<Path>]) -> Result<()> {
+        for file in files {
+            self.add(file.as_ref())?;
         }
+        self.names = Names::new(self.tensors.len(), |at| self.tensors[at].name())?;
+        match self.names.repeated(|at| self.tensors[at].name()) {
+            Some(both) => Err(self.repetition(both)),
+            None => Ok(()),
+        }
+    }
+
+    /// Reads the shards that an index names. `advice` ends the message about one that is missing.
+    fn read_indexed(&mut self, path: &Path, advice: &str) -> Result<()> {
+        let in_index = |cause: Error| cause.within(format_args!("{path:?}"));
+        let advised =
+            |cause: Error| if cause.kind() == ErrorKind::NotFound { cause.followed_by(advice) } else { cause };
+        let text = shard::read_index(path).and_then(index::decode).map_err(in_index)?;
+        let listing = index::parse(&text).map_err(in_index)?;
+        let mut guide = Guide::default();
+        for (number, (file, listed)) in listing.iter().enumerate() {
+            let start = self.tensors.len();
+            self.add(&path.with_file_name(file)).map_err(advised)?;
+            guide.compare(number, &self.tensors[start..], listed)?;
+        }
+        self.warn_of_unlisted_shards(path, listing.keys().filter_map(|file| file.to_str()));
+
+        let name_at = |at: usize| self.tensors[at].name();
+        self.names = Names::new(self.tensors.len(), name_at)?;
+        let copies = self.names.copies(name_at)?;
+        let mut pairs = copies.iter().flat_map(|copies| copies.windows(2));
+        if let Some(pair) = pairs.find(|pair| self.tensors[pair[0]].shard == self.tensors[pair[1]].shard) {
+            return Err(self.repetition([pair[0], pair[1]]));
+        }
+        self.gaps = guide.settle(path, copies, &mut self.tensors, &mut self.names, &mut self.warnings)?;
+        Ok(())
+    }
+
+    /// An index that skips a shard of its own series may describe only some of the model.
+    fn warn_of_unlisted_shards<'a>(&mut self, index: &Path, listed: impl Iterator<Item = &'a str>) {
+        let sets = sets::group(listed);
+        let mut unlisted = sets.iter().flat_map(|set| &set.series).filter_map(|series| series.missing());
+        if let Some(shard) = unlisted.find(|shard| index.with_file_name(shard).exists()) {
+            let shard = quoted(&shard);
+            self.warnings.push(format!("{index:?}: the index lists no tensor in {shard}, so that file is not read"));
+        }
+    }
+
+    fn add(&mut self, path: &Path) -> Result<()> {
+        let in_file = |cause: Error| cause.within(format_args!("{path:?}"));
+        let (shard, mut header) = Shard::open(path, self.shards.len()).map_err(in_file)?;
         let count = self.tensors.len() + header.tensors.len();
         if count.max(self.metadata.len() + header.metadata.len()) > MAX_TENSORS {
             return Err(in_file(error!(Corrupt, "the checkpoint passes the limit of {MAX_TENSORS} tensors or keys")));
@@ -124,18 +197,22 @@ impl Catalog {
         try_push(&mut self.shards, shard, "shards")
     }
 
-    fn number_tensors(&mut self) -> Result<()> {
-        let name_at = |position: usize| self.tensors[position].name();
-        let names = Names::new(self.tensors.len(), name_at)?;
-        if let Some(both) = names.repeated(name_at) {
-            let ([first, second], name) = (both.map(|at| &self.shards[self.tensors[at].shard].path), name_at(both[0]));
-            return Err(match first == second {
-                true => error!(Corrupt, "{first:?}: the header repeats the tensor name {name:?}"),
-                false => error!(Corrupt, "tensor {name:?} is repeated, in {first:?} and {second:?}; pass one file"),
-            });
+    /// The refusal of two tensors with one name.
+    fn repetition(&self, both: [usize; 2]) -> Error {
+        let ([first, second], name) = (both.map(|at| self.tensors[at].shard), self.tensors[both[0]].name());
+        let (path, other) = (&self.shards[first].path, &self.shards[second].path);
+        if first == second {
+            error!(Corrupt, "{path:?}: the header repeats the tensor name {name:?}")
+        } else if path == other {
+            error!(InvalidArgument, "{path:?} is listed twice, so tensor {name:?} is repeated")
+        } else {
+            error!(Corrupt, "tensor {name:?} is repeated, in {path:?} and {other:?}; pass the files of one model")
         }
-        self.names = names;
-        Ok(())
+    }
+
+    fn finish(mut self) -> Result<Checkpoint> {
+        self.merge_metadata()?;
+        Ok(Checkpoint(Arc::new(self)))
     }
 
     fn merge_metadata(&mut self) -> Result<()> {

@@ -1,25 +1,49 @@
-//! Which files a path stands for.
+//! Which files a path stands for. docs/checkpoint-files.md states the rules.
 
+use std::collections::HashSet;
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
+use serde::Deserialize;
+
 use super::limits::MAX_SHARDS;
-use crate::error::{Error, Result, error};
+use super::sets::{self, Set};
+use super::warnings::{Warnings, quoted, some_of};
+use super::{index, shard, variants};
+use crate::error::{Error, ErrorKind, Result, error, require};
+
+const TRANSFORMERS_STEM: &str = "model";
+const DIFFUSERS_STEM: &str = "diffusion_pytorch_model";
 
 /// Where a checkpoint's tensors are listed.
 pub(super) enum Source {
-    Index(PathBuf),
-    /// Files that give all their tensors.
+    /// `advice` is for the end of the message, should a shard be missing.
+    Index {
+        path: PathBuf,
+        advice: String,
+    },
     Files(Vec<PathBuf>),
 }
 
-pub(super) fn locate(path: &Path) -> Result<Source> {
+pub(super) fn locate(path: &Path, variant: Option<&str>, warnings: &mut Warnings) -> Result<Source> {
+    require!(variant != Some(""), "the variant is empty; name one, such as \"fp16\", or ask for none");
     let status = path.metadata().map_err(|cause| Error::io(format_args!("cannot open {path:?}"), cause))?;
-    if status.is_dir() {
-        choose(path, &list(path)?).map_err(|cause| cause.within(format_args!("{path:?}")))
-    } else if path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json")) {
-        Ok(Source::Index(path.into()))
+    if !status.is_dir() {
+        require!(
+            variant.is_none(),
+            "a variant chooses among a folder's files, but {path:?} is a file; pass its folder"
+        );
+        return Ok(of_file(path.into()));
+    }
+    let names = list(path)?;
+    Folder { path, names: &names, warnings }.choose(variant).map_err(|cause| cause.within(format_args!("{path:?}")))
+}
+
+fn of_file(path: PathBuf) -> Source {
+    if path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json")) {
+        Source::Index { path, advice: String::new() }
     } else {
-        Ok(Source::Files(vec![path.into()]))
+        Source::Files(vec![path])
     }
 }
 
@@ -35,62 +59,249 @@ fn list(folder: &Path) -> Result<Vec<String>> {
     Ok(names)
 }
 
-fn choose(folder: &Path, names: &[String]) -> Result<Source> {
-    let ending = |end: &str| names.iter().map(String::as_str).filter(|name| name.ends_with(end)).collect::<Vec<_>>();
-    let (indexes, files) = (ending(".safetensors.index.json"), ending(".safetensors"));
-    if indexes.contains(&"model.safetensors.index.json") {
-        return Ok(Source::Index(folder.join("model.safetensors.index.json")));
-    }
-    if files.contains(&"model.safetensors") {
-        return Ok(Source::Files(vec![folder.join("model.safetensors")]));
-    }
-    match (&indexes[..], files.len()) {
-        ([index], _) => Ok(Source::Index(folder.join(index))),
-        ([_, ..], _) => Err(error!(InvalidArgument, "the folder holds several indexes, {indexes:?}; pass one of them")),
-        ([], 0) => {
-            Err(error!(NotFound, "the folder holds no .safetensors file{}", hint(names)).with_errno(libc::ENOENT))
-        }
-        ([], 1..=MAX_SHARDS) => {
-            check_numbering(&files)?;
-            Ok(Source::Files(files.iter().map(|name| folder.join(name)).collect()))
-        }
-        ([], count) => Err(error!(InvalidArgument, "the folder holds {count} shards, above the limit of {MAX_SHARDS}")),
-    }
+struct Folder<'a> {
+    path: &'a Path,
+    names: &'a [String],
+    warnings: &'a mut Warnings,
 }
 
-fn hint(names: &[String]) -> &'static str {
-    let any = |ends: &[&str]| names.iter().any(|name| ends.iter().any(|end| name.ends_with(end)));
-    if any(&["snapshots"]) {
-        "; pass one of the folders under \"snapshots\""
-    } else if any(&[".gguf"]) {
-        ", only GGUF; use the model's safetensors files"
-    } else if any(&[".bin", ".pt", ".pth"]) {
-        ", only PyTorch files; convert them to safetensors"
-    } else {
-        ""
-    }
-}
-
-/// With no index, only the names (`model-00001-of-00003`) can show that a shard is missing.
-fn check_numbering(sorted_files: &[&str]) -> Result<()> {
-    let mut checked = None;
-    for name in sorted_files {
-        let Some((start, total)) = name.trim_end_matches(".safetensors").rsplit_once("-of-") else { continue };
-        let stem = start.trim_end_matches(|c: char| c.is_ascii_digit());
-        let (Ok(count @ 1..=MAX_SHARDS), true) = (total.parse(), stem != start) else { continue };
-        if checked.replace((stem, total)) == Some((stem, total)) {
-            continue;
+impl<'a> Folder<'a> {
+    fn choose(&mut self, variant: Option<&str>) -> Result<Source> {
+        if variant.is_none()
+            && let Some(path) = self.named_by_config()
+        {
+            return Ok(of_file(path));
         }
-        // The first name in sorted order has the lowest number, which shows the padding.
-        let width = start.len() - stem.len();
-        let shard = |number: usize| format!("{stem}{number:0width$}-of-{total}.safetensors");
-        let present = |number: &usize| sorted_files.binary_search(&&*shard(*number)).is_ok();
-        let first = usize::from(!present(&0));
-        if let Some(missing) = (first..first + count).find(|number| !present(number)) {
+        let sets = sets::group(self.names.iter().map(String::as_str));
+        if sets.is_empty() {
+            self.refuse_pipeline(&sets)?;
             return Err(
-                error!(NotFound, "the shard {:?} is missing; download it", shard(missing)).with_errno(libc::ENOENT)
+                error!(NotFound, "the folder holds no .safetensors file{}", self.hint()).with_errno(libc::ENOENT)
             );
         }
+        let (sets, other_variants) = match variant {
+            Some(variant) => {
+                variants::select(sets, variant).or_else(|absent| self.refuse_pipeline(&[]).and(Err(absent)))?
+            }
+            None => (sets, Vec::new()),
+        };
+        if let Some(set) = self.saved_by_library(&sets) {
+            return self.read_set(set, &sets);
+        }
+        self.refuse_pipeline(&sets)?;
+
+        let candidates = variants::leave_out(self.path, &sets)?;
+        let mut indexed: Vec<_> = candidates.iter().copied().filter(|set| !set.indexes.is_empty()).collect();
+        if indexed.iter().any(|set| variants::usual_variant(set).is_none()) {
+            indexed.retain(|set| variants::usual_variant(set).is_none());
+        }
+        match indexed[..] {
+            [] => {
+                self.warn_of_parts_without_variant(&candidates, &other_variants);
+                self.join(&candidates)
+            }
+            [set] => self.read_set(set, &sets),
+            _ => Err(error!(
+                InvalidArgument,
+                "the folder holds several indexes, {}; pass one of them",
+                some_of(indexed.iter().map(|set| set.name()))
+            )),
+        }
     }
-    Ok(())
+
+    fn warn(&mut self, line: String) {
+        self.warnings.push(format!("{:?}: {line}", self.path));
+    }
+
+    fn has(&self, name: &str) -> bool {
+        self.names.binary_search_by_key(&name, String::as_str).is_ok()
+    }
+
+    /// transformers reads the file that `transformers_weights` in config.json names, whatever else there is.
+    fn named_by_config(&mut self) -> Option<PathBuf> {
+        #[derive(Deserialize)]
+        struct Config {
+            transformers_weights: String,
+        }
+        let text = shard::read_index(&self.path.join("config.json")).ok()?;
+        let name = serde_json::from_slice::<Config>(&text).ok()?.transformers_weights;
+        let is_safetensors = name.ends_with(".safetensors") || name.ends_with(".safetensors.index.json");
+        let path = index::inside_folder(&name).ok().map(|name| self.path.join(name));
+        let path = path.filter(|path| is_safetensors && path.exists());
+        if path.is_none() {
+            let name = quoted(&name);
+            self.warn(format!("config.json names the weights {name}, which is no safetensors file or index here"));
+        }
+        path
+    }
+
+    /// The set that transformers would read, or else the one that diffusers would.
+    fn saved_by_library<'s>(&mut self, sets: &'s [Set<'a>]) -> Option<&'s Set<'a>> {
+        let saved =
+            |stem| sets.iter().find(|set| set.label == stem && (set.single.is_some() || !set.indexes.is_empty()));
+        let (chosen, passed_over): (_, Vec<_>) = match (saved(TRANSFORMERS_STEM), saved(DIFFUSERS_STEM)) {
+            (Some(model), rival) => (model, rival.into_iter().collect()),
+            (None, Some(model)) => (model, sets.iter().filter(|set| !set.label.starts_with(DIFFUSERS_STEM)).collect()),
+            (None, None) => return None,
+        };
+        if !passed_over.is_empty() {
+            let others = some_of(passed_over.into_iter().map(Set::name));
+            self.warn(format!("{:?} is read, and not {others}; pass a file to choose otherwise", chosen.name()));
+        }
+        Some(chosen)
+    }
+
+    /// A pipeline is several models, whose tensors' names clash. The files in its root are copies, adapters or parts.
+    fn refuse_pipeline(&self, sets: &[Set<'a>]) -> Result<()> {
+        if !self.has("model_index.json") && !self.has("modular_model_index.json") {
+            return Ok(());
+        }
+        let components = self.subfolders_with_weights();
+        let files = some_of(sets.iter().map(Set::name));
+        let choices = match (components.is_empty(), sets.len()) {
+            (true, 0 | 1) => return Ok(()),
+            (true, _) => format!("one of the files {files}"),
+            (false, 0) => format!("the folder of a component ({})", some_of(components)),
+            (false, _) => format!("the folder of a component ({}), or a file ({files})", some_of(components)),
+        };
+        Err(error!(
+            InvalidArgument,
+            "model_index.json marks a diffusers pipeline, which is several models; pass {choices}"
+        ))
+    }
+
+    fn subfolders_with_weights(&self) -> Vec<&'a str> {
+        let has_weights = |name: &&str| {
+            list(&self.path.join(name)).is_ok_and(|names| names.iter().any(|name| name.ends_with(".safetensors")))
+        };
+        self.names.iter().map(String::as_str).filter(has_weights).collect()
+    }
+
+    fn hint(&self) -> String {
+        let any = |ends: &[&str]| self.names.iter().any(|name| ends.iter().any(|end| name.ends_with(end)));
+        let subfolders = self.subfolders_with_weights();
+        if any(&["snapshots"]) {
+            "; pass one of the folders under \"snapshots\"".into()
+        } else if !subfolders.is_empty() {
+            format!("; pass a folder that does: {}", some_of(subfolders))
+        } else if any(&[".gguf"]) {
+            ", only GGUF; use the model's safetensors files".into()
+        } else if any(&[".bin", ".pt", ".pth"]) {
+            ", only PyTorch files; convert them to safetensors".into()
+        } else {
+            String::new()
+        }
+    }
+
+    /// Reads a set that has an index or a single file. `save_pretrained` deletes an earlier save's shards, but neither
+    /// its index nor its single file. So an index whose shards all exist is the later of the two.
+    fn read_set(&mut self, set: &Set<'a>, all: &[Set<'a>]) -> Result<Source> {
+        // A lone index has no rival, so it need not be parsed twice.
+        let has_choice = set.single.is_some() || set.indexes.len() > 1;
+        let mut stale = None;
+        for &index in set.indexes.iter().filter(|_| has_choice) {
+            match self.shards_of(index) {
+                Ok(shards) => {
+                    if let Some(single) = set.single.filter(|single| !shards.iter().any(|shard| shard == single)) {
+                        self.warn(format!(
+                            "the shards of {index:?} are read, and not {single:?}, which transformers would read; \
+                             delete the older of the two, or pass one"
+                        ));
+                    }
+                    return Ok(Source::Index { path: self.path.join(index), advice: String::new() });
+                }
+                Err(cause) if matches!(cause.kind(), ErrorKind::NotFound | ErrorKind::Corrupt) => {
+                    stale = Some((index, cause));
+                }
+                Err(cause) => return Err(cause.within(format_args!("{index:?}"))),
+            }
+        }
+        match (set.single, stale) {
+            (None, _) => Ok(Source::Index { path: self.path.join(set.indexes[0]), advice: other_choices(set, all) }),
+            (Some(single), Some((index, cause))) => {
+                self.warn(format!("{single:?} is read, and not {index:?}, which seems stale: {cause}"));
+                Ok(Source::Files(vec![self.path.join(single)]))
+            }
+            (Some(_), None) => self.join(&[set]),
+        }
+    }
+
+    /// The shards that an index names, if it names any and they all exist.
+    fn shards_of(&self, index: &str) -> Result<Vec<OsString>> {
+        let text = index::decode(shard::read_index(&self.path.join(index))?)?;
+        let shards: Vec<_> = index::parse(&text)?.into_keys().collect();
+        if shards.is_empty() {
+            return Err(error!(Corrupt, "it lists no tensor"));
+        }
+        match shards.iter().find(|shard| matches!(self.path.join(shard).try_exists(), Ok(false))) {
+            Some(shard) => Err(error!(NotFound, "its shard {} is missing", quoted(&shard.to_string_lossy()))),
+            None => Ok(shards),
+        }
+    }
+
+    /// Reads sets that have no index as the parts of one model, as vLLM does, unless their names say otherwise.
+    fn join(&mut self, sets: &[&Set<'a>]) -> Result<Source> {
+        let (mut files, mut models, mut parts) = (Vec::new(), Vec::new(), Vec::new());
+        for set in sets {
+            if let Some(single) = set.single {
+                if let Some(series) = set.series.first() {
+                    let shard = series.first();
+                    self.warn(format!("{single:?} is read, and not {shard:?} and its like, which have no index"));
+                }
+                if variants::is_whole(set) { &mut models } else { &mut parts }.push(single);
+                files.push(single);
+                continue;
+            }
+            for series in &set.series {
+                if let Some(shard) = series.missing() {
+                    let missing = error!(NotFound, "the shard {shard:?} is missing; download it");
+                    return Err(missing.with_errno(libc::ENOENT));
+                }
+                models.push(series.first());
+                files.extend(series.names());
+            }
+        }
+        require!(
+            models.len() < 2,
+            "the folder holds several complete sets of weights, {}, and no index; pass the files of one, or delete the others",
+            some_of(models)
+        );
+        let count = files.len();
+        require!(count <= MAX_SHARDS, "the folder holds {count} shards, above the limit of {MAX_SHARDS}");
+        if let ([model], [_, ..]) = (&models[..], &parts[..]) {
+            let parts = some_of(parts);
+            self.warn(format!(
+                "the weights of {model:?} are read together with {parts}; pass files to choose otherwise"
+            ));
+        }
+        files.sort_unstable();
+        Ok(Source::Files(files.iter().map(|name| self.path.join(name)).collect()))
+    }
+
+    /// In a folder of parts, the files of one variant may be only some of the model.
+    fn warn_of_parts_without_variant(&mut self, chosen: &[&Set<'a>], others: &[Set<'a>]) {
+        let stems: HashSet<_> = chosen.iter().map(|set| &*set.label).collect();
+        let is_covered = |set: &Set<'_>| {
+            stems.contains(&*set.label) || set.stem_and_suffix().is_some_and(|(stem, _)| stems.contains(stem))
+        };
+        let left_out: Vec<_> = others.iter().filter(|set| !is_covered(set)).map(Set::name).collect();
+        if !left_out.is_empty() {
+            self.warn(format!("files that have no such variant are not read: {}", some_of(left_out)));
+        }
+    }
+}
+
+/// What else the folder offers, for when the index of `chosen` names a shard that is missing.
+fn other_choices(chosen: &Set<'_>, all: &[Set<'_>]) -> String {
+    let firsts = all.iter().flat_map(|set| {
+        let complete = set.series.iter().filter(|series| series.missing().is_none());
+        set.single.into_iter().chain(complete.map(|series| series.first()))
+    });
+    match some_of(firsts) {
+        others if others.is_empty() => others,
+        others => format!(
+            ". If {:?} is stale, delete it, ask for a variant, or pass other files: the folder has {others}",
+            chosen.name()
+        ),
+    }
 }

@@ -60,7 +60,7 @@ pub(super) fn decode(bytes: Vec<u8>) -> Result<Vec<u8>> {
 }
 
 /// The check is on the spelling alone: a Hugging Face snapshot is made of links that lead out of its folder.
-fn inside_folder(shard: &str) -> Result<OsString> {
+pub(super) fn inside_folder(shard: &str) -> Result<OsString> {
     let parts = || Path::new(shard).components().filter(|part| *part != Component::CurDir);
     if !parts().all(|part| matches!(part, Component::Normal(_))) {
         return Err(error!(

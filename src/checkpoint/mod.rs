@@ -5,6 +5,7 @@ mod delivery;
 mod dtype;
 mod entry;
 mod folder;
+mod guide;
 mod header;
 mod index;
 mod json;
@@ -15,18 +16,21 @@ mod pieces;
 mod reader;
 mod residency;
 mod select;
+mod sets;
 mod shard;
 mod task;
 mod tensors;
 mod text;
 mod upload;
+mod variants;
+mod warnings;
 
 #[cfg(test)]
 mod plan_tests;
 #[cfg(test)]
 mod reader_tests;
 
-pub use catalog::Checkpoint;
+pub use catalog::{Checkpoint, OpenOptions};
 pub use dtype::TensorDtype;
 pub use entry::Entry;
 pub use header::TensorInfo;

@@ -5,7 +5,7 @@
 
 use std::hash::{BuildHasher, RandomState};
 
-use crate::error::{Result, try_collect};
+use crate::error::{Result, try_collect, try_push};
 
 /// Each method takes the same `name_at`, which gives the name at a position in the list.
 #[derive(Default)]
@@ -20,6 +20,10 @@ const POSITION: u64 = u32::MAX as u64;
 
 fn position(key: &u64) -> usize {
     (key & POSITION) as usize
+}
+
+fn same_hash(a: &u64, b: &u64) -> bool {
+    a ^ b <= POSITION
 }
 
 impl Names {
@@ -45,7 +49,21 @@ impl Names {
                 Some([earlier, later])
             })
         };
-        self.keys.chunk_by(|a, b| a ^ b <= POSITION).filter_map(repeat_in).min_by_key(|both| both[1])
+        self.keys.chunk_by(same_hash).filter_map(repeat_in).min_by_key(|both| both[1])
+    }
+
+    /// The positions of each name that is repeated. Positions ascend, and so do the names' first ones.
+    pub fn copies<'a>(&self, name_at: impl Fn(usize) -> &'a str) -> Result<Vec<Vec<usize>>> {
+        let mut all = Vec::new();
+        for alike in self.keys.chunk_by(same_hash).filter(|alike| alike.len() > 1) {
+            let mut positions = try_collect(alike.iter().map(position), "names")?;
+            positions.sort_unstable_by_key(|&at| (name_at(at), at));
+            for copies in positions.chunk_by(|&a, &b| name_at(a) == name_at(b)).filter(|copies| copies.len() > 1) {
+                try_push(&mut all, try_collect(copies.iter().copied(), "names")?, "names")?;
+            }
+        }
+        all.sort_unstable_by_key(|copies| copies[0]);
+        Ok(all)
     }
 }
 
@@ -62,5 +80,7 @@ mod tests {
         assert_eq!((names.find("-1", |at| &list[at]), names.repeated(|at| &list[at])), (None, None));
         list.extend(["9", "3", "9"].map(String::from));
         assert_eq!(Names::new(list.len(), |at| &list[at]).unwrap().repeated(|at| &list[at]), Some([9, 300_000]));
+        let copies = Names::new(list.len(), |at| &list[at]).unwrap().copies(|at| &list[at]).unwrap();
+        assert_eq!(copies, [vec![3, 300_001], vec![9, 300_000, 300_002]]);
     }
 }

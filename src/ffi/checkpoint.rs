@@ -5,15 +5,14 @@ mod entry;
 mod tensors;
 pub(super) mod upload;
 
-use std::ffi::{CStr, OsStr, c_char, c_void};
+use std::ffi::{c_char, c_void};
 use std::mem::MaybeUninit;
-use std::os::unix::ffi::OsStrExt;
 
-use super::args::{Growable, array, fill, free, given, store, store_new, text};
+use super::args::{self, Growable, array, fill, free, given, read, store, store_new, text};
 use super::constants::{KVF_NO_DEVICE, kvf_status};
 use super::error::{guard, kvf_error};
-use crate::checkpoint::{self, Checkpoint, TensorDtype};
-use crate::error::{Result, error};
+use crate::checkpoint::{self, Checkpoint, OpenOptions, TensorDtype};
+use crate::error::{Result, error, require};
 
 /// A validated index of safetensors files. It holds no payload and no open file.
 pub struct kvf_checkpoint(Checkpoint);
@@ -128,8 +127,9 @@ unsafe fn name<'a>(name: *const c_char, length: usize, argument: &str) -> Result
 ///
 /// - `path`: a .safetensors file, a .json index that names shards, or a model's folder.
 ///
-/// Returns KVF_ERROR_NOT_FOUND if the path, a shard or a tensor that the index lists is missing, and
-/// KVF_ERROR_CORRUPT if a file is truncated, malformed or not safetensors.
+/// Returns KVF_ERROR_NOT_FOUND if the path or a shard is missing, KVF_ERROR_CORRUPT if a file is truncated,
+/// malformed or not safetensors, and KVF_ERROR_INVALID_ARGUMENT if a folder holds several models. After a
+/// success, see kvf_checkpoint_warning.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvf_checkpoint_open(
     path: *const c_char,
@@ -138,10 +138,59 @@ pub unsafe extern "C" fn kvf_checkpoint_open(
 ) -> kvf_status {
     // SAFETY: the header's rules cover each pointer.
     guard(error, || unsafe {
-        given(path.as_ref(), "path")?;
-        let path = OsStr::from_bytes(CStr::from_ptr(path).to_bytes());
+        let path = args::path(path, "path")?;
         store_new(checkpoint, "checkpoint", || Checkpoint::open(path).map(kvf_checkpoint))
     })
+}
+
+/// Options of kvf_checkpoint_open_with.
+#[repr(C)]
+pub struct kvf_checkpoint_options {
+    pub size: usize,
+    /// Which of a folder's variants to read, such as "fp16" for model.fp16.safetensors, or NULL for none.
+    pub variant: *const c_char,
+}
+
+// SAFETY: it starts with its size, and holds only a nullable pointer.
+unsafe impl Growable for kvf_checkpoint_options {
+    const FIRST_SIZE: usize = 16;
+}
+
+/// Does what kvf_checkpoint_open does, for a list of files or for a variant, and stores the result in
+/// `checkpoint` for the caller to free with kvf_checkpoint_free.
+///
+/// - `paths`, `path_count`: one path of any kind that kvf_checkpoint_open takes, or up to KVF_MAX_SHARDS
+///   safetensors files. Their order becomes that of the tensors, and no name may be in two of them.
+/// - `options`: NULL for the defaults.
+///
+/// Fails as kvf_checkpoint_open does. It also returns KVF_ERROR_NOT_FOUND if the folder lacks the variant, and
+/// KVF_ERROR_INVALID_ARGUMENT for no paths, or for a variant of anything but a folder.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn kvf_checkpoint_open_with(
+    paths: *const *const c_char,
+    path_count: usize,
+    options: *const kvf_checkpoint_options,
+    checkpoint: Option<&mut MaybeUninit<*mut kvf_checkpoint>>,
+    error: Option<&mut MaybeUninit<*mut kvf_error>>,
+) -> kvf_status {
+    // SAFETY: the header's rules cover each pointer.
+    guard(error, || unsafe {
+        require!(path_count <= KVF_MAX_SHARDS, "the list has {path_count} files, above the limit of {KVF_MAX_SHARDS}");
+        let paths = array(paths, path_count, "paths")?.iter().enumerate();
+        let paths = paths.map(|(at, &path)| args::path(path, &format!("paths[{at}]"))).collect::<Result<Vec<_>>>()?;
+        let variant = text(read(options, "options")?.variant, "options.variant")?.map(String::from);
+        let options = OpenOptions { variant };
+        store_new(checkpoint, "checkpoint", || Checkpoint::open_paths(&paths, &options).map(kvf_checkpoint))
+    })
+}
+
+/// Returns a line on what the open of `checkpoint` passed over or found amiss, such as a stale index. `index`
+/// counts from 0, and the result is NULL past the last line, or for a NULL checkpoint. The checkpoint owns the
+/// string. The library prints and logs none of them.
+#[unsafe(no_mangle)]
+pub extern "C" fn kvf_checkpoint_warning(checkpoint: Option<&kvf_checkpoint>, index: usize) -> *const c_char {
+    let line = checkpoint.and_then(|checkpoint| checkpoint.0.warnings().nth(index));
+    line.map_or(std::ptr::null(), |line| kvf_text::lent(line).data)
 }
 
 /// Returns how many tensors `checkpoint` has, or 0 for NULL.

@@ -22,7 +22,7 @@ fn lists_tensors_with_their_names_as_text() {
     assert!(passed && text.contains(r"w\u{1b}[2J\n") && text.ends_with("2 tensors, 32 B\n"), "{text}");
     let lines: Vec<Value> = load(&model(), &["--list", "--json"]).1.lines().map(|line| line.parse().unwrap()).collect();
     assert_eq!(lines[0], json!({"name": "w\u{1b}[2J\n", "dtype": "F32", "shape": [2, 3], "bytes": 24}));
-    assert_eq!(lines[2], json!({"tensors": 2, "bytes": 32, "metadata": {}}));
+    assert_eq!(lines[2], json!({"tensors": 2, "bytes": 32, "metadata": {}, "warnings": []}));
 }
 
 #[test]

@@ -5,7 +5,7 @@ blocks between them. `open_store` keeps blocks under keys, in memory and on disk
 """
 
 from ._binding import Binding
-from ._checkpoint import Checkpoint, StoredTensor
+from ._checkpoint import Checkpoint, CheckpointWarning, StoredTensor
 from ._context import Context, default_context
 from ._copy import Copy, Route, copy, explain, submit
 from ._errors import (
@@ -61,6 +61,7 @@ __all__ = [
     "Cache",
     "CancelledError",
     "Checkpoint",
+    "CheckpointWarning",
     "Completion",
     "CompletionQueue",
     "Context",

@@ -438,6 +438,13 @@ class kvf_block_entry(c.Structure):
     ]
 
 
+class kvf_checkpoint_options(c.Structure):
+    _fields_ = [
+        ("size", c.c_size_t),
+        ("variant", c.c_char_p),
+    ]
+
+
 class kvf_text(c.Structure):
     _fields_ = [
         ("data", c.c_char_p),
@@ -788,6 +795,8 @@ FUNCTIONS: dict[str, list[Any]] = {
     ],
     "kvf_file_close": [c.c_int32, c.c_void_p, c.c_uint64, c.c_void_p],
     "kvf_checkpoint_open": [c.c_int32, c.c_char_p, c.c_void_p, c.c_void_p],
+    "kvf_checkpoint_open_with": [c.c_int32, c.c_void_p, c.c_size_t, c.c_void_p, c.c_void_p, c.c_void_p],
+    "kvf_checkpoint_warning": [c.c_char_p, c.c_void_p, c.c_size_t],
     "kvf_checkpoint_count": [c.c_size_t, c.c_void_p],
     "kvf_checkpoint_describe": [c.c_int32, c.c_void_p, c.c_size_t, c.c_void_p, c.c_void_p],
     "kvf_checkpoint_find": [c.c_int32, c.c_void_p, c.c_char_p, c.c_size_t, c.c_void_p, c.c_void_p],

@@ -1,13 +1,22 @@
 """What a checkpoint stores."""
 
-from ctypes import byref
+import os
+import sys
+import warnings
+from collections.abc import Iterable, Mapping
+from ctypes import addressof, byref, c_char_p
 from dataclasses import dataclass
+from itertools import islice
 
 from . import _abi as abi
 from ._by_name import _ByName, extents_of, text_of
 from ._handles import Raw, create
-from ._library import call, lib
-from ._values import Path, file_name
+from ._library import call, lib, sized
+from ._values import Path, file_name, optional_text, refuse
+
+
+class CheckpointWarning(UserWarning):
+    """Opening a checkpoint passed over a file or found something amiss, such as a stale index."""
 
 
 @dataclass(frozen=True)
@@ -21,16 +30,25 @@ class StoredTensor:
 
 
 class Checkpoint(_ByName[StoredTensor]):
-    """The index of a .safetensors file, of a model.safetensors.index.json, or of a model's folder.
+    """The index of a model's folder, of a model.safetensors.index.json, or of one .safetensors file or a list of them.
 
     It maps names to `StoredTensor`s, in the order of the files, and reads no payload.
+
+    Args:
+        variant: Which of a folder's variants to read, such as "fp16" for model.fp16.safetensors.
     """
 
     __slots__ = ()
     _count, _describe, _find = lib.kvf_checkpoint_count, lib.kvf_checkpoint_describe, lib.kvf_checkpoint_find
 
-    def __init__(self, path: Path) -> None:
-        self._raw = create(lib.kvf_checkpoint_free, lib.kvf_checkpoint_open, file_name(path))
+    def __init__(self, path: Path | Iterable[Path], *, variant: str | None = None) -> None:
+        names = _file_names(path)
+        paths = (c_char_p * len(names))(*names)
+        options = sized(abi.kvf_checkpoint_options, variant=optional_text(variant, "variant"))
+        arguments = addressof(paths), len(names), byref(options)
+        self._raw = create(lib.kvf_checkpoint_free, lib.kvf_checkpoint_open_with, *arguments)
+        for line in self.warnings:
+            warnings.warn(line, CheckpointWarning, stacklevel=_level_of_caller())
 
     def _value(self, raw: Raw, index: int, info: abi.kvf_tensor_info) -> StoredTensor:
         return StoredTensor(text_of(info.name), info.dtype_name.decode(), extents_of(info.shape, info.rank), info.bytes)
@@ -43,3 +61,42 @@ class Checkpoint(_ByName[StoredTensor]):
             call(lib.kvf_checkpoint_metadata, raw, index, byref(key), byref(value))
             found[text_of(key)] = text_of(value)
         return found
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        """What the open passed over or found amiss. Each was also issued as a `CheckpointWarning`."""
+        raw, lines = self._open(), list[str]()
+        while (line := lib.kvf_checkpoint_warning(raw, len(lines))) is not None:
+            lines.append(line.decode())
+        return tuple(lines)
+
+
+Source = Checkpoint | Path | Iterable[Path]
+
+
+def as_checkpoint(source: Source, variant: str | None = None) -> Checkpoint:
+    """Opens `source`, unless it is open already."""
+    if not isinstance(source, Checkpoint):
+        return Checkpoint(source, variant=variant)
+    if variant is not None:
+        raise refuse("variant", variant, "the checkpoint is open already, so pass the variant to Checkpoint")
+    return source
+
+
+def _file_names(path: Path | Iterable[Path]) -> list[bytes]:
+    if isinstance(path, str | bytes | os.PathLike):
+        return [file_name(path)]
+    # A mapping, such as a Checkpoint, would give its keys.
+    if not isinstance(path, Iterable) or isinstance(path, Mapping):
+        raise refuse("path", path, "pass a string or path with no NUL, or a list of them")
+    # The library refuses one more than its limit, however many there would be.
+    files = islice(path, abi.KVF_MAX_SHARDS + 1)
+    return [file_name(file, f"path[{index}]") for index, file in enumerate(files)]
+
+
+def _level_of_caller() -> int:
+    """The `stacklevel` of the nearest frame outside this package, for a warning from the function that asks."""
+    frame, level = sys._getframe(1), 1
+    while frame.f_back is not None and frame.f_globals.get("__name__", "").partition(".")[0] == __package__:
+        frame, level = frame.f_back, level + 1
+    return level

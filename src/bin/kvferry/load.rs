@@ -1,11 +1,12 @@
 //! `kvferry load`.
 
+use std::io::Write;
 use std::ops::ControlFlow;
 use std::path::PathBuf;
 use std::time::Instant;
 
 use indicatif::{DecimalBytes, ProgressBar, ProgressStyle};
-use kvferry::checkpoint::{Cast, Checkpoint, TensorDtype, Upload, UploadOptions};
+use kvferry::checkpoint::{Cast, Checkpoint, OpenOptions, TensorDtype, Upload, UploadOptions};
 use kvferry::{Context, ContextOptions, Counter, ErrorKind};
 use serde_json::json;
 
@@ -13,8 +14,12 @@ use crate::{Result, say, size};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A .safetensors file, an index, or a model's folder
-    path: PathBuf,
+    /// A model's folder, an index, or one or more .safetensors files
+    #[arg(required = true)]
+    path: Vec<PathBuf>,
+    /// Read this variant of a folder's weights, such as fp16
+    #[arg(long)]
+    variant: Option<String>,
     /// Print the tensors, and load nothing
     #[arg(long)]
     list: bool,
@@ -30,6 +35,9 @@ pub struct Args {
     /// Drop the files from the page cache as they are read
     #[arg(long)]
     release_page_cache: bool,
+    /// Read what the page cache lacks with direct I/O, which leaves the cache as it was
+    #[arg(long)]
+    bypass_page_cache: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -57,7 +65,7 @@ fn parse_staging(text: &str) -> Result<u64> {
 
 pub fn run(args: &Args, json: bool) -> Result {
     let start = Instant::now();
-    let checkpoint = Checkpoint::open(&args.path)?;
+    let checkpoint = open(args)?;
     if args.list {
         return list(&checkpoint, json);
     }
@@ -70,6 +78,7 @@ pub fn run(args: &Args, json: bool) -> Result {
     upload.enqueue_all(args.dtype.map_or(Cast::None, Cast::Floats))?;
     let mut options = UploadOptions::default();
     options.release_page_cache = args.release_page_cache;
+    options.bypass_page_cache = args.bypass_page_cache;
     let bar = if json { ProgressBar::hidden() } else { ProgressBar::no_length() };
     bar.set_style(ProgressStyle::with_template("{wide_bar} {decimal_bytes} of {decimal_total_bytes}, {eta} left")?);
     let tensors = upload.finish(&options, |done, total| {
@@ -92,7 +101,18 @@ pub fn run(args: &Args, json: bool) -> Result {
         "tensors": count, "bytes": bytes, "device": device, "seconds": seconds, "gbps": gbps,
         "direct_io_bytes": context.counter(Counter::DirectIoBytes, None),
         "staging_peak_bytes": context.counter(Counter::StagingPeakBytes, None),
+        "warnings": Vec::from_iter(checkpoint.warnings()),
     }))
+}
+
+fn open(args: &Args) -> Result<Checkpoint> {
+    let mut options = OpenOptions::default();
+    options.variant = args.variant.clone();
+    let checkpoint = Checkpoint::open_paths(&args.path, &options)?;
+    for line in checkpoint.warnings() {
+        _ = writeln!(std::io::stderr(), "kvferry: warning: {line}");
+    }
+    Ok(checkpoint)
 }
 
 fn context(args: &Args) -> Result<Context> {
@@ -121,7 +141,8 @@ fn list(checkpoint: &Checkpoint, json: bool) -> Result {
     let (count, bytes) = (checkpoint.tensors().len(), checkpoint.tensors().iter().map(|tensor| tensor.bytes()).sum());
     if json {
         let metadata: serde_json::Value = checkpoint.metadata().collect();
-        return say(json!({ "tensors": count, "bytes": bytes, "metadata": metadata }));
+        let warnings = Vec::from_iter(checkpoint.warnings());
+        return say(json!({ "tensors": count, "bytes": bytes, "metadata": metadata, "warnings": warnings }));
     }
     checkpoint.metadata().try_for_each(|(key, value)| say(format_args!("metadata {key:?}: {value:?}")))?;
     say(format_args!("{}, {}", counted(count), DecimalBytes(bytes)))
