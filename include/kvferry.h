@@ -518,6 +518,9 @@ typedef struct kvf_snapshot kvf_snapshot;
 // microseconds for which it had the store's index.
 typedef struct kvf_store kvf_store;
 
+// The entries of an upload, which come one by one while the next are being read.
+typedef struct kvf_tensor_stream kvf_tensor_stream;
+
 // The results of an upload, numbered in the order that they were enqueued.
 typedef struct kvf_tensors kvf_tensors;
 
@@ -990,6 +993,18 @@ typedef struct kvf_upload_entry {
     // How many strides there are.
     size_t stride_count;
 } kvf_upload_entry;
+
+// Options of kvf_upload_stream.
+typedef struct kvf_tensor_stream_options {
+    size_t size;
+    // The KVF_TIER_* of the tensors. The default is the context's GPU if it has one, or else system memory.
+    uint32_t tier;
+    // KVF_UPLOAD_* flags.
+    uint32_t flags;
+    // The most memory for staging and for tensors that the caller has not kept. The default is 1 GiB. A
+    // larger tensor still comes, alone.
+    uint64_t window_bytes;
+} kvf_tensor_stream_options;
 
 // Is told, with the `user_data` that was given with it, that `done_bytes` of `total_bytes` have arrived. It
 // runs on the thread that called kvf_upload_finish: at the start, about every 50 ms, and after the last
@@ -2144,6 +2159,43 @@ kvf_status kvf_upload_enqueue_all(const struct kvf_upload *upload,
                                   uint32_t flags,
                                   struct kvf_error **error);
 
+// Starts to read the entries of `upload`, in place of kvf_upload_finish, and does not wait for them.
+//
+// - `options`: NULL for the defaults.
+// - `tensor_stream`: receives the stream, for the caller to free with kvf_tensor_stream_free. The upload
+//   must still be freed, which may be done at once.
+//
+// Returns KVF_ERROR_INVALID_ARGUMENT if an entry has a buffer or the batch was loaded before, and
+// KVF_ERROR_OUT_OF_MEMORY if the first tensor does not fit.
+kvf_status kvf_upload_stream(const struct kvf_upload *upload,
+                             const struct kvf_tensor_stream_options *options,
+                             struct kvf_tensor_stream **tensor_stream,
+                             struct kvf_error **error);
+
+// Blocks until the next tensor of `tensor_stream` has arrived, for `timeout_ns` nanoseconds at most, or
+// KVF_FOREVER. They come in the order of the files and of the bytes in them. Threads take turns in this call.
+//
+// - `streams`, `stream_count`: the CUDA streams whose queued work may still use earlier tensors. The memory
+//   of those that were freed before this call is written again only after that work. NULL and 0 if there
+//   are none.
+// - `tensors`: receives a set of that one tensor, for the caller to free with kvf_tensors_free, or NULL
+//   after the last. It is valid for as long as it is kept, and keeping it never stalls the stream.
+//
+// Returns KVF_ERROR_TIMEOUT if it has not arrived yet, after which the stream goes on. It fails as
+// kvf_upload_finish does if memory runs out or a file cannot be read, and then reads no more and repeats
+// the error. The tensors that it gave stay valid.
+kvf_status kvf_tensor_stream_next(const struct kvf_tensor_stream *tensor_stream,
+                                  void *const *streams,
+                                  size_t stream_count,
+                                  uint64_t timeout_ns,
+                                  struct kvf_tensors **tensors,
+                                  struct kvf_error **error);
+
+// Stops the reads of `tensor_stream`, waits for those that have begun, and frees it, or ignores NULL. The
+// tensors that it gave stay valid. For device or pinned memory, it blocks while the driver waits for every
+// stream.
+void kvf_tensor_stream_free(struct kvf_tensor_stream *tensor_stream);
+
 // Returns how many `tensors` there are, or 0 for NULL.
 size_t kvf_tensors_count(const struct kvf_tensors *tensors);
 
@@ -2179,6 +2231,23 @@ kvf_status kvf_tensors_buffer(const struct kvf_tensors *tensors,
                               uint64_t *offset,
                               struct kvf_error **error);
 
+// Copies number `index` of `tensors`, with its strides, into new memory of the KVF_TIER_* `tier`, and blocks
+// until that is done.
+//
+// - `context`: allocates and copies.
+// - `order`, `stream`: KVF_ORDER_NONE and NULL to start at once, or the stream whose queued work goes first.
+// - `copy`: receives a set of that one tensor, for the caller to free with kvf_tensors_free.
+//
+// Returns KVF_ERROR_OUT_OF_MEMORY if it does not fit.
+kvf_status kvf_tensors_copy(const struct kvf_context *context,
+                            const struct kvf_tensors *tensors,
+                            size_t index,
+                            uint32_t tier,
+                            uint32_t order,
+                            void *stream,
+                            struct kvf_tensors **copy,
+                            struct kvf_error **error);
+
 // Describes number `index` of `tensors` for DLPack, without a copy. Pinned memory is described as the
 // CPU's. F4 with an even last extent is described as pairs, as PyTorch takes it.
 //
@@ -2196,7 +2265,7 @@ kvf_status kvf_tensors_export_dlpack(const struct kvf_tensors *tensors,
 
 // Frees `tensors`, or ignores NULL, and with them the memory that the upload allocated, except what a
 // buffer or a DLPack tensor still holds. For device or pinned memory, it blocks while the driver waits for
-// every stream.
+// every stream, unless the memory goes back to a kvf_tensor_stream that is still reading.
 void kvf_tensors_free(struct kvf_tensors *tensors);
 
 // Makes an empty batch of tensors to load from `checkpoint`, with the GPU, threads and staging of

@@ -3,10 +3,11 @@
 //! Pieces are worked out from their number when they are run, so a schedule's size follows the count of tensors and
 //! not of bytes.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use super::select::{Dim, Selection};
-use crate::error::{Result, try_collect, try_vec};
+use crate::error::{Result, try_vec};
 
 /// A gap at least this wide is skipped, and a narrower one is read through: one more system call costs about as much
 /// as copying a few pages, and direct reads round up to pages at both ends.
@@ -74,18 +75,18 @@ pub(super) struct Schedule {
     /// Each with the number of its first piece.
     groups: Vec<(u64, Group)>,
     pub pieces: u64,
-    /// How many pieces read each shard.
-    pub pieces_of_shard: Vec<u64>,
+    /// How many pieces read each shard that any reads.
+    pub pieces_of_shard: BTreeMap<usize, u64>,
 }
 
 impl Schedule {
     /// No piece stages more than `capacity` bytes, which must hold the widest element.
-    pub fn new(selections: &[Selection], shards: usize, capacity: u64) -> Result<Self> {
+    pub fn new(selections: &[Selection], capacity: u64) -> Result<Self> {
         let mut order = try_vec(selections.len(), "entries")?;
         order.extend((0..selections.len()).filter(|&entry| selections[entry].bytes > 0));
         order.sort_unstable_by_key(|&entry| (selections[entry].shard, selections[entry].offset, entry));
         let mut groups: Vec<(u64, Group)> = try_vec(order.len(), "entries")?;
-        let mut pieces_of_shard = try_collect(std::iter::repeat_n(0, shards), "shards")?;
+        let mut pieces_of_shard = BTreeMap::new();
         let mut count = 0;
         for (position, &entry) in order.iter().enumerate() {
             let selection = &selections[entry];
@@ -109,7 +110,7 @@ impl Schedule {
             };
             groups.push((count, group));
             count += pieces;
-            pieces_of_shard[selection.shard] += pieces;
+            *pieces_of_shard.entry(selection.shard).or_default() += pieces;
         }
         Ok(Self { order, groups, pieces: count, pieces_of_shard })
     }

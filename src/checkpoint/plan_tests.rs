@@ -39,7 +39,7 @@ fn random_strides(rng: &mut Rng, shape: &[u64], size: u64) -> Vec<u64> {
 
 /// The file offset that reaches each (entry, destination offset), and the bytes read.
 fn run(selections: &[Selection], capacity: u64) -> (BTreeMap<(usize, u64), u64>, u64) {
-    let schedule = Schedule::new(selections, 1, capacity).unwrap();
+    let schedule = Schedule::new(selections, capacity).unwrap();
     let (mut arrived, mut read) = (BTreeMap::new(), 0);
     for piece in (0..schedule.pieces).map(|number| schedule.piece(selections, number)) {
         let staged: Vec<u64> = piece.reads.offsets.iter().flat_map(|&at| at..at + piece.reads.length).collect();
@@ -103,10 +103,10 @@ fn a_column_shard_reads_only_its_runs_when_they_are_far_apart() {
 fn small_tensors_share_pieces_and_a_huge_one_costs_no_memory() {
     let whole = |shape: u64, offset| Selection::new(&tensor(TensorDtype::U8, &[shape], offset), &[], Cast::None, None);
     let small: Vec<_> = (0..1000).map(|index| whole(100, index * 100).unwrap()).collect();
-    assert_eq!(Schedule::new(&small, 1, 10_000).unwrap().pieces, 10);
+    assert_eq!(Schedule::new(&small, 10_000).unwrap().pieces, 10);
 
     let huge = [whole(1 << 50, 8).unwrap()];
-    let schedule = Schedule::new(&huge, 1, 1 << 20).unwrap();
+    let schedule = Schedule::new(&huge, 1 << 20).unwrap();
     let last = schedule.piece(&huge, schedule.pieces - 1);
     assert_eq!((last.reads.offsets[0], last.moves[0].to), (8 + (1 << 50) - (1 << 20), (1 << 50) - (1 << 20)));
 }

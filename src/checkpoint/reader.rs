@@ -35,6 +35,17 @@ pub(super) enum PageCache {
     Release,
 }
 
+impl PageCache {
+    /// From the options' two flags.
+    pub fn of(release: bool, bypass: bool) -> Self {
+        match (release, bypass) {
+            (true, _) => Self::Release,
+            (false, true) => Self::Bypass,
+            (false, false) => Self::Fill,
+        }
+    }
+}
+
 /// An open shard. Many threads read through one.
 pub(super) struct Reader {
     file: Arc<File>,

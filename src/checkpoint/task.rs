@@ -1,18 +1,25 @@
 //! Runs an upload on the context's workers. Each takes a pass of consecutive pieces and a window of two slots, and
 //! reads into one while the GPU empties the other.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::catalog::Checkpoint;
 use super::delivery::{self, Delivery};
+use super::pace::{MOST_THREADS, Pace, SLOTS};
 use super::pieces::{Piece, Schedule};
 use super::reader::{PageCache, Reader, SLACK};
 use super::select::Selection;
 use super::tensors::Place;
-use crate::error::{Error, Result, try_collect};
+use crate::api::context::Context;
+use crate::api::request::{Order, TransferOptions};
+use crate::api::transfer::Transfer;
+use crate::cuda::Stream;
+use crate::error::{Error, ErrorKind, Result};
 use crate::metrics::counters::Counter;
+use crate::metrics::flows::Flow;
 use crate::metrics::log::LogLevel;
 use crate::pipeline::chain::{self, Step};
 use crate::pipeline::fence::Fence;
@@ -23,17 +30,6 @@ use crate::schedule::task::{Task, WorkQueue, Worker};
 use crate::steps::engine::Engine;
 use crate::sync::{Inherited, Mutex};
 
-const SLOTS: usize = 2;
-/// With slots of 1 MiB the threads queue for the driver's lock, and larger ones fall out of the cache (`load_tmpfs`).
-const SLOT_BYTES: u64 = 2 << 20;
-/// A small budget or a small upload is cut finer, down to this, so that every thread has a share.
-const LEAST_SLOT_BYTES: u64 = 64 << 10;
-/// A pass ends with a wait for the GPU, which this many pieces hide (`load_tmpfs`).
-const MOST_PIECES_PER_PASS: u64 = 8;
-const MOST_THREADS: usize = 64;
-/// Enough to use up the memory's bandwidth, and on 16 cores it leaves one for the driver's thread (`load_tmpfs`).
-const MOST_GPU_THREADS: usize = 15;
-
 /// Bytes that have been written or queued.
 pub(super) type Tally = AtomicU64;
 
@@ -43,10 +39,9 @@ pub(super) struct LoadTask {
     /// For each entry, its tensor's position in the checkpoint and its destination.
     targets: Vec<(usize, Place)>,
     schedule: Schedule,
-    files: Vec<Mutex<Opened>>,
-    slot_bytes: u64,
-    to_gpu: bool,
-    pieces_per_pass: u64,
+    /// Those that it reads, by their number.
+    files: BTreeMap<usize, Mutex<Opened>>,
+    pace: Pace,
     page_cache: PageCache,
     queue: WorkQueue,
     tally: Arc<Tally>,
@@ -70,33 +65,23 @@ impl LoadTask {
         checkpoint: &Checkpoint,
         selections: Vec<Selection>,
         targets: Vec<(usize, Place)>,
+        pace: Pace,
         page_cache: PageCache,
     ) -> Result<Self> {
-        let to_gpu = targets.iter().any(|(_, place)| place.buffer.device().is_some());
-        let threads = engine.threads.min(if to_gpu { MOST_GPU_THREADS } else { MOST_THREADS }) as u64;
-        let bytes: u64 = selections.iter().map(|selection| selection.bytes).sum();
-        // A cast makes more driver calls a piece, so it takes fewer pieces.
-        let casts = to_gpu && selections.iter().any(|selection| selection.conversion.is_some());
-        let most = if casts { 2 * SLOT_BYTES } else { SLOT_BYTES };
-        let share = (bytes.min(engine.staging.budget()) / threads / SLOTS as u64).clamp(LEAST_SLOT_BYTES, most);
-        let slot_bytes = 1 << share.ilog2();
-        let schedule = Schedule::new(&selections, checkpoint.shards().len(), slot_bytes - SLACK)?;
-        engine.staging.reserve(slot_bytes, SLOTS)?;
+        let schedule = Schedule::new(&selections, pace.slot_bytes - SLACK)?;
+        engine.staging.reserve(pace.slot_bytes, SLOTS)?;
         let on_gpu = selections.iter().zip(&targets).filter(|(_, (_, place))| place.buffer.device().is_some());
         delivery::prepare(engine, on_gpu.map(|(selection, _)| selection))?;
-        let files =
-            schedule.pieces_of_shard.iter().map(|&pieces_left| Mutex::new(Opened { reader: None, pieces_left }));
+        let unopened = |(&shard, &pieces_left)| (shard, Mutex::new(Opened { reader: None, pieces_left }));
         Ok(Self {
             checkpoint: checkpoint.clone(),
-            files: try_collect(files, "shards")?,
-            pieces_per_pass: (schedule.pieces / (4 * threads)).clamp(1, MOST_PIECES_PER_PASS),
-            queue: queue(threads as usize),
+            files: schedule.pieces_of_shard.iter().map(unopened).collect(),
+            queue: queue(pace.threads),
             tally: Arc::default(),
             selections,
             targets,
             schedule,
-            slot_bytes,
-            to_gpu,
+            pace,
             page_cache,
         })
     }
@@ -105,13 +90,19 @@ impl LoadTask {
         self.tally.clone()
     }
 
-    /// How many entries are not empty. They are the transfer's positions, in the order of the files.
-    pub fn entries(&self) -> usize {
-        self.schedule.positions(0..self.schedule.pieces).end
+    /// Starts it, after the work now queued on a stream if there is one. The transfer's positions are the entries that
+    /// are not empty, in the order of the files, and there must be one.
+    pub fn submit(self, context: &Context, after: Option<Stream>) -> Result<Transfer> {
+        let (positions, options) = (self.schedule.positions(0..self.schedule.pieces).end, TransferOptions::default());
+        let bytes = self.selections.iter().map(|selection| selection.bytes).sum();
+        let mut batch = context.batch(after.map_or(Order::Unordered, Order::After), &options)?;
+        batch.add_task(Arc::new(self), Route::File, Flow::Read, positions, bytes)?;
+        batch.submit()
     }
 
     fn pieces_of(&self, passes: Range<usize>) -> Range<u64> {
-        passes.start as u64 * self.pieces_per_pass..self.schedule.pieces.min(passes.end as u64 * self.pieces_per_pass)
+        let per_pass = self.pace.pieces_per_pass;
+        passes.start as u64 * per_pass..self.schedule.pieces.min(passes.end as u64 * per_pass)
     }
 
     fn blame(&self, entry: usize, cause: Error) -> Error {
@@ -120,7 +111,7 @@ impl LoadTask {
     }
 
     fn open(&self, shard: usize) -> Result<Arc<Reader>> {
-        let reader = &mut self.files[shard].lock().reader;
+        let reader = &mut self.files[&shard].lock().reader;
         let opened = reader
             .take()
             .map_or_else(|| Reader::open(&self.checkpoint.shards()[shard], self.page_cache).map(Arc::new), Ok)?;
@@ -183,7 +174,7 @@ impl LoadTask {
     /// Counts pieces of a shard as read, and closes it after its last.
     fn retire(&self, pieces: &[Piece], engine: &Engine) -> Result<()> {
         let number = pieces[0].reads.shard;
-        let (shard, mut file) = (&self.checkpoint.shards()[number], self.files[number].lock());
+        let (shard, mut file) = (&self.checkpoint.shards()[number], self.files[&number].lock());
         file.pieces_left -= pieces.len() as u64;
         let Some(reader) = (file.pieces_left == 0).then(|| file.reader.take()).flatten() else { return Ok(()) };
         drop(file);
@@ -208,7 +199,7 @@ impl Task for LoadTask {
     }
 
     fn pieces(&self) -> usize {
-        self.schedule.pieces.div_ceil(self.pieces_per_pass) as usize
+        self.schedule.pieces.div_ceil(self.pace.pieces_per_pass) as usize
     }
 
     fn positions(&self, _: usize, passes: Range<usize>) -> Range<usize> {
@@ -218,9 +209,16 @@ impl Task for LoadTask {
     fn run(&self, pass: usize, worker: &Worker<'_>) -> Result<()> {
         let numbers = self.pieces_of(pass..pass + 1);
         let pieces: Vec<Piece> = numbers.map(|number| self.schedule.piece(&self.selections, number)).collect();
-        let mut slots = worker.window(self.slot_bytes, SLOTS)?;
-        let mover = Mover::new(worker.engine, self.to_gpu, u64::MAX)?;
+        let mut slots = worker.window(self.pace.slot_bytes, SLOTS)?;
+        let mover = Mover::new(worker.engine, self.pace.to_gpu, u64::MAX)?;
         let mut by_shard = pieces.chunk_by(|a, b| a.reads.shard == b.reads.shard);
         by_shard.try_for_each(|pieces| self.load_all(pieces, &mut slots, &mover, worker))
     }
+}
+
+/// After the end of a load's transfer: why the first tensor failed that was not merely cancelled.
+pub(super) fn first_failure(transfer: &Transfer) -> Option<Error> {
+    let statuses = transfer.statuses(0).ok()?;
+    let position = statuses.iter().position(|status| status.is_some_and(|kind| kind != ErrorKind::Cancelled))?;
+    transfer.reason(0, position).ok()?
 }

@@ -6,15 +6,16 @@ use super::dtype::TensorDtype;
 use super::select::Selection;
 use super::text::Text;
 use crate::api::context::Context;
+use crate::api::request::{Order, TransferOptions};
 use crate::error::{Result, error, try_vec};
 use crate::memory::{AllocateOptions, Buffer, Tier, check_room};
 
 /// What `cudaMalloc` gives, and so what kernels assume.
-const ALIGNMENT: u64 = 256;
+pub(super) const ALIGNMENT: u64 = 256;
 
 /// Tensors share allocations of up to this size. One each would cost the driver more time than the load
 /// (`load_tmpfs`), and one for all would keep the whole model for as long as any tensor lives.
-const SLAB_BYTES: u64 = 256 << 20;
+pub(super) const SLAB_BYTES: u64 = 256 << 20;
 
 /// Where a tensor's first element is.
 #[derive(Clone, Debug)]
@@ -81,6 +82,26 @@ impl Tensor {
     pub fn offset(&self) -> u64 {
         self.place.offset
     }
+
+    /// The same tensor, with the same strides, in new memory of `tier`. It waits for the copy, which follows `order`.
+    pub fn copy_to(&self, context: &Context, tier: Tier, order: Order) -> Result<Self> {
+        let reach = self.reach();
+        let buffer = allocate_slab(context, tier, reach.max(1))?;
+        if reach > 0 {
+            let options = TransferOptions::default();
+            context.copy_buffer((self.buffer(), self.offset()), (&buffer, 0), reach, order, &options)?.wait(None)?;
+        }
+        Ok(Self { place: Place { buffer, offset: 0 }, ..self.clone() })
+    }
+
+    /// Bytes from its first element to the end of its last.
+    fn reach(&self) -> u64 {
+        if self.bytes == 0 || self.strides.is_empty() {
+            return self.bytes;
+        }
+        let steps: u64 = self.shape.iter().zip(&self.strides).map(|(extent, stride)| (extent - 1) * stride).sum();
+        steps + self.dtype.bits() / 8
+    }
 }
 
 fn dense_strides(dtype: TensorDtype, shape: &[u64]) -> Box<[u64]> {
@@ -101,6 +122,10 @@ pub struct Tensors {
 }
 
 impl Tensors {
+    pub(crate) fn of(tensor: Tensor) -> Self {
+        Self { positions: HashMap::from([(tensor.name.clone(), 0)]), loaded: vec![tensor] }
+    }
+
     /// All of them, in the order that they were enqueued.
     pub fn all(&self) -> &[Tensor] {
         &self.loaded
@@ -116,13 +141,25 @@ impl Tensors {
     }
 }
 
+pub(super) fn default_tier(context: &Context) -> Tier {
+    if context.device().is_some() { Tier::Device } else { Tier::System }
+}
+
+/// Memory that is about to be filled, which the host must therefore have room for.
+pub(super) fn allocate_slab(context: &Context, tier: Tier, bytes: u64) -> Result<Buffer> {
+    if tier == Tier::System {
+        check_room(bytes, tier, None)?;
+    }
+    context.allocate(bytes, tier, &AllocateOptions::default())
+}
+
 /// An aligned place for each of `sizes`.
 pub(super) fn allocate(
     context: &Context,
     tier: Option<Tier>,
     sizes: impl Iterator<Item = u64> + Clone,
 ) -> Result<Vec<Place>> {
-    let tier = tier.unwrap_or(if context.device().is_some() { Tier::Device } else { Tier::System });
+    let tier = tier.unwrap_or(default_tier(context));
     let total: u64 = sizes.clone().sum();
     let within = |cause: crate::error::Error| cause.within(format_args!("allocating {total} bytes for the tensors"));
     // Each slab alone would be granted, and the process killed as they filled.

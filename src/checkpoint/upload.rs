@@ -3,7 +3,6 @@
 use std::collections::HashMap;
 use std::fmt;
 use std::ops::ControlFlow;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
@@ -11,19 +10,18 @@ use super::catalog::Checkpoint;
 use super::entry::{self, Entry, Wanted};
 use super::limits::MAX_TENSORS;
 use super::overlap::find_overlap;
+use super::pace::{Allowance, Pace};
 use super::reader::PageCache;
 use super::select::{Cast, Selection};
-use super::task::{LoadTask, Tally};
+use super::stream::{TensorStream, TensorStreamOptions};
+use super::task::{LoadTask, Tally, first_failure};
 use super::tensors::{self, Tensor, Tensors};
 use super::text::Text;
 use crate::api::context::Context;
-use crate::api::request::{Order, TransferOptions};
 use crate::api::transfer::Transfer;
 use crate::cuda::Stream;
 use crate::error::{Error, ErrorKind, Result, error, require, try_vec};
 use crate::memory::Tier;
-use crate::metrics::flows::Flow;
-use crate::plan::Route;
 use crate::sync::Mutex;
 
 /// Often enough for a progress bar, and for Ctrl-C to feel immediate.
@@ -42,16 +40,6 @@ pub struct UploadOptions {
     /// Read what the page cache lacks with direct I/O, which leaves the cache as it was. By default reads fill it, so
     /// that the ranks which load one checkpoint read the disk once between them.
     pub bypass_page_cache: bool,
-}
-
-impl UploadOptions {
-    pub(super) fn page_cache(&self) -> PageCache {
-        match (self.release_page_cache, self.bypass_page_cache) {
-            (true, _) => PageCache::Release,
-            (false, true) => PageCache::Bypass,
-            (false, false) => PageCache::Fill,
-        }
-    }
 }
 
 /// A batch of tensors to load from one checkpoint. Nothing is read or written before [`Upload::finish`].
@@ -130,15 +118,34 @@ impl Upload {
 
         if total > 0 {
             let engine = self.context.engine();
-            let task = LoadTask::new(engine, &self.checkpoint, selections, targets, options.page_cache())?;
-            let (tally, count, transfer_options) = (task.tally(), task.entries(), TransferOptions::default());
-            let mut batch =
-                self.context.batch(options.after.map_or(Order::Unordered, Order::After), &transfer_options)?;
-            batch.add_task(Arc::new(task), Route::File, Flow::Read, count, total)?;
-            watch(&batch.submit()?, &tally, &mut go_on)?;
+            let to_gpu = targets.iter().any(|(_, place)| place.buffer.device().is_some());
+            let pace = Pace::new(engine, &selections, to_gpu, &Allowance::UNLIMITED);
+            let page_cache = PageCache::of(options.release_page_cache, options.bypass_page_cache);
+            let task = LoadTask::new(engine, &self.checkpoint, selections, targets, pace, page_cache)?;
+            let tally = task.tally();
+            watch(&task.submit(&self.context, options.after)?, &tally, &mut go_on)?;
             go_on(total);
         }
         Ok(Tensors { loaded, positions })
+    }
+
+    /// Starts to read the batch, in place of [`Self::finish`], and gives its tensors one by one. No entry may have a
+    /// destination.
+    pub fn stream(&self, options: &TensorStreamOptions) -> Result<TensorStream> {
+        self.context.engine().check_process()?;
+        let Entries { selections, wanted, .. } = {
+            let mut entries = self.entries.lock();
+            let mut wanted = entries.iter().flat_map(|entries| &entries.wanted);
+            if let Some(Wanted { name, .. }) = wanted.find(|wanted| wanted.destination.is_some()) {
+                let remedy = "leave it out, or finish the upload instead";
+                return Err(error!(InvalidArgument, "{name:?} has a destination, but a stream allocates; {remedy}"));
+            }
+            entries.take().ok_or_else(finished)?
+        };
+        if self.cancelled.load(Relaxed) {
+            return Err(error!(Cancelled, "the upload was cancelled before it began"));
+        }
+        TensorStream::start(&self.context, &self.checkpoint, selections, wanted, options)
     }
 
     /// From any thread: makes `finish`, now or later, stop soon with a `Cancelled` error.
@@ -205,11 +212,8 @@ fn watch(transfer: &Transfer, tally: &Tally, go_on: &mut impl FnMut(u64) -> bool
 fn explain(transfer: &Transfer) -> Option<Error> {
     let statuses = transfer.statuses(0).ok()?;
     let outcome = format!("{} of {} tensors did not arrive", statuses.iter().flatten().count(), statuses.len());
-    Some(match statuses.iter().position(|status| status.is_some_and(|kind| kind != ErrorKind::Cancelled)) {
-        Some(position) => {
-            let cause = transfer.reason(0, position).ok()??;
-            cause.followed_by(format_args!(" ({outcome})"))
-        }
+    Some(match first_failure(transfer) {
+        Some(cause) => cause.followed_by(format_args!(" ({outcome})")),
         None => error!(Cancelled, "the upload was cancelled ({outcome})"),
     })
 }

@@ -2,6 +2,7 @@
 
 pub(super) mod dlpack;
 mod entry;
+mod stream;
 mod tensors;
 pub(super) mod upload;
 

@@ -105,6 +105,12 @@ impl Drop for Held {
     }
 }
 
+/// The owner of some bytes of another buffer.
+struct Part {
+    _lease: Box<dyn Send + Sync>,
+    whole: Buffer,
+}
+
 /// Runs a release callback when it is dropped.
 pub(crate) struct Releaser(Mutex<Option<Release>>);
 
@@ -226,6 +232,16 @@ impl Buffer {
         Self(Arc::new(Held { extent, read_only, registrations, owner, release }))
     }
 
+    /// Some of its bytes, as a buffer that keeps this one, and `lease`, until its last clone is dropped.
+    pub(crate) fn part(&self, offset: u64, bytes: u64, lease: impl Send + Sync + 'static) -> Self {
+        assert!(offset + bytes <= self.bytes() && !self.is_read_only());
+        let mut extent = self.extent().clone();
+        (extent.address, extent.bytes) = (extent.address + offset, bytes);
+        extent.device_address = extent.device_address.map(|address| address + offset);
+        extent.seams.retain(|&seam| extent.address < seam && seam < extent.address + bytes);
+        Self::new(extent, Vec::new(), Part { _lease: Box::new(lease), whole: self.clone() }, BorrowOptions::default())
+    }
+
     /// The first byte: a host address, or a device address for device memory.
     pub fn as_ptr(&self) -> *mut u8 {
         self.0.extent.address as *mut u8
@@ -253,7 +269,8 @@ impl Buffer {
 
     /// Refuses pinned memory that stayed behind in the parent of a fork. `name` says what it is.
     pub(crate) fn check_present(&self, name: impl fmt::Display) -> Result<()> {
-        if self.0.owner.downcast_ref().is_some_and(Mapping::is_absent) {
+        let whole = self.0.owner.downcast_ref().map_or(self, |part: &Part| &part.whole);
+        if whole.0.owner.downcast_ref().is_some_and(Mapping::is_absent) {
             return Err(error!(Unsupported, "the {name} is pinned, which a fork leaves behind; use a shared pool"));
         }
         Ok(())

@@ -41,8 +41,10 @@ from ._raw import copy_batch, copy_bytes, memset, permute, round_up
 from ._sharing import Agent, Event, Export, Notification, allocate_shared, export_cache, import_cache, notify
 from ._snapshot import Sample, Snapshot, prometheus_text
 from ._store import SpaceInfo, Store, Verification, open_store
+from ._stream_checkpoint import stream
 from ._streams import STREAM_LEGACY, STREAM_PER_THREAD
 from ._system import VERSION, DeviceInfo, DriverInfo, device_info, driver_info, has_gpu
+from ._tensor_stream import TensorStream
 from ._tensors import Tensor, Tensors
 from ._transfer import Transfer, TransferInfo
 from ._upload import Upload
@@ -99,6 +101,7 @@ __all__ = [
     "StoredTensor",
     "Stride",
     "Tensor",
+    "TensorStream",
     "Tensors",
     "TimeoutError",
     "Transfer",
@@ -132,6 +135,7 @@ __all__ = [
     "permute",
     "prometheus_text",
     "round_up",
+    "stream",
     "submit",
     "verify",
     "wrap",

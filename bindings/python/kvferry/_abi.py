@@ -486,6 +486,15 @@ class kvf_upload_entry(c.Structure):
     ]
 
 
+class kvf_tensor_stream_options(c.Structure):
+    _fields_ = [
+        ("size", c.c_size_t),
+        ("tier", c.c_uint32),
+        ("flags", c.c_uint32),
+        ("window_bytes", c.c_uint64),
+    ]
+
+
 class kvf_upload_options(c.Structure):
     _fields_ = [
         ("size", c.c_size_t),
@@ -805,10 +814,24 @@ FUNCTIONS: dict[str, list[Any]] = {
     "kvf_checkpoint_free": [None, c.c_void_p],
     "kvf_upload_enqueue": [c.c_int32, c.c_void_p, c.c_void_p, c.c_void_p],
     "kvf_upload_enqueue_all": [c.c_int32, c.c_void_p, c.c_uint32, c.c_uint32, c.c_void_p],
+    "kvf_upload_stream": [c.c_int32, c.c_void_p, c.c_void_p, c.c_void_p, c.c_void_p],
+    "kvf_tensor_stream_next": [c.c_int32, c.c_void_p, c.c_void_p, c.c_size_t, c.c_uint64, c.c_void_p, c.c_void_p],
+    "kvf_tensor_stream_free": [None, c.c_void_p],
     "kvf_tensors_count": [c.c_size_t, c.c_void_p],
     "kvf_tensors_describe": [c.c_int32, c.c_void_p, c.c_size_t, c.c_void_p, c.c_void_p],
     "kvf_tensors_find": [c.c_int32, c.c_void_p, c.c_char_p, c.c_size_t, c.c_void_p, c.c_void_p],
     "kvf_tensors_buffer": [c.c_int32, c.c_void_p, c.c_size_t, c.c_void_p, c.c_void_p, c.c_void_p],
+    "kvf_tensors_copy": [
+        c.c_int32,
+        c.c_void_p,
+        c.c_void_p,
+        c.c_size_t,
+        c.c_uint32,
+        c.c_uint32,
+        c.c_void_p,
+        c.c_void_p,
+        c.c_void_p,
+    ],
     "kvf_tensors_export_dlpack": [c.c_int32, c.c_void_p, c.c_size_t, c.c_uint32, c.c_void_p, c.c_void_p],
     "kvf_tensors_free": [None, c.c_void_p],
     "kvf_upload_create": [c.c_int32, c.c_void_p, c.c_void_p, c.c_void_p, c.c_void_p],

@@ -75,3 +75,24 @@ def order_code(order: object) -> int:
     if isinstance(order, str) and order in _ORDERS:
         return _ORDERS[order]
     raise refuse("order", order, "pass 'on', 'after' or 'none'")
+
+
+class StreamsInUse:
+    """The streams that may have work queued on some tensors: the caller's, and each that one was exported on."""
+
+    def __init__(self, device: int, stream: Stream) -> None:
+        self._device, self._follows_current = device, stream is None
+        # The values keep alive those that are destroyed with their object.
+        self._seen: dict[int, object] = {} if stream is None else {stream_pointer(stream): stream}
+
+    def add(self, pointer: int | None = None) -> None:
+        """Adds a stream, by default the current one."""
+        pointer = pointer or current_stream(self._device, ())
+        if pointer not in self._seen:
+            cupy = sys.modules.get("cupy")
+            self._seen[pointer] = None if cupy is None else cupy.cuda.get_current_stream(self._device)
+
+    def pointers(self) -> tuple[int, ...]:
+        if self._follows_current:
+            self.add()
+        return tuple(self._seen)

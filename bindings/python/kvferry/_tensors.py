@@ -14,6 +14,8 @@ from ._handles import Raw, create
 from ._library import fetch, lib
 from ._memory import Buffer
 from ._raw import copy_bytes
+from ._streams import StreamsInUse
+from ._transfer import place
 from ._values import FRAMEWORK_DTYPES, TIERS
 
 
@@ -44,6 +46,7 @@ class Tensor:
         "_anchors",
         "_index",
         "_set",
+        "_users",
         "device",
         "dtype",
         "name",
@@ -57,6 +60,8 @@ class Tensor:
     def __init__(self, raw: Raw, index: int, info: abi.kvf_tensor_info) -> None:
         self._set, self._index = raw, index
         self._anchors: Anchors = ()
+        # Set if its memory goes back to a stream of tensors.
+        self._users: StreamsInUse | None = None
         self.name = text_of(info.name)
         self.dtype: str = info.dtype_name.decode()
         self.shape = extents_of(info.shape, info.rank)
@@ -94,8 +99,8 @@ class Tensor:
             copy_bytes(buffer, host, reach, src_offset=offset).wait()
             start = host.pointer
         data = memoryview((c_char * reach).from_address(start))
-        places = itertools.product(*([step * stride for step in range(extent)] for extent, stride in outer))
-        return b"".join(data[sum(place) : sum(place) + run] for place in places)
+        starts = map(sum, itertools.product(*([step * stride for step in range(extent)] for extent, stride in outer)))
+        return b"".join(data[first : first + run] for first in starts)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         """For `numpy.asarray`: a host tensor where it lies. BF16 and FP8 need the package ml_dtypes."""
@@ -119,14 +124,34 @@ class Tensor:
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> object:
-        """A DLPack capsule. The bytes have all arrived, so `stream` has nothing to wait for."""
-        if copy or dl_device not in (None, self.__dlpack_device__()):
-            raise _ExportError(f"tensor {self.name!r} is exported where it lies; take it as it is, then copy it")
+        """A DLPack capsule: of the tensor where it lies, or of a copy if `copy` or `dl_device` asks for one.
+
+        The bytes have all arrived, so `stream` has nothing to wait for.
+        """
         refuse_moved(self._anchors)
+        is_moved = dl_device not in (None, self.__dlpack_device__())
+        if is_moved and (copy is False or dl_device != (dlpack.CPU, 0)):
+            raise _ExportError(f"{self!r} is exported where it lies, or as a copy there or on the CPU")
+        is_copy = bool(copy) or is_moved
+        if is_copy:
+            tensors, index = self._copy("system" if is_moved or self.device is None else "device"), 0
+        else:
+            tensors, index = self._set, self._index
+            if self._users is not None:
+                # -1 says that the consumer names none, as None does for host memory.
+                self._users.add(None if stream in (None, -1) else stream)
         versioned = max_version is not None and max_version[0] >= 1
         flags = 0 if versioned else abi.KVF_DLPACK_LEGACY
-        managed = fetch(c_void_p, lib.kvf_tensors_export_dlpack, self._set, self._index, flags)
+        managed = fetch(c_void_p, lib.kvf_tensors_export_dlpack, tensors, index, flags)
+        if versioned and is_copy:
+            dlpack.Versioned.from_address(managed).flags |= dlpack.IS_COPY
         return dlpack.capsule_of(managed, versioned)
+
+    def _copy(self, tier: str) -> Raw:
+        """A set that holds a copy of it, made after the work on the current stream."""
+        context, order, stream = place([self.buffer()[0]], background=True)
+        arguments = context._open(), self._set, self._index, TIERS.code(tier, "tier"), order, stream
+        return create(lib.kvf_tensors_free, lib.kvf_tensors_copy, *arguments)
 
     def __repr__(self) -> str:
         place = f"in {self.tier} memory" if self.device is None else f"on cuda:{self.device}"

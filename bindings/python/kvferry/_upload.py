@@ -17,7 +17,8 @@ from ._handles import Handle, create, raw_of
 from ._library import call, lib, sized
 from ._memory import Buffer, context_of
 from ._process import Process
-from ._streams import STREAM_PER_THREAD, Stream
+from ._streams import STREAM_PER_THREAD, Stream, StreamsInUse
+from ._tensor_stream import TensorStream
 from ._tensors import Tensors
 from ._transfer import place
 from ._values import (
@@ -26,6 +27,7 @@ from ._values import (
     Path,
     address,
     dtype_name,
+    integer,
     items,
     numbers,
     refuse,
@@ -217,6 +219,31 @@ class Upload(Handle):
             finally:
                 failures.clear()
         return results.pop()
+
+    def stream(
+        self,
+        window_bytes: int = 1 << 30,
+        *,
+        tier: str | None = None,
+        stream: Stream = None,
+        release_page_cache: bool = False,
+        bypass_page_cache: bool = False,
+    ) -> TensorStream:
+        """Starts to read the batch, in place of `finish`, and gives its tensors one by one. No entry may have `into`.
+
+        Args:
+            window_bytes: The most memory for staging and for tensors that are not kept. A larger one comes alone.
+            stream: Where the tensors are used, by default the current stream. A dropped tensor's memory is written
+                again only after the work on it, and on each stream that a tensor was exported on through DLPack.
+            tier, release_page_cache, bypass_page_cache: As for `finish`.
+        """
+        options = sized(abi.kvf_tensor_stream_options, tier=TIERS.optional(tier, "tier"))
+        options.window_bytes = integer(window_bytes, "window_bytes", 1, 2**64 - 1)
+        options.flags = page_cache_flags(release_page_cache, bypass_page_cache)
+        device = None if tier == "system" else self._context.device
+        users = None if device is None else StreamsInUse(device, stream)
+        raw = create(lib.kvf_tensor_stream_free, lib.kvf_upload_stream, self._open(), byref(options))
+        return TensorStream._of(raw, users)
 
     def cancel(self) -> None:
         """From any thread: makes `finish`, now or later, stop soon with CancelledError."""

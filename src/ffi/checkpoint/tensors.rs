@@ -4,11 +4,13 @@ use std::ffi::{c_char, c_void};
 use std::mem::MaybeUninit;
 
 use super::{dlpack, kvf_tensor_info, nth};
+use crate::Order;
 use crate::checkpoint::{Tensor, Tensors};
 use crate::error::Result;
-use crate::ffi::args::{check_flags, fill, free, given, store, store_new};
+use crate::ffi::args::{self, check_flags, fill, free, given, store, store_new};
 use crate::ffi::buffer::{device_number, kvf_buffer};
 use crate::ffi::constants::kvf_status;
+use crate::ffi::context::kvf_context;
 use crate::ffi::error::{guard, kvf_error};
 
 /// The results of an upload, numbered in the order that they were enqueued.
@@ -95,6 +97,33 @@ pub extern "C" fn kvf_tensors_buffer(
     })
 }
 
+/// Copies number `index` of `tensors`, with its strides, into new memory of the KVF_TIER_* `tier`, and blocks
+/// until that is done.
+///
+/// - `context`: allocates and copies.
+/// - `order`, `stream`: KVF_ORDER_NONE and NULL to start at once, or the stream whose queued work goes first.
+/// - `copy`: receives a set of that one tensor, for the caller to free with kvf_tensors_free.
+///
+/// Returns KVF_ERROR_OUT_OF_MEMORY if it does not fit.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn kvf_tensors_copy(
+    context: Option<&kvf_context>,
+    tensors: Option<&kvf_tensors>,
+    index: usize,
+    tier: u32,
+    order: u32,
+    stream: *mut c_void,
+    copy: Option<&mut MaybeUninit<*mut kvf_tensors>>,
+    error: Option<&mut MaybeUninit<*mut kvf_error>>,
+) -> kvf_status {
+    guard(error, || {
+        let (context, tensor, tier) = (&given(context, "context")?.0, tensor(tensors, index)?, tier.try_into()?);
+        // SAFETY: the header's rules cover the stream.
+        let order = unsafe { args::order(order, stream) }?.stream().map_or(Order::Unordered, Order::After);
+        store_new(copy, "copy", || Ok(kvf_tensors(Tensors::of(tensor.copy_to(context, tier, order)?))))
+    })
+}
+
 /// Describes number `index` of `tensors` for DLPack, without a copy. Pinned memory is described as the
 /// CPU's. F4 with an even last extent is described as pairs, as PyTorch takes it.
 ///
@@ -120,7 +149,7 @@ pub extern "C" fn kvf_tensors_export_dlpack(
 
 /// Frees `tensors`, or ignores NULL, and with them the memory that the upload allocated, except what a
 /// buffer or a DLPack tensor still holds. For device or pinned memory, it blocks while the driver waits for
-/// every stream.
+/// every stream, unless the memory goes back to a kvf_tensor_stream that is still reading.
 #[unsafe(no_mangle)]
 pub extern "C" fn kvf_tensors_free(tensors: Option<Box<kvf_tensors>>) {
     free(tensors);
