@@ -8,7 +8,8 @@ LOAD_PEERS := fastsafetensors==0.5.0 runai-model-streamer==0.18.0 instanttensor=
 BUNDLE_PYTHON ?= 3.12
 
 test-checkpoint-models: stage ## Compare loaded models with the safetensors package and transformers
-	$(WITH_KVFERRY) scripts/with torch -- python -m pytest -q -rs tests/checkpoint/test_models.py
+	$(WITH_KVFERRY) scripts/with torch -- python -m pytest -q -rs tests/checkpoint/test_models.py \
+		tests/checkpoint/test_saved_folders.py
 
 bundle-load:
 	install -D tests/checkpoint/test_models.py $(BUNDLE)/checkpoint/test_models.py

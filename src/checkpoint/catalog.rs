@@ -4,6 +4,8 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
+use once_cell::race::OnceBox;
+
 use super::folder::{self, Source};
 use super::guide::{Gaps, Guide};
 use super::header::TensorInfo;
@@ -14,6 +16,9 @@ use super::text::Text;
 use super::warnings::{Warnings, quoted};
 use super::{index, sets};
 use crate::error::{Error, ErrorKind, Result, error, require, try_collect, try_push};
+
+/// The most parts that a wrapper is taken to put before a name, as in `base_model.model.language_model.model.`.
+const PREFIX_PARTS: usize = 4;
 
 /// How a folder is opened.
 #[derive(Clone, Debug, Default)]
@@ -32,6 +37,8 @@ struct Catalog {
     shards: Vec<Shard>,
     tensors: Vec<TensorInfo>,
     names: Names,
+    /// Each name without its first 1 to [`PREFIX_PARTS`] parts. It is made at the first miss.
+    endings: OnceBox<Names>,
     metadata: Vec<(Text, Text)>,
     gaps: Gaps,
     warnings: Warnings,
@@ -116,15 +123,31 @@ impl Checkpoint {
         if let Some(gap) = self.0.gaps.get(name) {
             return gap.error(name, &self.0.shards);
         }
-        let prefixed = |long: &str, short: &str| long.strip_suffix(short).is_some_and(|prefix| prefix.ends_with('.'));
-        let mut names = self.tensors().iter().map(TensorInfo::name);
-        let advice = match names.find(|other| prefixed(other, name) || prefixed(name, other)) {
+        let advice = match self.under_another_prefix(name) {
             Some(other) => format!("; did you mean {other:?}?"),
             None if name.ends_with("lm_head.weight") => "; a model with tied weights stores only its embedding".into(),
             None => String::new(),
         };
         error!(NotFound, "the checkpoint has no tensor {name:?}{advice}")
     }
+
+    /// A stored name that is the absent `name` with a prefix added or dropped. It scans nothing, since a loader may ask
+    /// for several absent names for each tensor.
+    fn under_another_prefix(&self, name: &str) -> Option<&str> {
+        let stored = |position: usize| self.0.tensors[position].name();
+        let shorter = (1..=PREFIX_PARTS).find_map(|parts| self.find(without_prefix(name, parts)));
+        let longer = || {
+            let ending_at = |at: usize| without_prefix(stored(at / PREFIX_PARTS), at % PREFIX_PARTS + 1);
+            let make = || Names::new(self.0.tensors.len() * PREFIX_PARTS, ending_at).map(Box::new);
+            Some(self.0.endings.get_or_try_init(make).ok()?.find(name, ending_at)? / PREFIX_PARTS)
+        };
+        shorter.or_else(longer).map(stored)
+    }
+}
+
+/// What follows the first `parts` dots, or the whole of a name that has fewer.
+fn without_prefix(name: &str, parts: usize) -> &str {
+    name.splitn(parts + 1, '.').nth(parts).unwrap_or(name)
 }
 
 impl fmt::Debug for Checkpoint {

@@ -80,6 +80,7 @@ impl<'a> Folder<'a> {
             );
         }
         let (sets, other_variants) = match variant {
+            // A pipeline's variants are in its components, so that is the better refusal.
             Some(variant) => {
                 variants::select(sets, variant).or_else(|absent| self.refuse_pipeline(&[]).and(Err(absent)))?
             }
@@ -92,8 +93,8 @@ impl<'a> Folder<'a> {
 
         let candidates = variants::leave_out(self.path, &sets)?;
         let mut indexed: Vec<_> = candidates.iter().copied().filter(|set| !set.indexes.is_empty()).collect();
-        if indexed.iter().any(|set| variants::usual_variant(set).is_none()) {
-            indexed.retain(|set| variants::usual_variant(set).is_none());
+        if indexed.iter().any(|set| variants::evident_variant(set).is_none()) {
+            indexed.retain(|set| variants::evident_variant(set).is_none());
         }
         match indexed[..] {
             [] => {
@@ -248,7 +249,11 @@ impl<'a> Folder<'a> {
                     let shard = series.first();
                     self.warn(format!("{single:?} is read, and not {shard:?} and its like, which have no index"));
                 }
-                if variants::is_whole(set) { &mut models } else { &mut parts }.push(single);
+                if variants::is_whole(set) {
+                    models.push(single);
+                } else {
+                    parts.push(single);
+                }
                 files.push(single);
                 continue;
             }
@@ -263,7 +268,8 @@ impl<'a> Folder<'a> {
         }
         require!(
             models.len() < 2,
-            "the folder holds several complete sets of weights, {}, and no index; pass the files of one, or delete the others",
+            "the folder holds several complete sets of weights, {}, and no index; \
+             pass the files of one, or delete the others",
             some_of(models)
         );
         let count = files.len();

@@ -39,7 +39,8 @@ impl Gap {
             ),
             Self::Undecided { copies_in: [first, second] } => error!(
                 NotFound,
-                "tensor {name:?} is in both {:?} and {:?}, and the index chooses neither; pass the file whose copy you want",
+                "tensor {name:?} is in both {:?} and {:?}, and the index chooses neither; \
+                 pass the file whose copy you want",
                 shards[first].path,
                 shards[second].path
             ),

@@ -10,7 +10,5 @@ pub const MAX_TENSORS: usize = 1 << 21;
 pub const MAX_RANK: usize = 64;
 /// The most files in a checkpoint.
 pub const MAX_SHARDS: usize = 1 << 16;
-/// The most warnings of one open.
-pub(super) const MAX_WARNINGS: usize = 16;
 /// The longest warning, in bytes.
 pub(super) const MAX_WARNING_BYTES: usize = 4096;

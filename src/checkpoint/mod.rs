@@ -20,6 +20,7 @@ mod select;
 mod sets;
 mod shard;
 mod slabs;
+mod stamp;
 mod stream;
 mod task;
 mod tensors;

@@ -53,7 +53,7 @@ pub(super) fn group<'a>(sorted_names: impl IntoIterator<Item = &'a str>) -> Vec<
     sets.into_iter().map(|(label, set)| Set { label, ..set }).collect()
 }
 
-/// A variant's index is `model.safetensors.index.fp16.json`, or from older diffusers `model.safetensors.fp16.index.json`.
+/// A variant's index is `model.safetensors.index.fp16.json`. Older diffusers wrote `model.safetensors.fp16.index.json`.
 fn label_of_index(name: &str) -> Option<String> {
     let (stem, rest) = name.strip_suffix(".json")?.rsplit_once(".safetensors.")?;
     if rest == "index" {

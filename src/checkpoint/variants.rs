@@ -17,13 +17,14 @@ const USUAL_VARIANTS: [&str; 9] = ["fp32", "fp16", "bf16", "fp8", "int8", "ema",
 
 /// Whether the set's names say that it is a model by itself, and not a part of one.
 pub(super) fn is_whole(set: &Set<'_>) -> bool {
-    let stem = usual_variant(set).map_or(&*set.label, |(stem, _)| stem);
+    let stem = evident_variant(set).map_or(&*set.label, |(stem, _)| stem);
     !set.series.is_empty() || MODEL_STEMS.contains(&stem)
 }
 
-/// The set's stem and variant, if that is a usual one.
-pub(super) fn usual_variant<'s>(set: &'s Set<'_>) -> Option<(&'s str, &'s str)> {
-    set.stem_and_suffix().filter(|(_, suffix)| USUAL_VARIANTS.contains(suffix))
+/// The set's stem and variant, if its names alone show it to be one.
+pub(super) fn evident_variant<'s>(set: &'s Set<'_>) -> Option<(&'s str, &'s str)> {
+    let has_variants_index = set.indexes.iter().any(|name| !name.ends_with(".safetensors.index.json"));
+    set.stem_and_suffix().filter(|(_, suffix)| has_variants_index || USUAL_VARIANTS.contains(suffix))
 }
 
 /// The sets of `variant`, labelled by their stems alone, and the other sets.
@@ -45,8 +46,14 @@ pub(super) fn select<'a>(sets: Vec<Set<'a>>, variant: &str) -> Result<(Vec<Set<'
 
 /// Leaves out each set that is a variant of another. `sets` is sorted by label.
 pub(super) fn leave_out<'s, 'a>(folder: &Path, sets: &'s [Set<'a>]) -> Result<Vec<&'s Set<'a>>> {
+    // A download of "*.json" brings the indexes of variants that were not wanted.
+    let has_files = |set: &Set<'_>| set.files().next().is_some();
+    let any_has_files = sets.iter().any(has_files);
+    let is_stray = |set: &Set<'_>| any_has_files && !has_files(set) && evident_variant(set).is_some();
+    let mut sets: Vec<_> = sets.iter().filter(|set| !is_stray(set)).collect();
+
     let mut by_stem: BTreeMap<&str, Vec<&Set<'a>>> = BTreeMap::new();
-    for set in sets {
+    for set in &sets {
         if let Some((stem, _)) = set.stem_and_suffix() {
             by_stem.entry(stem).or_default().push(set);
         }
@@ -54,20 +61,18 @@ pub(super) fn leave_out<'s, 'a>(folder: &Path, sets: &'s [Set<'a>]) -> Result<Ve
     let mut variants = HashSet::new();
     for (stem, suffixed) in by_stem {
         if let Ok(plain) = sets.binary_search_by_key(&stem, |set| &set.label) {
-            variants.extend(variants_of(folder, &sets[plain], suffixed).into_iter().map(|set| &set.label));
+            variants.extend(variants_of(folder, sets[plain], suffixed).into_iter().map(|set| &set.label));
         }
     }
-    // A download of "*.json" brings the indexes of variants that were not wanted.
-    let has_files = sets.iter().any(|set| set.files().next().is_some());
-    let is_stray = |set: &Set<'_>| has_files && usual_variant(set).is_some() && set.files().next().is_none();
-    let kept: Vec<_> = sets.iter().filter(|set| !variants.contains(&set.label) && !is_stray(set)).collect();
-    refuse_rivals(&kept)?;
-    Ok(kept)
+    sets.retain(|set| !variants.contains(&set.label));
+    refuse_rivals(&sets)?;
+    Ok(sets)
 }
 
 /// Those of `suffixed` that are variants of `plain`. Where the names leave it open, a tensor in common shows it.
 fn variants_of<'s, 'a>(folder: &Path, plain: &Set<'a>, suffixed: Vec<&'s Set<'a>>) -> Vec<&'s Set<'a>> {
-    let is_evident = |set: &&Set<'_>| is_whole(plain) || !plain.indexes.is_empty() || usual_variant(set).is_some();
+    let needs_no_other = !plain.indexes.is_empty() || (plain.single.is_some() && is_whole(plain));
+    let is_evident = |set: &&Set<'_>| needs_no_other || evident_variant(set).is_some();
     let (mut variants, doubtful): (Vec<_>, Vec<_>) = suffixed.into_iter().partition(is_evident);
     if !doubtful.is_empty() {
         let names: HashSet<_> = tensors_of(folder, plain).map(|tensor| tensor.name).collect();
@@ -84,7 +89,7 @@ fn tensors_of(folder: &Path, set: &Set<'_>) -> impl Iterator<Item = TensorInfo> 
 
 fn refuse_rivals(sets: &[&Set<'_>]) -> Result<()> {
     let mut by_stem: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
-    for (stem, variant) in sets.iter().filter_map(|set| usual_variant(set)) {
+    for (stem, variant) in sets.iter().filter_map(|set| evident_variant(set)) {
         by_stem.entry(stem).or_default().push(variant);
     }
     match by_stem.into_iter().find(|(_, variants)| variants.len() > 1) {

@@ -1,6 +1,6 @@
-//! What an open tells its caller, bounded in number and size whatever the files hold.
+//! What an open tells its caller. Each kind of finding gives one line of bounded size, whatever the files hold.
 
-use super::limits::{MAX_WARNING_BYTES, MAX_WARNINGS};
+use super::limits::MAX_WARNING_BYTES;
 use super::text::Text;
 
 /// How many names a message shows, and how many characters of each.
@@ -17,11 +17,7 @@ impl Warnings {
             line.truncate(line.floor_char_boundary(MAX_WARNING_BYTES - "...".len()));
             line.push_str("...");
         }
-        match MAX_WARNINGS - self.0.len() {
-            0 => {}
-            1 => self.0.push("further warnings are left out".into()),
-            _ => self.0.push(line.as_str().into()),
-        }
+        self.0.push(line.as_str().into());
     }
 
     pub fn lines(&self) -> &[Text] {

@@ -1,14 +1,20 @@
 //! `kvferry load`.
 
+use std::path::PathBuf;
+
 use serde_json::{Value, json};
 
-use crate::files::{Folder, encode, random};
+use crate::files::{Folder, INDEX, encode, filled, index, random};
 use crate::rig::FILE;
 
-/// Whether it succeeded, and what it printed on each stream.
 fn load(folder: &Folder, arguments: &[&str]) -> (bool, String, String) {
+    load_paths(&[folder.path("")], arguments)
+}
+
+/// Whether it succeeded, and what it printed on each stream.
+fn load_paths(paths: &[PathBuf], arguments: &[&str]) -> (bool, String, String) {
     let program = std::env::var("KVFERRY_BIN").unwrap_or(env!("CARGO_BIN_EXE_kvferry").into());
-    let output = std::process::Command::new(program).arg("load").arg(folder.path("")).args(arguments).output().unwrap();
+    let output = std::process::Command::new(program).arg("load").args(paths).args(arguments).output().unwrap();
     (output.status.success(), String::from_utf8(output.stdout).unwrap(), String::from_utf8(output.stderr).unwrap())
 }
 
@@ -31,6 +37,29 @@ fn reports_what_it_loaded() {
     assert!(passed && text.starts_with("loaded 2 tensors, 32 B, to ") && complaints.is_empty(), "{text}{complaints}");
     let report: Value = load(&model(), &["--json", "--device", "cpu", "--dtype", "bf16"]).1.parse().unwrap();
     assert_eq!([&report["tensors"], &report["bytes"], &report["device"]], [&json!(2), &json!(20), &json!("cpu")]);
+}
+
+#[test]
+fn prints_warnings_and_has_them_in_its_json() {
+    let folder = Folder::new(&[(FILE, &filled(&["x"], 1)), (INDEX, &index(&[("x", "gone\u{1b}.safetensors")]))]);
+    for arguments in [&["--json"][..], &["--json", "--list"]] {
+        let (passed, text, complaints) = load(&folder, arguments);
+        let report: Value = text.lines().last().unwrap().parse().unwrap();
+        let warning = report["warnings"][0].as_str().unwrap();
+        assert!(passed && warning.contains(r"gone\u{1b}.safetensors"), "{warning}");
+        assert_eq!(complaints, format!("kvferry: warning: {warning}\n"));
+    }
+}
+
+#[test]
+fn takes_a_variant_or_several_files() {
+    let folder = Folder::new(&[(FILE, &filled(&["x"], 1)), ("model.fp16.safetensors", &filled(&["y", "z"], 2))]);
+    assert!(load(&folder, &["--variant", "fp16", "--bypass-page-cache"]).1.starts_with("loaded 2 tensors"));
+    let files = [folder.path("model.fp16.safetensors"), folder.path(FILE)];
+    let (passed, text, _) = load_paths(&files, &["--list"]);
+    assert!(passed && text.lines().map(|line| line.chars().last().unwrap()).eq("yzxB".chars()), "{text}");
+    let (passed, _, complaints) = load_paths(&files, &["--variant", "fp16"]);
+    assert!(!passed && complaints.contains("pass the folder"), "{complaints}");
 }
 
 #[test]

@@ -3,7 +3,10 @@
 mod command;
 mod faults;
 mod files;
+mod folders;
+mod indexes;
 mod load;
 mod open;
 mod refusals;
 mod rig;
+mod swaps;

@@ -48,6 +48,8 @@ fn an_absent_tensor_is_named_with_the_likely_reason() {
     let checkpoint = open_file(&holding(&["model.embed.weight"])).unwrap();
     assert_eq!(refused(checkpoint.tensor("lm_head.weight"), &["lm_head.weight", "tied"]).kind(), ErrorKind::NotFound);
     refused(checkpoint.tensor("embed.weight"), &["did you mean \"model.embed.weight\""]);
+    refused(checkpoint.tensor("base_model.model.model.embed.weight"), &["did you mean \"model.embed.weight\""]);
+    assert!(!refused(checkpoint.tensor("bed.weight"), &[]).message().contains("did you mean"));
 }
 
 #[test]
