@@ -15,20 +15,25 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
 from typing import Any, TypeVar
 
 import load_model
 import load_peers
+import load_stream
 import torch
 
-CASES = ["load_tmpfs", "load_warm", "load_cold", "load_memory", "load_open"]
+CASES = ["load_tmpfs", "load_warm", "load_stream", "load_cold", "load_memory", "load_open"]
+ON_DISK = {"load_warm", "load_stream", "load_cold"}
 MIB = 1 << 20
 STAGING_LIMIT = 64 * MIB
 # Loads are repeated only while they have taken less than this in all. Slow ones vary least.
 REPEAT_SECONDS = 0.8
 Result = TypeVar("Result")
+# The seconds that a load took, and its wrong bytes.
+Run = tuple[float, int]
 
 
 def in_new_process(work: Callable[..., Result], *arguments: Any) -> Result:
@@ -42,18 +47,13 @@ def report(case: str, **figures: Any) -> None:
     print(json.dumps({"case": case, **rounded}), flush=True)
 
 
-def synchronize(device: str) -> None:
-    if device != "cpu":
-        torch.cuda.synchronize(device)
-
-
-def timed_load(loader: str, folder: Path, model: load_model.Shapes, device: str) -> tuple[float, int]:
-    load = load_peers.prepare(loader)
+def timed_load(loader: str, setting: load_peers.Setting, folder: Path, model: load_model.Shapes, device: str) -> Run:
+    load = load_peers.prepare(loader, setting)
     torch.ones(1, device=device)
-    synchronize(device)
+    load_model.synchronize(device)
     start = time.perf_counter()
     tensors = load(folder, device)
-    synchronize(device)
+    load_model.synchronize(device)
     return time.perf_counter() - start, load_model.wrong_bytes(tensors, model, device)
 
 
@@ -64,7 +64,7 @@ def link_gbps(device: str) -> float:
     for _ in range(5):
         start = time.perf_counter()
         destination.copy_(source)
-        synchronize(device)
+        load_model.synchronize(device)
         seconds.append(time.perf_counter() - start)
     return len(source) / statistics.median(seconds) / 1e9
 
@@ -84,44 +84,83 @@ def disk_gbps(folder: Path) -> float:
             return sum(pool.map(read, range(threads))) / (time.perf_counter() - start) / 1e9
 
 
+def figures_of(runs: list[Run], model: load_model.Shapes) -> dict[str, Any]:
+    gbps = load_model.size(model) / statistics.median(run[0] for run in runs) / 1e9
+    return {"gbps": gbps, "wrong_bytes": sum(run[1] for run in runs), "seconds": [round(run[0], 4) for run in runs]}
+
+
+@dataclass
+class Contender:
+    loader: str
+    setting: load_peers.Setting
+    runs: list[Run] = field(default_factory=list)
+    failure: str | None = None
+
+
 def speed(case: str, folder: Path, model: load_model.Shapes, limit: float, options: argparse.Namespace) -> bool:
-    """Runs one case for every loader. The ratio is to the best peer, and is left out if any peer failed."""
-    results: dict[str, dict[str, Any]] = {}
-    # Not a default, so it stands beside the ratio and not in it.
-    tuned = ["instanttensor_buffered"] if case == "load_warm" and "instanttensor" in options.peers else []
-    for loader in ["kvferry", *options.peers, *tuned]:
-        runs: list[tuple[float, int]] = []
-        try:
-            while not runs or (len(runs) < options.runs and sum(run[0] for run in runs) < REPEAT_SECONDS):
-                if case != "load_tmpfs":
-                    load_model.set_cached(folder, case == "load_warm")
-                runs.append(in_new_process(timed_load, loader, folder, model, options.device))
-        except Exception as error:
-            report(f"{case}_{loader}", failed=repr(error))
-            continue
-        seconds = [round(run[0], 4) for run in runs]
-        gbps = load_model.size(model) / statistics.median(run[0] for run in runs) / 1e9
-        results[loader] = {"gbps": gbps, "wrong_bytes": sum(run[1] for run in runs), "seconds": seconds}
-        if loader != "kvferry":
-            report(f"{case}_{loader}", **results[loader])
-    if "kvferry" not in results:
+    """Runs one case for every loader, in turns. The ratio is to the best peer, and is left out if any peer failed."""
+    contenders = [Contender(loader, {}) for loader in ["kvferry", *options.peers]]
+    if case == "load_warm":
+        contenders += [Contender(peer, each) for peer in options.peers for each in load_peers.WARM_SETTINGS[peer]]
+    for _ in range(options.runs):
+        for each in contenders:
+            if each.failure is not None or sum(run[0] for run in each.runs) >= REPEAT_SECONDS:
+                continue
+            if case != "load_tmpfs":
+                load_model.set_cached(folder, case == "load_warm")
+            try:
+                each.runs.append(in_new_process(timed_load, each.loader, each.setting, folder, model, options.device))
+            except Exception as error:
+                each.failure = repr(error)
+                report(f"{case}_{each.loader}", setting=each.setting, failed=each.failure)
+    if contenders[0].failure is not None:
         return False
-    ours, complete = results["kvferry"], all(peer in results for peer in options.peers)
-    best = max(options.peers, key=lambda peer: results[peer]["gbps"]) if complete and options.peers else None
-    ratio = ours["gbps"] / results[best]["gbps"] if best else None
-    report(case, **ours, limit_gbps=limit, ratio=ratio, best_peer=best, bytes=load_model.size(model))
+    ours, at_default, at_best = figures_of(contenders[0].runs, model), {}, dict[str, float]()
+    for each in contenders[1:]:
+        if each.failure is None:
+            figures = figures_of(each.runs, model)
+            report(f"{case}_{each.loader}", setting=each.setting, **figures)
+            at_best[each.loader] = max(figures["gbps"], at_best.get(each.loader, 0))
+            if not each.setting:
+                at_default[each.loader] = figures["gbps"]
+    complete = len(at_default) == len(options.peers)
+
+    def report_against(name: str, peers: dict[str, float]) -> None:
+        best = max(peers, key=lambda peer: peers[peer]) if complete and peers else None
+        ratio = ours["gbps"] / peers[best] if best else None
+        report(name, **ours, limit_gbps=limit, ratio=ratio, best_peer=best, bytes=load_model.size(model))
+
+    report_against(case, at_default)
+    if case == "load_warm":
+        report_against("load_warm_tuned", at_best)
     return complete and ours["wrong_bytes"] == 0
 
 
-def resident(field: str) -> int:
+def streaming(folder: Path, model: load_model.Shapes, options: argparse.Namespace) -> bool:
+    """The ratio is the speed of a stream into parameters over that of `load_into`."""
+    load_model.set_cached(folder, True)
+    ways = ["load_into", "load_stream"] if options.device == "cpu" else list(load_stream.WAYS)
+    runs: dict[str, list[Run]] = {way: [] for way in ways}
+    for _ in range(options.runs):
+        for way in ways:
+            if sum(run[0] for run in runs[way]) < REPEAT_SECONDS:
+                runs[way].append(in_new_process(load_stream.timed_fill, way, folder, model, options.device))
+    limit = figures_of(runs["load_into"], model)["gbps"]
+    for way in ways[1:]:
+        figures = figures_of(runs[way], model)
+        report(way, **figures, limit_gbps=limit, ratio=figures["gbps"] / limit)
+    return not any(run[1] for way in ways for run in runs[way])
+
+
+def resident(figure: str) -> int:
     lines = Path("/proc/self/status").read_text().splitlines()
-    return 1024 * next(int(line.split()[1]) for line in lines if line.startswith(field))
+    return 1024 * next(int(line.split()[1]) for line in lines if line.startswith(figure))
 
 
 def peak_growth(folder: Path, model: load_model.Shapes, device: str) -> tuple[int, int]:
     kvferry = import_module("kvferry")
     index = torch.ones(1, device=device).device.index
-    synchronize(device)
+    load_model.synchronize(device)
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     before = resident("VmRSS")
     tensors = kvferry.load(folder, device=device, context=kvferry.Context(index, staging_bytes=STAGING_LIMIT))
@@ -165,15 +204,17 @@ def opening(scratch: Path) -> None:
 
 def run(options: argparse.Namespace, in_memory: Path, on_disk: Path) -> bool:
     cases, model, passed = options.case or CASES, load_model.shapes(options.gigabytes), True
-    if {"load_tmpfs", "load_warm", "load_cold"} & set(cases):
+    if {"load_tmpfs", *ON_DISK} & set(cases):
         in_new_process(load_model.write, in_memory, model, options.device)
         link = in_new_process(link_gbps, options.device)
         if "load_tmpfs" in cases:
             passed &= speed("load_tmpfs", in_memory, model, link, options)
-        if {"load_warm", "load_cold"} & set(cases):
+        if ON_DISK & set(cases):
             folder = shutil.copytree(in_memory, on_disk / "model")
             if "load_warm" in cases:
                 passed &= speed("load_warm", folder, model, link, options)
+            if "load_stream" in cases:
+                passed &= streaming(folder, model, options)
             if "load_cold" in cases:
                 load_model.set_cached(folder, False)
                 passed &= speed("load_cold", folder, model, disk_gbps(folder), options)
@@ -190,7 +231,7 @@ def main() -> int:
     parser.add_argument("--peers", nargs="*", choices=load_peers.PEERS, default=load_peers.PEERS)
     parser.add_argument("--device", default="cuda:0", help="cuda:N, or cpu")
     parser.add_argument("--gigabytes", type=float, default=4.4)
-    parser.add_argument("--runs", type=int, default=3, help="the most loads a loader, of which the median counts")
+    parser.add_argument("--runs", type=int, default=5, help="the most loads a loader, of which the median counts")
     parser.add_argument("--tmpfs", default="/dev/shm", help="a folder in memory")
     parser.add_argument("--disk", default="/var/tmp", help="a folder on a disk")
     options = parser.parse_args()

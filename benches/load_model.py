@@ -41,6 +41,11 @@ def size(model: Shapes) -> int:
     return sum(2 * math.prod(shape) for shape in model.values())
 
 
+def synchronize(device: str) -> None:
+    if device != "cpu":
+        torch.cuda.synchronize(device)
+
+
 def content(name: str, shape: tuple[int, ...], device: str) -> torch.Tensor:
     generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
     return torch.randint(256, (2 * math.prod(shape),), generator=generator, dtype=torch.uint8, device=device)
