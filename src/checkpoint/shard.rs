@@ -84,7 +84,8 @@ impl Shard {
     /// Reads whole pages into aligned memory, since `file` may be open for direct I/O.
     fn has_same_head(&self, file: &File) -> Result<bool> {
         let room = (self.head_bytes as usize).next_multiple_of(PAGE).min(COMPARED_AT_ONCE);
-        let mut memory = vec![0; room + PAGE];
+        let mut memory = try_vec(room + PAGE, "bytes of header")?;
+        memory.resize(room + PAGE, 0);
         let aligned = memory.as_ptr().align_offset(PAGE);
         let (mut hasher, mut offset) = (XxHash3_64::new(), 0);
         while offset < self.head_bytes {

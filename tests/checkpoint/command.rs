@@ -4,7 +4,8 @@ use std::path::PathBuf;
 
 use serde_json::{Value, json};
 
-use crate::files::{Folder, INDEX, encode, filled, index, random};
+use crate::choices::filled;
+use crate::files::{Folder, INDEX, encode, index, random};
 use crate::rig::FILE;
 
 fn load(folder: &Folder, arguments: &[&str]) -> (bool, String, String) {

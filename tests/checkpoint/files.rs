@@ -2,10 +2,7 @@
 
 use std::path::PathBuf;
 
-use kvferry::checkpoint::{Cast, Checkpoint};
 use serde_json::json;
-
-use crate::rig::Rig;
 
 pub const INDEX: &str = "model.safetensors.index.json";
 
@@ -40,30 +37,6 @@ pub fn encode(tensors: &[Stored]) -> Vec<u8> {
     }
     members.reverse();
     framed(&format!("{{{}}}", members.join(",")), &data)
-}
-
-/// A file of one-byte tensors that all have this value, by which a test tells whose copy it got.
-pub fn filled(names: &[&str], value: u8) -> Vec<u8> {
-    let tensor = |name: &&str| Stored { name: (*name).into(), dtype: "U8", shape: vec![], data: vec![value] };
-    encode(&Vec::from_iter(names.iter().map(tensor)))
-}
-
-/// Loads what [`filled`] wrote, and gives it in order, as in "x=1 y=2".
-pub fn values(checkpoint: &Checkpoint) -> String {
-    let rig = Rig::host();
-    let loaded = rig.load_all(checkpoint, Cast::None).unwrap();
-    Vec::from_iter(loaded.all().iter().map(|tensor| format!("{}={}", tensor.name(), rig.bytes(tensor)[0]))).join(" ")
-}
-
-/// Asserts that there is a warning for each list of words, which holds them all, and no other warning.
-#[track_caller]
-pub fn assert_warns(checkpoint: &Checkpoint, expected: &[&[&str]]) {
-    let lines = Vec::from_iter(checkpoint.warnings());
-    assert_eq!(lines.len(), expected.len(), "{lines:#?}");
-    for (line, words) in lines.iter().zip(expected) {
-        assert!(words.iter().all(|word| line.contains(word)), "{words:?} is not in: {line}");
-        assert!(!line.contains(char::is_control), "{line:?}");
-    }
 }
 
 pub fn index(weight_map: &[(&str, &str)]) -> Vec<u8> {

@@ -3,7 +3,8 @@
 use kvferry::checkpoint::{Checkpoint, MAX_SHARDS, OpenOptions};
 use kvferry::{ErrorKind, Result};
 
-use crate::files::{Folder, INDEX, assert_warns, filled, index, refused, values};
+use crate::choices::{assert_warns, filled, values};
+use crate::files::{Folder, INDEX, index, refused};
 
 const SINGLE: &str = "model.safetensors";
 const A: &str = "model-00001-of-00002.safetensors";

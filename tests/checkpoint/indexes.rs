@@ -3,7 +3,8 @@
 use kvferry::ErrorKind;
 use kvferry::checkpoint::{Checkpoint, Entry};
 
-use crate::files::{Folder, INDEX, assert_warns, filled, index, refused, values};
+use crate::choices::{assert_warns, filled, values};
+use crate::files::{Folder, INDEX, index, refused};
 use crate::rig::{FILE, Rig};
 
 const A: &str = "model-00001-of-00003.safetensors";

@@ -1,5 +1,6 @@
 //! Checkpoints through the public API, on files that the tests write.
 
+mod choices;
 mod command;
 mod faults;
 mod files;

@@ -3,6 +3,8 @@
 import ctypes
 import itertools
 import json
+import os
+import shutil
 import warnings
 
 import kvferry as kf
@@ -63,7 +65,8 @@ def test_a_variant(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "opener", [kf.Checkpoint, kf.Upload, kf.load, lambda path: kf.load_into(path, {"x": np.zeros(1, np.float32)})]
+    "opener",
+    [kf.Checkpoint, kf.Upload, kf.load, kf.stream, lambda path: kf.load_into(path, {"x": np.zeros(1, np.float32)})],
 )
 def test_a_warning_is_issued_once_at_the_callers_line(stale, opener):
     with pytest.warns(kf.CheckpointWarning, match="gone.safetensors") as issued:
@@ -91,3 +94,17 @@ def test_the_c_functions_take_null(stale):
     assert lib.kvf_checkpoint_open_with(paths, 1, None, ctypes.byref(handle), None) == 0
     assert b"stale" in lib.kvf_checkpoint_warning(handle, 0) and lib.kvf_checkpoint_warning(handle, 2**63) is None
     lib.kvf_checkpoint_free(handle)
+
+
+@pytest.mark.parametrize("swap", [shutil.copy2, os.replace])
+def test_a_stream_gives_no_tensor_of_a_file_that_was_swapped_in(tmp_path, swap):
+    old, new = tmp_path / "old", tmp_path / "new"
+    for value, path in enumerate([old, new]):
+        save_file({f"t{number}": np.full(1 << 20, value, np.uint8) for number in range(12)}, path)
+        os.utime(path, (1, 1))
+    tensors = iter(kf.stream(old, window_bytes=4 << 20))
+    next(tensors)
+    swap(new, old)
+    with pytest.raises(kf.CorruptError, match="after its header was read"):
+        for _, tensor in tensors:
+            assert not np.asarray(tensor).any()
