@@ -414,6 +414,10 @@
 // Convert F16, BF16 and F32 to `dtype`, and load every other tensor as stored instead of refusing it.
 #define KVF_ENTRY_FLOATS_ONLY 1
 
+// As KVF_ENTRY_FLOATS_ONLY, but load a tensor that is named as a scale, such as `weight_scale_inv` or
+// `input_scale`, as stored.
+#define KVF_ENTRY_KEEP_SCALES 2
+
 // Give a DLManagedTensor, for consumers older than DLPack 1.0.
 #define KVF_DLPACK_LEGACY 1
 
@@ -965,7 +969,7 @@ typedef struct kvf_tensor_info {
     int32_t device;
 } kvf_tensor_info;
 
-// One tensor to load, or one slice of it.
+// One tensor to load, or one slice of it. The view applies first, then the ranges and steps, then the shard.
 typedef struct kvf_upload_entry {
     size_t size;
     // The stored tensor.
@@ -992,6 +996,30 @@ typedef struct kvf_upload_entry {
     const uint64_t *strides;
     // How many strides there are.
     size_t stride_count;
+    // The shape to see the stored elements in, which must have as many, or NULL for the stored shape.
+    const uint64_t *view;
+    // How many dimensions `view` has.
+    size_t view_count;
+    // For the leading dimensions: take every so many indices, from the start of the range. 1 takes them all.
+    const uint64_t *steps;
+    // How many steps there are.
+    size_t step_count;
+    // The dimension that is cut into `shard_ranks` equal parts.
+    size_t shard_axis;
+    // The part to take, from 0.
+    uint64_t shard_rank;
+    // How many parts there are, or 0 for no shard. The dimension must divide by it.
+    uint64_t shard_ranks;
+    // A tensor of the checkpoint to multiply by as `dtype` widens FP8, or NULL. It is F32, BF16, F16 or
+    // F8_E8M0, and has one value, one a row, or one a block of the stored tensor, whatever part is taken.
+    const char *scale_name;
+    // The bytes in `scale_name`, or 0 if it ends with a NUL.
+    size_t scale_name_length;
+    // The extents, in the stored tensor's last dimensions, of the block that shares one value of the scale,
+    // or NULL if the two shapes imply them.
+    const uint64_t *scale_block;
+    // How many extents `scale_block` has.
+    size_t scale_block_count;
 } kvf_upload_entry;
 
 // Options of kvf_upload_stream.
@@ -2139,9 +2167,9 @@ void kvf_checkpoint_free(struct kvf_checkpoint *checkpoint);
 // Checks `entry` and adds it to `upload`, which keeps the entry's buffer alive. It reads no file and writes
 // no memory. A refused entry leaves the batch as it was.
 //
-// Returns KVF_ERROR_NOT_FOUND if the checkpoint has no such tensor, and KVF_ERROR_INVALID_ARGUMENT if the
-// ranges, cast or destination do not fit it, the result name is taken, or kvf_upload_finish has been
-// called.
+// Returns KVF_ERROR_NOT_FOUND if the checkpoint has no such tensor or scale, and KVF_ERROR_INVALID_ARGUMENT
+// if the view, ranges, steps, shard, cast, scale or destination do not fit it, the result name is taken, or
+// kvf_upload_finish has been called.
 kvf_status kvf_upload_enqueue(const struct kvf_upload *upload,
                               const struct kvf_upload_entry *entry,
                               struct kvf_error **error);
@@ -2150,7 +2178,7 @@ kvf_status kvf_upload_enqueue(const struct kvf_upload *upload,
 // The library will allocate their memory. It reads no file.
 //
 // - `dtype`: the KVF_DTYPE_* to cast to, or 0 to load as stored.
-// - `flags`: 0, or with a dtype KVF_ENTRY_FLOATS_ONLY.
+// - `flags`: 0, or with a dtype KVF_ENTRY_FLOATS_ONLY or KVF_ENTRY_KEEP_SCALES.
 //
 // Returns KVF_ERROR_INVALID_ARGUMENT if a tensor cannot be cast, a name is taken, or kvf_upload_finish has
 // been called.

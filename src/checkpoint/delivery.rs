@@ -11,6 +11,7 @@ use crate::plan;
 use crate::steps::engine::Engine;
 use crate::steps::job::{Job, Memory, Op, Operand};
 use crate::steps::kernel::Launcher;
+use crate::steps::scaled;
 
 /// The axes that stand for a tensor's loops, which have no meaning of their own. Further loops become further jobs.
 const AXES: [Axis; 4] = [Axis::Layer, Axis::Kv, Axis::Head, Axis::Dim];
@@ -22,6 +23,8 @@ pub(super) struct Delivery<'a> {
     to: u64,
     dims: Vec<Dim>,
     dtypes: (Dtype, Dtype),
+    /// If so, `scaling.rs` delivers it.
+    is_scaled: bool,
 }
 
 impl<'a> Delivery<'a> {
@@ -31,7 +34,9 @@ impl<'a> Delivery<'a> {
         for step in &piece.moves {
             let Place { buffer, offset } = place(step.entry);
             let dtypes = selections[step.entry].conversion.unwrap_or((Dtype::U8, Dtype::U8));
-            let next = Self { from: step.from, buffer, to: offset + step.to, dims: step.dims.clone(), dtypes };
+            let is_scaled = selections[step.entry].scale.is_some();
+            let next =
+                Self { from: step.from, buffer, to: offset + step.to, dims: step.dims.clone(), dtypes, is_scaled };
             if !deliveries.last_mut().is_some_and(|last| last.absorb(&next)) {
                 deliveries.push(next);
             }
@@ -43,7 +48,8 @@ impl<'a> Delivery<'a> {
         let (Some(first), Some(second)) = (self.run(), next.run()) else { return false };
         let (from, to) = (self.dtypes.0.size(), self.dtypes.1.size());
         // Separate allocations may lie side by side, but one copy cannot span them.
-        let continues = (self.dtypes, self.buffer.extent()) == (next.dtypes, next.buffer.extent())
+        let continues = (self.dtypes, self.is_scaled, self.buffer.extent())
+            == (next.dtypes, next.is_scaled, next.buffer.extent())
             && (self.from + first * from, self.to + first * to) == (next.from, next.to);
         if continues {
             self.dims = vec![Dim { extent: first + second, from, to }];
@@ -73,8 +79,11 @@ impl<'a> Delivery<'a> {
         self.dims.iter().map(|dim| dim.extent).product::<u64>() * self.dtypes.1.size()
     }
 
-    /// Adds the jobs that do it, from bytes staged at `staged` in `slot`.
+    /// Adds the jobs that do it, from bytes staged at `staged` in `slot`. One that has a scale adds none.
     pub fn add_jobs(&self, slot: &Slot, staged: u64, jobs: &mut Vec<Job>) -> Result<()> {
+        if self.is_scaled {
+            return Ok(());
+        }
         self.split(&self.dims, slot, (staged + self.from, self.address()), jobs)
     }
 
@@ -95,13 +104,16 @@ impl<'a> Delivery<'a> {
     }
 }
 
-/// Before an upload is accepted: loads the kernels that these selections need to reach the GPU. A whole tensor that is
-/// not cast needs none.
+/// Before an upload is accepted: loads the kernels that these selections need to reach the GPU. One run of bytes that
+/// is not cast needs none.
 pub(super) fn prepare<'a>(engine: &Engine, selections: impl Iterator<Item = &'a Selection>) -> Result<()> {
-    let mut prepared = Vec::new();
-    for selection in selections.filter(|selection| selection.conversion.is_some() || selection.dims.len() > 1) {
+    let (mut prepared, mut has_scales) = (Vec::new(), false);
+    let is_one_run = |selection: &Selection| matches!(selection.dims[..], [] | [Dim { from: 1, to: 1, .. }]);
+    for selection in selections.filter(|selection| selection.conversion.is_some() || !is_one_run(selection)) {
         let dtypes = selection.conversion.unwrap_or((Dtype::U8, Dtype::U8));
-        if !prepared.contains(&dtypes) {
+        if selection.scale.is_some() {
+            has_scales = true;
+        } else if !prepared.contains(&dtypes) {
             prepared.push(dtypes);
             let (src, dst) = (Layout::dense(dtypes.0, &[(Axis::Dim, 1)])?, Layout::dense(dtypes.1, &[(Axis::Dim, 1)])?);
             let side = |layout| Operand::new(plan::Selection::whole(layout), Memory::Virtual);
@@ -109,7 +121,7 @@ pub(super) fn prepare<'a>(engine: &Engine, selections: impl Iterator<Item = &'a 
             Launcher::prepare(engine, &engine.enter()?, &sample)?;
         }
     }
-    Ok(())
+    if has_scales { scaled::prepare(engine) } else { Ok(()) }
 }
 
 fn layout(dtype: Dtype, dims: &[Dim], stride: impl Fn(&Dim) -> u64) -> Result<Layout> {

@@ -4,7 +4,9 @@ use std::ops::Range;
 
 use super::catalog::Checkpoint;
 use super::overlap::Footprint;
+use super::scale::Scale;
 use super::select::{Cast, Selection};
+use super::slice::{RankShard, Slice};
 use super::tensors::Place;
 use super::text::Text;
 use crate::error::{Error, Result, require};
@@ -12,13 +14,17 @@ use crate::memory::Buffer;
 use crate::steps::engine::Engine;
 
 /// One tensor to load, or one slice of it.
+///
+/// The view applies first, then the ranges and steps, and then the shard, in whatever order they are set.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Entry<'a> {
     pub(super) name: &'a str,
     result_name: &'a str,
-    ranges: &'a [Range<u64>],
+    slice: Slice<'a>,
     cast: Cast,
+    scale: Option<&'a str>,
+    scale_block: Option<&'a [u64]>,
     destination: Option<(&'a Buffer, u64)>,
     strides: Option<&'a [u64]>,
 }
@@ -26,7 +32,16 @@ pub struct Entry<'a> {
 impl<'a> Entry<'a> {
     /// The whole of a tensor, as stored, into memory that the library allocates.
     pub fn new(name: &'a str) -> Self {
-        Self { name, result_name: name, ranges: &[], cast: Cast::None, destination: None, strides: None }
+        Self {
+            name,
+            result_name: name,
+            slice: Slice::default(),
+            cast: Cast::None,
+            scale: None,
+            scale_block: None,
+            destination: None,
+            strides: None,
+        }
     }
 
     /// Gives the result another name, as several slices of one tensor need.
@@ -34,14 +49,41 @@ impl<'a> Entry<'a> {
         Self { result_name, ..self }
     }
 
+    /// Sees the stored elements, in row-major order, in this shape, which must have as many.
+    pub fn view(self, shape: &'a [u64]) -> Self {
+        Self { slice: Slice { view: Some(shape), ..self.slice }, ..self }
+    }
+
     /// Only these ranges of the leading dimensions. The other dimensions are whole.
     pub fn ranges(self, ranges: &'a [Range<u64>]) -> Self {
-        Self { ranges, ..self }
+        Self { slice: Slice { ranges, ..self.slice }, ..self }
+    }
+
+    /// Only every so many indices of the leading dimensions, from the start of each one's range.
+    pub fn steps(self, steps: &'a [u64]) -> Self {
+        Self { slice: Slice { steps, ..self.slice }, ..self }
+    }
+
+    /// Only part number `rank` of `ranks` equal parts of dimension `axis`, which must divide by `ranks`.
+    pub fn shard(self, axis: usize, rank: u64, ranks: u64) -> Self {
+        Self { slice: Slice { shard: Some(RankShard { axis, rank, ranks }), ..self.slice }, ..self }
     }
 
     /// Converts the elements.
     pub fn cast(self, cast: Cast) -> Self {
         Self { cast, ..self }
+    }
+
+    /// Multiplies by this tensor of the checkpoint as the cast widens FP8. It is F32, BF16, F16 or F8_E8M0, and has one
+    /// value, one a row, or one a block of the stored tensor, whatever part of that the entry takes.
+    pub fn scale(self, name: &'a str) -> Self {
+        Self { scale: Some(name), ..self }
+    }
+
+    /// The extents, in the stored tensor's last dimensions, of the block that shares one value of the scale. Without
+    /// them, the two shapes must imply the block.
+    pub fn scale_block(self, block: &'a [u64]) -> Self {
+        Self { scale_block: Some(block), ..self }
     }
 
     /// Writes into `buffer`, with the first element `offset` bytes in.
@@ -74,7 +116,12 @@ pub(super) fn check(
     let tensor = &checkpoint.tensors()[stored];
     let check = || {
         require!(entry.strides.is_none() || entry.destination.is_some(), "strides need a destination buffer");
-        let selection = Selection::new(tensor, entry.ranges, entry.cast, entry.strides)?;
+        require!(entry.scale_block.is_none() || entry.scale.is_some(), "a scale's block needs a scale");
+        let mut selection = Selection::new(tensor, &entry.slice, entry.cast, entry.strides)?;
+        if let Some(name) = entry.scale {
+            let scale = Scale::new(tensor, selection.conversion, checkpoint.tensor(name)?, entry.scale_block);
+            selection.scale = Some(Box::new(scale.map_err(|cause| cause.within(format_args!("scale {name:?}")))?));
+        }
         let destination = entry.destination.map(|(buffer, offset)| check_place(engine, &selection, buffer, offset));
         let name = if entry.result_name == tensor.name() { tensor.name.clone() } else { entry.result_name.into() };
         let strides = entry.strides.map(Box::from);

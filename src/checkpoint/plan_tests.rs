@@ -10,6 +10,7 @@ use super::header::TensorInfo;
 use super::overlap::{Footprint, find_overlap};
 use super::pieces::Schedule;
 use super::select::{Cast, Selection};
+use super::slice::Slice;
 
 fn tensor(dtype: TensorDtype, shape: &[u64], offset: u64) -> TensorInfo {
     let bytes = shape.iter().product::<u64>() * dtype.bits() / 8;
@@ -82,7 +83,9 @@ fn pieces_carry_each_selected_element_to_its_place_once() {
                 expected.extend((0..if converts { 1 } else { size }).map(|byte| ((entry, to + byte), from + byte)));
             }
             let tensor = tensor(dtype, &shape, offset);
-            selections.push(Selection::new(&tensor, &ranges, cast, Some(&strides)).unwrap());
+            selections.push(
+                Selection::new(&tensor, &Slice { ranges: &ranges, ..Slice::default() }, cast, Some(&strides)).unwrap(),
+            );
             offset += if rng.u8(0..4) > 0 { tensor.bytes } else { 0 };
         }
         assert_eq!(run(&selections, rng.choice([8, 24, 100, 4096, 1 << 16]).unwrap()).0, expected);
@@ -93,7 +96,8 @@ fn pieces_carry_each_selected_element_to_its_place_once() {
 fn a_column_shard_reads_only_its_runs_when_they_are_far_apart() {
     let read = |columns: u64| {
         let matrix = tensor(TensorDtype::U8, &[4, columns], 0);
-        run(&[Selection::new(&matrix, &[0..4, 0..columns / 8], Cast::None, None).unwrap()], 1 << 20).1
+        let slice = Slice { ranges: &[0..4, 0..columns / 8], ..Slice::default() };
+        run(&[Selection::new(&matrix, &slice, Cast::None, None).unwrap()], 1 << 20).1
     };
     assert_eq!(read(65_536), 4 * 8192);
     assert_eq!(read(800), 3 * 800 + 100);
@@ -101,7 +105,9 @@ fn a_column_shard_reads_only_its_runs_when_they_are_far_apart() {
 
 #[test]
 fn small_tensors_share_pieces_and_a_huge_one_costs_no_memory() {
-    let whole = |shape: u64, offset| Selection::new(&tensor(TensorDtype::U8, &[shape], offset), &[], Cast::None, None);
+    let whole = |shape: u64, offset| {
+        Selection::new(&tensor(TensorDtype::U8, &[shape], offset), &Slice::default(), Cast::None, None)
+    };
     let small: Vec<_> = (0..1000).map(|index| whole(100, index * 100).unwrap()).collect();
     assert_eq!(Schedule::new(&small, 10_000).unwrap().pieces, 10);
 
@@ -121,7 +127,8 @@ fn overlaps_are_found_exactly() {
             let (strides, address) = (random_strides(&mut rng, &shape, 1), rng.u64(0..40));
             let at = |index: &Vec<u64>| address + index.iter().zip(&strides).map(|(i, s)| i * s).sum::<u64>();
             let bytes: BTreeSet<u64> = indices(&Vec::from_iter(shape.iter().map(|&n| 0..n))).iter().map(at).collect();
-            let selection = Selection::new(&tensor(TensorDtype::U8, &shape, 0), &[], Cast::None, Some(&strides));
+            let selection =
+                Selection::new(&tensor(TensorDtype::U8, &shape, 0), &Slice::default(), Cast::None, Some(&strides));
             (address, Footprint::new(&selection.unwrap()).unwrap(), bytes)
         });
         let shared = |(a, b): (usize, usize)| !placed[a].2.is_disjoint(&placed[b].2);
@@ -144,7 +151,8 @@ fn overlaps_among_columns_of_one_stride_are_found_exactly() {
             let tensor = tensor(TensorDtype::U8, &[rows, width], 0);
             (
                 address,
-                Footprint::new(&Selection::new(&tensor, &[], Cast::None, Some(&[16, 1])).unwrap()).unwrap(),
+                Footprint::new(&Selection::new(&tensor, &Slice::default(), Cast::None, Some(&[16, 1])).unwrap())
+                    .unwrap(),
                 bytes,
             )
         });
@@ -159,7 +167,8 @@ fn overlaps_among_columns_of_one_stride_are_found_exactly() {
 #[test]
 fn interleaved_destinations_of_any_height_are_checked_at_once() {
     let half = tensor(TensorDtype::F16, &[1 << 40, 4], 0);
-    let footprint = Footprint::new(&Selection::new(&half, &[], Cast::None, Some(&[16, 2])).unwrap()).unwrap();
+    let footprint =
+        Footprint::new(&Selection::new(&half, &Slice::default(), Cast::None, Some(&[16, 2])).unwrap()).unwrap();
     assert_eq!(find_overlap(&mut [(0, &footprint, 'a'), (8, &footprint, 'b')]), None);
     assert_eq!(find_overlap(&mut [(0, &footprint, 'a'), (10, &footprint, 'b')]), Some(('a', 'b')));
 }

@@ -1,9 +1,9 @@
 //! From one entry of an upload to a loop nest between a file and a destination. Pure.
 
-use std::ops::Range;
-
 use super::dtype::TensorDtype;
 use super::header::TensorInfo;
+use super::scale::{Scale, is_scale_name};
+use super::slice::{Slice, SlicedAxis};
 use crate::error::{Result, error, require};
 use crate::layout::Dtype;
 
@@ -18,16 +18,19 @@ pub enum Cast {
     To(TensorDtype),
     /// F16, BF16 and F32 become this type, and every other type loads as stored.
     Floats(TensorDtype),
+    /// The same, but a tensor that is named as a scale, such as `weight_scale_inv` or `input_scale`, loads as stored.
+    FloatsExceptScales(TensorDtype),
 }
 
 impl Cast {
     /// The dtypes that a conversion reads and writes, or nothing if the bytes stay as they are.
-    fn conversion(self, stored: TensorDtype) -> Result<Option<(Dtype, Dtype)>> {
+    fn conversion(self, tensor: &TensorInfo) -> Result<Option<(Dtype, Dtype)>> {
         const FLOATS: &str = "F16, BF16, F32, F8_E4M3 and F8_E5M2";
+        let stored = tensor.dtype;
         let target = match self {
             Self::None => return Ok(None),
             Self::To(target) if target == stored => return Ok(None),
-            Self::To(target) | Self::Floats(target) => target,
+            Self::To(target) | Self::Floats(target) | Self::FloatsExceptScales(target) => target,
         };
         let refused = || error!(InvalidArgument, "cannot cast {stored} to {target}: casts convert among {FLOATS}");
         let to = target.castable().ok_or_else(refused)?;
@@ -38,6 +41,7 @@ impl Cast {
                 refused()
             )),
             (Self::To(_), Some(from)) => Ok(Some((from, to))),
+            (Self::FloatsExceptScales(_), _) if is_scale_name(tensor.name()) => Ok(None),
             (_, from) => Ok(from.filter(|from| !from.is_fp8() && *from != to).map(|from| (from, to))),
         }
     }
@@ -61,6 +65,8 @@ pub(super) struct Selection {
     /// under a conversion and a byte otherwise.
     pub dims: Vec<Dim>,
     pub conversion: Option<(Dtype, Dtype)>,
+    /// What the conversion multiplies by, if anything.
+    pub scale: Option<Box<Scale>>,
     /// The result's dtype, shape and size.
     pub dtype: TensorDtype,
     pub shape: Box<[u64]>,
@@ -68,21 +74,22 @@ pub(super) struct Selection {
 }
 
 impl Selection {
-    /// `ranges` covers the leading dimensions, and the rest are whole. With no `strides` the result is dense.
-    pub fn new(tensor: &TensorInfo, ranges: &[Range<u64>], cast: Cast, strides: Option<&[u64]>) -> Result<Self> {
-        let conversion = cast.conversion(tensor.dtype)?;
+    /// With no `strides` the result is dense.
+    pub fn new(tensor: &TensorInfo, slice: &Slice<'_>, cast: Cast, strides: Option<&[u64]>) -> Result<Self> {
+        let conversion = cast.conversion(tensor)?;
         let dtype = conversion.map_or(Ok(tensor.dtype), |(_, to)| TensorDtype::try_from(to as u32))?;
-        let shape = sliced_shape(&tensor.shape, ranges)?;
+        let axes = slice.axes(&tensor.shape)?;
+        let shape: Box<[u64]> = axes.iter().map(|axis| axis.extent).collect();
         let bytes = dtype.bytes_of(&shape).map_err(|why| error!(InvalidArgument, "{dtype} {shape:?} {why}"))?;
         if let Some(strides) = strides {
             let (given, rank) = (strides.len(), shape.len());
             require!(given == rank, "strides has {given} values, but the tensor has {rank} dimensions");
             require!(dtype.bits() >= 8, "{dtype} elements are packed, so they cannot have strides; leave strides out");
         }
-        let mut selection =
-            Self { shard: tensor.shard, offset: tensor.offset, dims: Vec::new(), conversion, dtype, shape, bytes };
+        let (shard, offset) = (tensor.shard, tensor.offset);
+        let mut selection = Self { shard, offset, dims: Vec::new(), conversion, scale: None, dtype, shape, bytes };
         if bytes > 0 {
-            selection.make_loops(tensor, ranges, strides)?;
+            selection.make_loops(tensor.dtype, &axes, strides)?;
         }
         Ok(selection)
     }
@@ -93,19 +100,20 @@ impl Selection {
     }
 
     /// Works in bits, which lets packed elements be sliced wherever the cut falls between bytes.
-    fn make_loops(&mut self, tensor: &TensorInfo, ranges: &[Range<u64>], strides: Option<&[u64]>) -> Result<()> {
-        let (mut from, mut dense) = (tensor.dtype.bits(), self.dtype.bits());
+    fn make_loops(&mut self, stored: TensorDtype, axes: &[SlicedAxis], strides: Option<&[u64]>) -> Result<()> {
+        let (mut pitch, mut dense) = (stored.bits(), self.dtype.bits());
         let mut start = 0;
         let mut inner_first = Vec::new();
         if self.conversion.is_none() {
-            inner_first.push(Dim { extent: from, from: 1, to: 1 });
+            inner_first.push(Dim { extent: pitch, from: 1, to: 1 });
         }
-        for (axis, &extent) in self.shape.iter().enumerate().rev() {
-            start += ranges.get(axis).map_or(0, |range| range.start * from);
+        for (axis, sliced) in axes.iter().enumerate().rev() {
+            let extent = sliced.extent;
+            start += sliced.start * pitch;
             if extent > 1 {
                 let stride = strides.map(|strides| strides[axis]);
                 require!(stride < Some(1 << 60), "strides[{axis}] is {}, which overflows", stride.unwrap_or(0));
-                let to = stride.map_or(dense, |stride| stride * 8);
+                let (from, to) = (sliced.step * pitch, stride.map_or(dense, |stride| stride * 8));
                 match inner_first.last_mut() {
                     Some(inner)
                         if inner.from * inner.extent == from && inner.to.checked_mul(inner.extent) == Some(to) =>
@@ -115,13 +123,13 @@ impl Selection {
                     _ => inner_first.push(Dim { extent, from, to }),
                 }
             }
-            from *= tensor.shape[axis];
+            pitch *= sliced.whole;
             dense *= extent;
         }
         if self.conversion.is_none() {
             let run = inner_first[0].extent;
             let whole = start % 8 == 0 && run % 8 == 0 && inner_first[1..].iter().all(|dim| dim.from % 8 == 0);
-            require!(whole, "the ranges {ranges:?} split a byte of packed {} elements; cut between bytes", self.dtype);
+            require!(whole, "the ranges, steps or shard split a byte of packed {stored} elements; cut between bytes");
             inner_first[0] = Dim { extent: run / 8, from: 8, to: 8 };
         }
         self.offset += start / 8;
@@ -129,17 +137,4 @@ impl Selection {
         self.dims = inner_first.iter().rev().filter(|dim| dim.extent > 1).map(in_bytes).collect();
         Ok(())
     }
-}
-
-fn sliced_shape(shape: &[u64], ranges: &[Range<u64>]) -> Result<Box<[u64]>> {
-    require!(ranges.len() <= shape.len(), "there are {} ranges, but the shape is {shape:?}", ranges.len());
-    let mut sliced = Box::<[u64]>::from(shape);
-    for (axis, (range, extent)) in ranges.iter().zip(&mut sliced).enumerate() {
-        require!(
-            range.start <= range.end && range.end <= *extent,
-            "ranges[{axis}] is {range:?}, but that dimension of the shape {shape:?} spans 0..{extent}"
-        );
-        *extent = range.end - range.start;
-    }
-    Ok(sliced)
 }

@@ -11,6 +11,7 @@ use super::delivery::{self, Delivery};
 use super::pace::{MOST_THREADS, Pace, SLOTS};
 use super::pieces::{Piece, Schedule};
 use super::reader::{PageCache, Reader, SLACK};
+use super::scaling::{self, ScaledMove, Scaling};
 use super::select::Selection;
 use super::tensors::Place;
 use crate::api::context::Context;
@@ -68,7 +69,8 @@ impl LoadTask {
         pace: Pace,
         page_cache: PageCache,
     ) -> Result<Self> {
-        let schedule = Schedule::new(&selections, pace.slot_bytes - SLACK)?;
+        let capacity = pace.slot_bytes - SLACK - scaling::room(&selections, pace.slot_bytes);
+        let schedule = Schedule::new(&selections, capacity)?;
         engine.staging.reserve(pace.slot_bytes, SLOTS)?;
         let on_gpu = selections.iter().zip(&targets).filter(|(_, (_, place))| place.buffer.device().is_some());
         delivery::prepare(engine, on_gpu.map(|(selection, _)| selection))?;
@@ -150,7 +152,7 @@ impl LoadTask {
         let (reads, mut jobs) = (&piece.reads, Vec::new());
         let shard = &self.checkpoint.shards()[reads.shard];
         let deliveries = Delivery::of(piece, &self.selections, |entry| &self.targets[entry].1);
-        let mut direct = reader.is_cold(reads);
+        let (mut direct, mut start) = (reader.is_cold(reads), 0);
         match &deliveries[..] {
             [only] if !direct && only.is_plain_copy_to_host(reads.bytes()) => {
                 // SAFETY: the range was checked to lie in a writable buffer, which no other piece or entry touches.
@@ -160,11 +162,14 @@ impl LoadTask {
             }
             _ => {
                 let staged = reader.stage(shard, reads, direct, slot.as_mut_slice())?;
-                direct = staged.direct;
-                deliveries.iter().try_for_each(|delivery| delivery.add_jobs(slot, staged.start as u64, &mut jobs))?;
+                (direct, start) = (staged.direct, staged.start as u64);
+                deliveries.iter().try_for_each(|delivery| delivery.add_jobs(slot, start, &mut jobs))?;
             }
         }
-        let fence = mover.start(jobs)?;
+        let scaled = ScaledMove::of(piece, &self.selections, |entry| &self.targets[entry].1, start);
+        let (checkpoint, page_cache) = (&self.checkpoint, self.page_cache);
+        let scaling = Scaling { engine, mover, checkpoint, page_cache, open: (reads.shard, reader) };
+        let fence = scaling.start(scaled, slot, start + reads.bytes(), mover.start(jobs)?)?;
         let counter = if direct { Counter::DirectIoBytes } else { Counter::BufferedIoBytes };
         engine.counters.add(counter, Route::File, reads.bytes());
         self.tally.fetch_add(deliveries.iter().map(Delivery::bytes).sum(), Relaxed);

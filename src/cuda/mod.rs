@@ -9,6 +9,7 @@ mod kernel;
 mod memory;
 pub(crate) mod packing;
 mod params;
+pub(crate) mod scaled;
 mod stream;
 
 pub(crate) use device::{Device, Entered, pci_address};

@@ -14,4 +14,5 @@ mod packing_cpu;
 pub mod packing_gpu;
 mod packing_totals;
 mod report;
+pub(crate) mod scaled;
 mod streaming;

@@ -10,4 +10,6 @@ mod load;
 mod open;
 mod refusals;
 mod rig;
+mod scales;
+mod slices;
 mod swaps;

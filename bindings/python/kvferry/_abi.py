@@ -127,6 +127,7 @@ KVF_MAX_TENSORS = 2097152
 KVF_MAX_RANK = 64
 KVF_MAX_SHARDS = 65536
 KVF_ENTRY_FLOATS_ONLY = 1
+KVF_ENTRY_KEEP_SCALES = 2
 KVF_DLPACK_LEGACY = 1
 KVF_UPLOAD_RELEASE_PAGE_CACHE = 1
 KVF_UPLOAD_BYPASS_PAGE_CACHE = 2
@@ -483,6 +484,17 @@ class kvf_upload_entry(c.Structure):
         ("offset", c.c_uint64),
         ("strides", c.c_void_p),
         ("stride_count", c.c_size_t),
+        ("view", c.c_void_p),
+        ("view_count", c.c_size_t),
+        ("steps", c.c_void_p),
+        ("step_count", c.c_size_t),
+        ("shard_axis", c.c_size_t),
+        ("shard_rank", c.c_uint64),
+        ("shard_ranks", c.c_uint64),
+        ("scale_name", c.c_char_p),
+        ("scale_name_length", c.c_size_t),
+        ("scale_block", c.c_void_p),
+        ("scale_block_count", c.c_size_t),
     ]
 
 

@@ -31,9 +31,13 @@ class View(NamedTuple):
     # The top-level module of its type.
     framework: str = ""
     anchors: Anchors = ()
+    # The width of elements that share bytes. Those are dense, and their itemsize and strides are 0.
+    packed_bits: int = 0
 
     def reach(self) -> int:
         """Bytes from the first element to the end of the last."""
+        if self.packed_bits:
+            return -(-math.prod(self.shape) * self.packed_bits // 8)
         steps = (stride * (extent - 1) for extent, stride in zip(self.shape, self.strides, strict=True))
         return sum(steps) + self.itemsize if all(self.shape) else 0
 
@@ -122,17 +126,22 @@ def _of_dlpack(array: Any) -> View:
     if tensor.device_type not in (dlpack.CPU, dlpack.CUDA, dlpack.CUDA_HOST, dlpack.CUDA_MANAGED):
         raise BufferError(f"it is on DLPack device type {tensor.device_type}, not on the CPU or a CUDA GPU")
     size, shape = tensor.bits * tensor.lanes // 8, tuple(tensor.shape[: tensor.ndim])
+    strides = tensor.strides[: tensor.ndim] if tensor.strides else None
+    packed = None if flags & dlpack.IS_PADDED else tensor.packed_dtype()
+    if packed and all(shape) and _strides(shape, strides, 1) != _strides(shape, None, 1):
+        raise BufferError(f"its {packed} elements share bytes, so it must be contiguous")
     return View(
         owner=(capsule, array),
         pointer=(tensor.data or 0) + tensor.byte_offset,
-        dtype=tensor.dtype(),
+        dtype=packed or tensor.dtype(),
         itemsize=size,
         shape=shape,
-        strides=_strides(shape, tensor.strides[: tensor.ndim] if tensor.strides else None, size, size),
+        strides=_strides(shape, strides, size, size),
         read_only=immutable or bool(flags & dlpack.READ_ONLY),
         device=tensor.device_id if tensor.device_type in (dlpack.CUDA, dlpack.CUDA_MANAGED) else None,
         pinned=tensor.device_type == dlpack.CUDA_HOST,
         framework=framework,
+        packed_bits=tensor.bits if packed else 0,
     )
 
 

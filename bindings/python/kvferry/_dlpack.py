@@ -6,11 +6,14 @@ from typing import Any
 from ._native import DESTROY_CAPSULE
 
 CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
-READ_ONLY, IS_COPY = 1, 2
+READ_ONLY, IS_COPY, IS_PADDED = 1, 2, 4
 LEGACY, VERSIONED = b"dltensor", b"dltensor_versioned"
 
 _SIZED = {0: "I", 1: "U", 2: "F", 4: "BF", 5: "C"}
 _NAMED = {6: "BOOL", 10: "F8_E4M3", 11: "F8_E4M3FNUZ", 12: "F8_E5M2", 13: "F8_E5M2FNUZ", 14: "F8_E8M0"}
+_PACKED = {15: "F6_E2M3", 16: "F6_E3M2", 17: "F4"}
+# PyTorch's name for two F4 elements in a byte.
+F4_PAIRS = "float4_e2m1fn_x2"
 
 
 class Tensor(c.Structure):
@@ -27,7 +30,13 @@ class Tensor(c.Structure):
         ("byte_offset", c.c_uint64),
     ]
 
+    def packed_dtype(self) -> str | None:
+        """Its dtype, if that is one whose elements share bytes."""
+        return _PACKED.get(self.code) if self.lanes == 1 else None
+
     def dtype(self) -> str:
+        if (_PACKED.get(self.code), self.lanes) == ("F4", 2):
+            return F4_PAIRS
         name = f"{_SIZED[self.code]}{self.bits}" if self.code in _SIZED else _NAMED.get(self.code)
         return name if name and self.lanes == 1 else f"DLPack type {self.code} ({self.lanes} x {self.bits} bits)"
 

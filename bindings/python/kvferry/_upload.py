@@ -10,13 +10,15 @@ from . import _native as native
 from ._anchors import Anchors, refuse_moved
 from ._arrays import View, view_of
 from ._by_name import tensor_name
-from ._checkpoint import Checkpoint
+from ._checkpoint import Checkpoint, Source, as_checkpoint
 from ._context import Context
+from ._destinations import elements_of, strides_for
 from ._errors import InvalidArgumentError
 from ._handles import Handle, create, raw_of
 from ._library import call, lib, sized
 from ._memory import Buffer, context_of
 from ._process import Process
+from ._slices import Slice
 from ._streams import STREAM_PER_THREAD, Stream, StreamsInUse
 from ._tensor_stream import TensorStream
 from ._tensors import Tensors
@@ -24,14 +26,11 @@ from ._transfer import place
 from ._values import (
     TENSOR_DTYPES,
     TIERS,
-    Path,
     address,
     dtype_name,
     integer,
-    items,
     numbers,
     refuse,
-    span,
     u64,
 )
 
@@ -45,10 +44,9 @@ class LoadOptions(TypedDict, total=False):
     bypass_page_cache: bool
 
 
-def _cast(dtype: object, floats_only: bool) -> tuple[int, int]:
-    return 0 if dtype is None else TENSOR_DTYPES.code(
-        dtype_name(dtype), "dtype"
-    ), abi.KVF_ENTRY_FLOATS_ONLY if floats_only else 0
+def _cast(dtype: object, floats_only: bool, keep_scales: bool) -> tuple[int, int]:
+    flags = (abi.KVF_ENTRY_FLOATS_ONLY if floats_only else 0) | (abi.KVF_ENTRY_KEEP_SCALES if keep_scales else 0)
+    return 0 if dtype is None else TENSOR_DTYPES.code(dtype_name(dtype), "dtype"), flags
 
 
 def page_cache_flags(release: bool, bypass: bool) -> int:
@@ -80,13 +78,16 @@ def _interruptibly(work: Callable[[], None], cancel: Callable[[], None]) -> None
 class Upload(Handle):
     """A batch of tensors to load from one checkpoint: `enqueue` them, then `finish`.
 
-    `device` or `context` says which GPU serves it, if any.
+    `device` or `context` says which GPU serves it, if any. `checkpoint` and `variant` are as for `Checkpoint`, or it
+    is one that is open.
     """
 
     __slots__ = ("_anchors", "_checkpoint", "_context", "_targets")
 
-    def __init__(self, checkpoint: Checkpoint | Path, device: object = None, *, context: Context | None = None) -> None:
-        self._checkpoint = checkpoint if isinstance(checkpoint, Checkpoint) else Checkpoint(checkpoint)
+    def __init__(
+        self, checkpoint: Source, device: object = None, *, context: Context | None = None, variant: str | None = None
+    ) -> None:
+        self._checkpoint = as_checkpoint(checkpoint, variant)
         self._context = context_of(context, device, None)
         self._targets: list[Buffer] = []
         # Those of each result that goes to the caller's memory.
@@ -99,37 +100,52 @@ class Upload(Handle):
         name: str,
         *,
         result_name: str | None = None,
-        ranges: Iterable[range] = (),
+        view: Iterable[int] | None = None,
+        ranges: Iterable[range | slice] = (),
+        shard: tuple[int, int, int] | None = None,
         dtype: object = None,
         floats_only: bool = False,
+        keep_scales: bool = False,
+        scale: str | None = None,
+        scale_block: Iterable[int] | None = None,
         into: object = None,
         offset: int = 0,
         strides: Iterable[int] | None = None,
     ) -> None:
-        """Checks one tensor, or one slice of it, and adds it.
+        """Checks one tensor, or one slice of it, and adds it. `view` applies first, then `ranges`, then `shard`.
 
         Args:
             result_name: What the result is called, where one name is loaded several times.
-            ranges: Ranges of the leading dimensions. The others are whole.
+            view: A shape to see the stored elements in.
+            ranges: Ranges or slices of the leading dimensions, which may have a step. The others are whole.
+            shard: (axis, rank, ranks), for one of `ranks` equal parts of a dimension.
             dtype: Casts to it. With `floats_only`, tensors that are not F16, BF16 or F32 load as stored.
+            keep_scales: As `floats_only`, and tensors that are named as scales load as stored too.
+            scale: The name of a tensor to multiply by as FP8 is widened: one value, one a row, or one a block.
+            scale_block: The shape of that block, where the shapes of the two tensors do not imply it.
             into: An array of the result's shape, which gives the dtype and strides; or a Buffer, with `offset` and
-                `strides` in bytes. With neither, the library allocates.
+                `strides` in bytes. With neither, the library allocates. With `view`, a dimension of the array may
+                stand for several neighbouring ones of the result.
         """
-        spans = [span(each, f"ranges[{index}]") for index, each in enumerate(items(ranges, "ranges"))]
+        entry = sized(abi.kvf_upload_entry, offset=u64(offset, "offset"))
+        entry.name, entry.name_length = tensor_name(name)
+        part = Slice(self._checkpoint, name, view, ranges, shard)
+        part.describe(entry)
         if into is not None and not isinstance(into, Buffer):
-            if dtype is not None or floats_only or offset or strides is not None:
+            if dtype is not None or floats_only or keep_scales or offset or strides is not None:
                 raise InvalidArgumentError(
                     "into is an array, which gives the dtype, offset and strides; leave them out"
                 )
-            view = into if isinstance(into, View) else view_of(into, f"the destination of {name!r}")
-            into, dtype, strides = self._destination(name, spans, view)
-        entry = sized(abi.kvf_upload_entry, offset=u64(offset, "offset"))
-        entry.name, entry.name_length = tensor_name(name)
+            array = into if isinstance(into, View) else view_of(into, f"the destination of {name!r}")
+            into, dtype, strides = self._destination(name, part, entry, array)
         if result_name is not None:
             entry.result_name, entry.result_name_length = tensor_name(result_name)
-        entry.dtype, entry.flags = _cast(dtype, floats_only)
-        packed = (abi.kvf_range * len(spans))(*spans)
-        entry.ranges, entry.range_count = addressof(packed), len(packed)
+        entry.dtype, entry.flags = _cast(dtype, floats_only, keep_scales)
+        if scale is not None:
+            entry.scale_name, entry.scale_name_length = tensor_name(scale)
+        if scale_block is not None:
+            block = numbers(scale_block, "scale_block")
+            entry.scale_block, entry.scale_block_count = address(block), len(block)
         if strides is not None:
             steps = numbers(strides, "strides")
             entry.strides, entry.stride_count = address(steps), len(steps)
@@ -142,24 +158,24 @@ class Upload(Handle):
             self._anchors[name if result_name is None else result_name] = target.anchors
 
     def _destination(
-        self, name: str, spans: list[abi.kvf_range], view: View
+        self, name: str, part: Slice, entry: abi.kvf_upload_entry, array: View
     ) -> tuple[Buffer | None, str | None, tuple[int, ...] | None]:
-        """The C ABI knows a destination only as bytes, so an array's shape is compared here."""
-        stored = self._checkpoint[name]
-        shape = (*(each.count for each in spans), *stored.shape[len(spans) :])
-        if view.shape != shape:
-            raise InvalidArgumentError(f"tensor {name!r} has shape {shape}, but its destination has {view.shape}")
-        view.require_forward(f"the destination of {name!r}")
-        buffer = Buffer._of_view(view, context=None) if view.reach() else None
-        return (
-            buffer,
-            None if view.dtype == stored.dtype else view.dtype,
-            None if view.is_contiguous() else view.strides,
-        )
+        """The buffer, dtype and strides for `entry`, which has only its name and its slice so far."""
+        stored, shape = self._checkpoint[name], part.shape()
+        try:
+            strides = strides_for(name, shape, array, may_merge=part.view is not None)
+        except InvalidArgumentError:
+            # If the slice itself is wrong, such as a shard that does not divide, the library names that cause.
+            with Upload(self._checkpoint, context=self._context) as trial:
+                call(lib.kvf_upload_enqueue, trial._open(), byref(entry))
+            raise
+        buffer = Buffer._of_view(array, context=None) if array.reach() else None
+        dtype, _ = elements_of(array)
+        return buffer, None if dtype == stored.dtype else dtype, strides
 
-    def enqueue_all(self, dtype: object = None, *, floats_only: bool = False) -> None:
-        """Adds every tensor, whole and under its own name."""
-        call(lib.kvf_upload_enqueue_all, self._open(), *_cast(dtype, floats_only))
+    def enqueue_all(self, dtype: object = None, *, floats_only: bool = False, keep_scales: bool = False) -> None:
+        """Adds every tensor, whole and under its own name. The options are those of `enqueue`."""
+        call(lib.kvf_upload_enqueue_all, self._open(), *_cast(dtype, floats_only, keep_scales))
 
     def finish(
         self,
