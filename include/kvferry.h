@@ -418,6 +418,9 @@
 // `input_scale`, as stored.
 #define KVF_ENTRY_KEEP_SCALES 2
 
+// For kvf_upload_stream alone: give the tensors in the order that they were enqueued.
+#define KVF_UPLOAD_KEEP_ORDER 4
+
 // Give a DLManagedTensor, for consumers older than DLPack 1.0.
 #define KVF_DLPACK_LEGACY 1
 
@@ -2201,7 +2204,8 @@ kvf_status kvf_upload_stream(const struct kvf_upload *upload,
                              struct kvf_error **error);
 
 // Blocks until the next tensor of `tensor_stream` has arrived, for `timeout_ns` nanoseconds at most, or
-// KVF_FOREVER. They come in the order of the files and of the bytes in them. Threads take turns in this call.
+// KVF_FOREVER. By default they come in the order of the files and of the bytes in them. Threads take
+// turns in this call.
 //
 // - `streams`, `stream_count`: the CUDA streams whose queued work may still use earlier tensors. The memory
 //   of those that were freed before this call is written again only after that work. NULL and 0 if there

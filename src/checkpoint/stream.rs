@@ -37,6 +37,8 @@ pub struct TensorStreamOptions {
     pub tier: Option<Tier>,
     /// The most memory for staging and for tensors that the caller has not kept, or 0 for 1 GiB.
     pub window_bytes: u64,
+    /// Give the tensors in the order that they were enqueued, and not in that of their bytes.
+    pub keep_order: bool,
     /// As in [`super::UploadOptions`].
     pub release_page_cache: bool,
     /// As in [`super::UploadOptions`].
@@ -66,7 +68,7 @@ struct Waiting {
     wanted: Wanted,
 }
 
-/// Neighbours in one file, which are read together.
+/// Consecutive tensors from one file, which are read together.
 struct Batch {
     /// Nothing once it has arrived, or if its tensors are all empty.
     transfer: Option<Transfer>,
@@ -104,7 +106,9 @@ impl TensorStream {
 
         let entries = selections.into_iter().zip(wanted).map(|(selection, wanted)| Waiting { selection, wanted });
         let mut waiting = try_collect(entries, "entries")?;
-        waiting.sort_by_key(|entry| entry.wanted.stored);
+        if !options.keep_order {
+            waiting.sort_by_key(|entry| entry.wanted.stored);
+        }
         let total = waiting.len();
         let mut reading = Box::new(Reading {
             context: context.clone(),

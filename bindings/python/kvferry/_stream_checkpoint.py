@@ -2,21 +2,23 @@
 
 from collections.abc import Callable, Iterable
 
-from ._checkpoint import Checkpoint
+from ._checkpoint import Source, as_checkpoint
 from ._context import Context, device_number
 from ._memory import context_of
 from ._streams import Stream
 from ._tensor_stream import TensorStream
 from ._upload import Upload
-from ._values import Path, items
+from ._values import items
 
 
 def stream(
-    path: Checkpoint | Path,
+    path: Source,
     device: object = None,
     window_bytes: int = 1 << 30,
     *,
     names: Iterable[str] | Callable[[str], object] | None = None,
+    keep_order: bool = False,
+    variant: str | None = None,
     dtype: object = None,
     floats_only: bool = False,
     tier: str | None = None,
@@ -29,10 +31,11 @@ def stream(
 
     Args:
         names: The tensors to load, or a function that says of a name whether to. The default is all.
-        path, device, dtype, floats_only, tier: As for `load`.
+        keep_order: Gives them in the order of `names`.
+        path, device, variant, dtype, floats_only, tier: As for `load`.
         window_bytes, stream, release_page_cache, bypass_page_cache: As for `Upload.stream`.
     """
-    checkpoint = path if isinstance(path, Checkpoint) else Checkpoint(path)
+    checkpoint = as_checkpoint(path, variant)
     if device is not None and device_number(device) is None:
         device, tier = None, tier or "system"
     with Upload(checkpoint, context=context_of(context, device, tier)) as upload:
@@ -43,6 +46,7 @@ def stream(
                 upload.enqueue(name, dtype=dtype, floats_only=floats_only)
         return upload.stream(
             window_bytes,
+            keep_order=keep_order,
             tier=tier,
             stream=stream,
             release_page_cache=release_page_cache,

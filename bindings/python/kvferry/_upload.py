@@ -240,6 +240,7 @@ class Upload(Handle):
         self,
         window_bytes: int = 1 << 30,
         *,
+        keep_order: bool = False,
         tier: str | None = None,
         stream: Stream = None,
         release_page_cache: bool = False,
@@ -249,6 +250,7 @@ class Upload(Handle):
 
         Args:
             window_bytes: The most memory for staging and for tensors that are not kept. A larger one comes alone.
+            keep_order: Gives them in the order that they were enqueued, and not in storage order.
             stream: Where the tensors are used, by default the current stream. A dropped tensor's memory is written
                 again only after the work on it, and on each stream that a tensor was exported on through DLPack.
             tier, release_page_cache, bypass_page_cache: As for `finish`.
@@ -256,6 +258,7 @@ class Upload(Handle):
         options = sized(abi.kvf_tensor_stream_options, tier=TIERS.optional(tier, "tier"))
         options.window_bytes = integer(window_bytes, "window_bytes", 1, 2**64 - 1)
         options.flags = page_cache_flags(release_page_cache, bypass_page_cache)
+        options.flags |= abi.KVF_UPLOAD_KEEP_ORDER if keep_order else 0
         device = None if tier == "system" else self._context.device
         users = None if device is None else StreamsInUse(device, stream)
         raw = create(lib.kvf_tensor_stream_free, lib.kvf_upload_stream, self._open(), byref(options))

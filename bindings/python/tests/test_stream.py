@@ -54,6 +54,18 @@ def test_names_filter_but_do_not_reorder(path):
     assert list(kf.stream(path, names=[])) == []
 
 
+def test_files_come_in_the_order_given_and_so_do_names_if_asked(tmp_path):
+    files = [tmp_path / "b.safetensors", tmp_path / "a.safetensors"]
+    for file, first in zip(files, (0, 2), strict=True):
+        save_file({str(n): np.array([n]) for n in (first, first + 1)}, file)
+
+    def values(**options):
+        return [np.asarray(tensor).item() for _, tensor in kf.stream(files, **options)]
+
+    assert values() == values(names=list("3021")) == [0, 1, 2, 3]
+    assert values(names=list("3021"), keep_order=True) == [3, 0, 2, 1]
+
+
 def test_a_cast_and_an_upload_of_slices(path):
     cast = dict(kf.stream(path, dtype="F16", floats_only=True, names=["ids", "layers.0.weight"]))
     assert np.array_equal(cast["layers.0.weight"], WEIGHTS["layers.0.weight"].astype(np.float16))

@@ -19,6 +19,9 @@ pub struct kvf_tensor_stream {
     process: Process,
 }
 
+/// For kvf_upload_stream alone: give the tensors in the order that they were enqueued.
+pub const KVF_UPLOAD_KEEP_ORDER: u32 = 4;
+
 /// Options of kvf_upload_stream.
 #[repr(C)]
 pub struct kvf_tensor_stream_options {
@@ -55,8 +58,10 @@ pub unsafe extern "C" fn kvf_upload_stream(
     guard(error, || {
         // SAFETY: the header's rules cover the pointer.
         let kvf_tensor_stream_options { tier, flags, window_bytes, .. } = unsafe { read(options, "options") }?;
-        let UploadOptions { tier, release_page_cache, bypass_page_cache, .. } = upload_options(tier, flags)?;
-        let options = TensorStreamOptions { tier, window_bytes, release_page_cache, bypass_page_cache };
+        let keep_order = flags & KVF_UPLOAD_KEEP_ORDER != 0;
+        let UploadOptions { tier, release_page_cache, bypass_page_cache, .. } =
+            upload_options(tier, flags & !KVF_UPLOAD_KEEP_ORDER)?;
+        let options = TensorStreamOptions { tier, window_bytes, keep_order, release_page_cache, bypass_page_cache };
         store_new(tensor_stream, "tensor_stream", || {
             let tensors = Mutex::new(given(upload, "upload")?.0.stream(&options)?);
             Ok(kvf_tensor_stream { tensors, process: Process::current() })
@@ -65,7 +70,8 @@ pub unsafe extern "C" fn kvf_upload_stream(
 }
 
 /// Blocks until the next tensor of `tensor_stream` has arrived, for `timeout_ns` nanoseconds at most, or
-/// KVF_FOREVER. They come in the order of the files and of the bytes in them. Threads take turns in this call.
+/// KVF_FOREVER. By default they come in the order of the files and of the bytes in them. Threads take
+/// turns in this call.
 ///
 /// - `streams`, `stream_count`: the CUDA streams whose queued work may still use earlier tensors. The memory
 ///   of those that were freed before this call is written again only after that work. NULL and 0 if there
