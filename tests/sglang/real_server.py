@@ -15,6 +15,25 @@ import requests
 from tiny_models import PAGE
 
 PATIENCE = 200
+# Only what a CPU and a tiny model need differs from SGLang's defaults.
+ON_A_CPU = {
+    "device": "cpu",
+    "host": "127.0.0.1",
+    "attention_backend": "torch_native",
+    "grammar_backend": "none",
+    "skip_tokenizer_init": True,
+    "disable_overlap_schedule": True,
+    "mem_fraction_static": 0.5,
+    "max_total_tokens": 2048,
+    "max_running_requests": 8,
+    "page_size": PAGE,
+}
+HICACHE = {
+    "enable_hierarchical_cache": True,
+    "hicache_ratio": 2,
+    "hicache_io_backend": "direct",
+    "hicache_storage_backend": "dynamic",
+}
 
 _forks = multiprocessing.get_context("forkserver")
 _forks.set_forkserver_preload(["launcher"])
@@ -33,24 +52,7 @@ def backend_settings(store, **others):
 
 
 def command_line(model, **options):
-    """Only what a CPU and a tiny model need differs from SGLang's defaults."""
-    options = {
-        "model_path": model,
-        "device": "cpu",
-        "host": "127.0.0.1",
-        "attention_backend": "torch_native",
-        "grammar_backend": "none",
-        "skip_tokenizer_init": True,
-        "disable_overlap_schedule": True,
-        "mem_fraction_static": 0.5,
-        "max_total_tokens": 2048,
-        "max_running_requests": 8,
-        "page_size": PAGE,
-        "enable_hierarchical_cache": True,
-        "hicache_ratio": 2,
-        "hicache_io_backend": "direct",
-        "hicache_storage_backend": "dynamic",
-    } | options
+    options = {"model_path": model} | ON_A_CPU | HICACHE | options
     words = []
     for name, value in options.items():
         if value is not None:
@@ -74,6 +76,29 @@ def _launch(*arguments):
     import launcher
 
     launcher.launch(*arguments)
+
+
+def _generate_offline(*arguments):
+    import launcher
+
+    launcher.generate_offline(*arguments)
+
+
+def offline_answer(folder, model, prompt, **options):
+    """The tokens and log-probabilities from a `sglang.Engine` in a process of its own, and that one's log."""
+    options = {"model_path": str(model), "log_level": "info", "nccl_port": _free_port()} | ON_A_CPU | options
+    pipe, far_end = _forks.Pipe()
+    process = _forks.Process(target=_generate_offline, args=(options, folder, prompt, far_end))
+    process.start()
+    far_end.close()
+    try:
+        assert pipe.poll(PATIENCE), "the engine does not answer"
+        return pipe.recv(), (folder / "log").read_text(errors="replace")
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.join()
+        print((folder / "log").read_text(errors="replace"))
 
 
 class ServerEnded(Exception):

@@ -11,6 +11,8 @@ from rig import environment
 
 pytest.register_assert_rewrite("rig.checks")
 
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
 
 def pytest_configure(config):
     # Not one of pytest's folders: vLLM puts sockets in it, whose paths must be short.
@@ -27,6 +29,18 @@ def model(tmp_path_factory):
     from rig import models
 
     return functools.cache(lambda name: models.save(name, tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture(scope="session")
+def smol():
+    """The name of a small real model, which is in the hub's cache by then."""
+    from huggingface_hub import snapshot_download
+
+    try:
+        snapshot_download(SMOL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    except OSError as error:
+        pytest.skip(f"{SMOL} cannot be downloaded: {error}")
+    return SMOL
 
 
 @pytest.fixture
@@ -69,3 +83,24 @@ def serve(processes, store):
         return processes[-1]
 
     return serve
+
+
+@pytest.fixture
+def copy_of(model, tmp_path):
+    """Gives the folder of one of `models.MODELS`, which the test may change."""
+    return lambda name: shutil.copytree(model(name), tmp_path / name)
+
+
+@pytest.fixture
+def compare_loaders(start):
+    """Starts an engine with each loader and no connector, compares their weights, and gives the one with ours."""
+
+    def compare(folder, settings=None, **options):
+        options["kv_transfer_config"] = None
+        own = start(folder, **options)
+        ours = start(folder, load_format="kvferry", model_loader_extra_config=settings or {}, **options)
+        assert ours.on_workers("weight_digests") == own.on_workers("weight_digests")
+        assert "kvferry: streamed" not in own.log()
+        return ours
+
+    return compare

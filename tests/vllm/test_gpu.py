@@ -1,7 +1,8 @@
 """vLLM's own CUDA platform, with its real kernels and its allocator. `vllm-bundle/run tests` runs these."""
 
 import pytest
-from rig.checks import PROMPT, assert_kept_apart, save, shut_down
+from rig import checkpoints
+from rig.checks import PROMPT, assert_kept_apart, save, shut_down, streamed
 from rig.environment import ON_GPU
 from rig.models import prompt
 
@@ -73,3 +74,17 @@ def test_a_write_into_a_weight_misses_and_a_vanished_block_heals(start, model):
     assert engine.generate(prompt(1)).cached < local_hit.cached
     engine.forget()
     assert engine.generate(prompt(1)).cached == local_hit.cached
+
+
+@pytest.mark.parametrize("kind", ["bf16", "fp8", "fp8_by_rows", "gptq"])
+def test_our_loader_gives_the_weights_of_the_default_one(compare_loaders, copy_of, kind):
+    folder = copy_of("llama")
+    ours = compare_loaders(folder if kind == "bf16" else checkpoints.quantize(folder, kind))
+    assert "bytes to cuda\n" in ours.log()
+
+
+def test_our_loader_streams_a_draft_model_too(compare_loaders, model):
+    speculation = {"method": "draft_model", "model": str(model("one_kv_head")), "num_speculative_tokens": 3}
+    ours = compare_loaders(model("llama"), speculative_config=speculation)
+    assert len(streamed(ours)) == 2
+    assert any(name.startswith("draft.") for name in ours.on_workers("weight_digests")[0])

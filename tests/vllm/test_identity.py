@@ -48,3 +48,10 @@ def test_data_parallel_ranks_have_one_identity(config_of, tmp_path):
     first, second = config_of(), config_of()
     _apply_dp_identity_suffix(second, 1)
     assert identity_of(first, "", str(tmp_path)) == identity_of(second, "", str(tmp_path))
+
+
+def test_our_loader_and_its_settings_do_not_count(config_of, tmp_path):
+    from kvferry.vllm._identity import identity_of, options_of
+
+    configs = config_of(), config_of(load_format="kvferry", model_loader_extra_config={"window": "8MiB"})
+    assert len({identity_of(config, options_of(config), str(tmp_path)) for config in configs}) == 1

@@ -1,26 +1,15 @@
 """`vllm serve` as its user sees it: answers, metrics, the log line and KV events."""
 
 import pytest
-from huggingface_hub import snapshot_download
 from rig.models import prompt
 from rig.process import wait_until
 
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STORY = "".join(f"On day {day} the ferry carried {day * 7 % 23 + 2} people across the river. " for day in range(1, 19))
 QUESTION = STORY + "On day 3 the ferry carried"
 # Its whole blocks of 64 tokens, vLLM's default.
 BLOCKS, HIT = 4, 256
 # Layers, keys and values, heads, dimensions, and the bytes of a BF16.
 TOKEN_BYTES = 30 * 2 * 3 * 64 * 2
-
-
-@pytest.fixture(scope="module")
-def smol():
-    try:
-        snapshot_download(SMOL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
-    except OSError as error:
-        pytest.skip(f"{SMOL} cannot be downloaded: {error}")
-    return SMOL
 
 
 def assert_answers_from_the_store(server, expected):

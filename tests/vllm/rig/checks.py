@@ -1,6 +1,7 @@
 """Steps and assertions that many tests share."""
 
 import functools
+import re
 
 import torch
 import transformers
@@ -32,6 +33,11 @@ def assert_kept_apart(other_answer, engine, tokens=PROMPT, **request):
     local_hit = save(engine, tokens, **request)
     assert local_hit.logprobs != other_answer.logprobs, "the conditions make no difference to the model"
     assert engine.generate(tokens, **request) == local_hit
+
+
+def streamed(engine):
+    """The bytes that each load of each rank has streamed."""
+    return [int(count.replace(",", "")) for count in re.findall(r"kvferry: streamed ([0-9,]+) bytes", engine.log())]
 
 
 @functools.cache

@@ -1,5 +1,7 @@
 """Methods that vLLM adds to each worker, for a test to call through `collective_rpc`."""
 
+import hashlib
+import itertools
 from unittest import mock
 
 import kvferry as kf
@@ -21,6 +23,16 @@ class Probe:
 
     def cache_strides(self):
         return self.model_runner.kv_caches[0].stride()
+
+    def weight_digests(self):
+        """The dtype, the shape and a hash of each parameter and buffer, also of a draft model."""
+        runner, digests = self.model_runner, {}
+        drafter = getattr(runner, "speculator", None) or getattr(runner, "drafter", None)
+        for role, model in {"": self.get_model(), "draft.": getattr(drafter, "model", torch.nn.Module())}.items():
+            for name, tensor in itertools.chain(model.named_parameters(), model.named_buffers()):
+                data = tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
+                digests[role + name] = f"{tensor.dtype} {list(tensor.shape)} {hashlib.sha256(data).hexdigest()}"
+        return digests
 
     def scale_weight(self, name, factor, rank=None):
         if rank in (None, self.rank):

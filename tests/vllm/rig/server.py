@@ -33,14 +33,14 @@ def run_anew(command):
 class Server(Process):
     """Starts in the background. With `anew` it is the installed command, and shares nothing with the fork server."""
 
-    def __init__(self, model, store, anew=False):
+    def __init__(self, model, store, anew=False, flags=()):
         sockets = Path(tempfile.gettempdir(), uuid.uuid4().hex[:8])
         self.replay = f"ipc://{sockets}.replay"
         events = {"enable_kv_cache_events": True, "endpoint": f"ipc://{sockets}.events", "replay_endpoint": self.replay}
         command = ["vllm", "serve", str(model), "--kv-transfer-config", json.dumps(store.transfer_config())]
         command += ["--kv-events-config", json.dumps(events), "--host", "127.0.0.1", "--uds", f"{sockets}.http"]
         command += ["--dtype", "bfloat16", "--enforce-eager", "--max-model-len", "1024", "--max-num-seqs", "4"]
-        command += ["--kv-cache-memory-bytes", str(64 << 20), "--shutdown-timeout", "30"]
+        command += ["--kv-cache-memory-bytes", str(64 << 20), "--shutdown-timeout", "30", *flags]
         super().__init__(run_anew if anew else run_forked, (command,), ENVIRONMENT)
         transport = httpx.HTTPTransport(uds=f"{sockets}.http")
         self.client = httpx.Client(transport=transport, base_url="http://localhost", timeout=DEADLINE)

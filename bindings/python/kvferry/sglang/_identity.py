@@ -11,6 +11,7 @@ from typing import Any
 import sglang
 
 from .._plugins.weights import UnknownWeights, find_checkpoint, process_start_time, weights_identity
+from ._loader import is_ours, own_format
 from ._server import option
 
 # In doubt an option is listed, since that costs only a miss. Those that divide the cache among ranks, size it or lay it
@@ -134,7 +135,7 @@ def derive_identity(store_folder: str) -> str:
     """
     facts = {
         "version": sglang.__version__,
-        "options": {name: _plain(option(name)) for name in OPTIONS},
+        "options": _options(),
         "variables": {name: value for name, value in os.environ.items() if _VARIABLES.fullmatch(name)},
         "files": {
             name: weights_identity(location, store_folder, loaded_since=process_start_time())
@@ -143,6 +144,15 @@ def derive_identity(store_folder: str) -> str:
         "config": _config_beside_downloads(),
     }
     return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()
+
+
+def _options() -> dict[str, Any]:
+    options = {name: _plain(option(name)) for name in OPTIONS}
+    # Whatever its settings, kvferry's loader gives the weights that SGLang's default does.
+    if is_ours(options["load_format"]):
+        options["load_format"] = own_format(option("model_path"), option("revision"))
+        options["model_loader_extra_config"] = "{}"
+    return options
 
 
 def _plain(value: Any) -> Any:
@@ -167,7 +177,7 @@ def _locations() -> dict[str, str]:
 
 
 def _checkpoint(model: str, revision: str | None, loader: str) -> str:
-    if loader not in _FILE_LOADERS:
+    if loader not in _FILE_LOADERS and not is_ours(loader):
         raise UnknownWeights(f"the load format {loader!r} does not take them from a checkpoint's files")
     with contextlib.suppress(UnknownWeights):
         return find_checkpoint(model, revision=revision, download_dir=option("download_dir"))

@@ -54,7 +54,7 @@ _LORA_OPTIONS = (
 )
 
 # These read the same files of a checkpoint. The others in the second set read other files of it.
-_SAFETENSORS_FORMATS = {"auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer"}
+_SAFETENSORS_FORMATS = {"auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "kvferry", "runai_streamer"}
 _FILE_FORMATS = _SAFETENSORS_FORMATS | {"mistral", "pt", "runai_streamer_sharded", "sharded_state"}
 # Where a configuration came from, which a copy of the checkpoint changes.
 _ORIGINS = {"_commit_hash", "_name_or_path", "name_or_path", "transformers_version"}
