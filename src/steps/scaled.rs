@@ -20,6 +20,8 @@ const THREADS: u32 = 256;
 const GATHERED: usize = 256;
 /// Elements and scales that lie closer than this go to the GPU in one copy, which costs less than a second.
 const JOINED_GAP: u64 = 64 << 10;
+/// A copy engine pays for each row, so shorter ones cross the link with their gaps.
+const LEAST_ROW_BYTES: u64 = 256;
 
 /// A count of turns, and what each moves: bytes in the slot and in the destination, and elements of the stored tensor.
 #[derive(Clone, Copy, Debug)]
@@ -62,8 +64,19 @@ impl Nest {
     }
 
     fn staged(&self) -> Range<u64> {
-        self.src..self.src + self.loops.iter().map(|each| (each.extent - 1) * each.src).sum::<u64>() + 1
+        self.src..self.src + staged_bytes(&self.loops)
     }
+
+    /// What a turn of the outer loop reads, if it pays to leave the gaps between turns behind, as in a shard of columns.
+    fn sparse_row_bytes(&self) -> Option<u64> {
+        let bytes = staged_bytes(&self.loops[1..]);
+        (LEAST_ROW_BYTES..=self.loops[0].src / 2).contains(&bytes).then_some(bytes)
+    }
+}
+
+/// From the first byte that these loops read to just past the last.
+fn staged_bytes(loops: &[Loop]) -> u64 {
+    loops.iter().map(|each| (each.extent - 1) * each.src).sum::<u64>() + 1
 }
 
 /// A nest, with the scales that it needs in the same slot.
@@ -177,6 +190,9 @@ pub(crate) unsafe fn queue(engine: &Engine, gpu: &Entered<'_>, slot: &Slot, jobs
 }
 
 /// A copy engine carries the bytes to the lane's ring, since the kernel's reads are too small to fill the link.
+///
+/// # Safety
+/// As for [`queue`].
 unsafe fn queue_on_lane(
     engine: &Engine,
     gpu: &Entered<'_>,
@@ -199,24 +215,40 @@ unsafe fn queue_on_lane(
     };
     let mut carry_and_widen = |(): &mut (), on_gpu: &mut Slot| {
         let (from, to) = (slot.as_ptr() as u64, on_gpu.as_ptr() as u64);
-        for range in used_ranges(jobs) {
-            // SAFETY: the range lies in the slot, and the ring's slot is no smaller.
-            unsafe { gpu.copy(to + range.start, from + range.start, range.end - range.start, stream) }?;
-        }
+        // SAFETY: the ring's slot is no smaller than this one.
+        unsafe { carry(gpu, jobs, from, to, stream) }?;
         // SAFETY: the ring's slot now mirrors what the jobs read, and the caller vouches for the rest.
         unsafe { launch(engine, gpu, jobs, to, stream) }
     };
     chain::start(Some(gpu), &mut ring.slots, [Ok(())].into_iter(), &mut [Step::Stream(stream, &mut carry_and_widen)])
 }
 
-/// The parts of the slot that hold the jobs' elements and scales.
-fn used_ranges(jobs: &[ScaledJob<'_>]) -> Vec<Range<u64>> {
+/// Copies what the jobs read of the slot at `from` to the same places from `to` on.
+///
+/// # Safety
+/// Both must have the slot's size, and last until the stream has passed the copies.
+unsafe fn carry(gpu: &Entered<'_>, jobs: &[ScaledJob<'_>], from: u64, to: u64, stream: Stream) -> Result<()> {
     let cover = |a: Range<u64>, b: Range<u64>| a.start.min(b.start)..a.end.max(b.end);
     let elements = jobs.iter().map(|job| job.nest.staged()).reduce(cover).unwrap_or_default();
     let scales = jobs.iter().map(|job| job.scales.clone()).reduce(cover).unwrap_or_default();
-    if scales.start < elements.end + JOINED_GAP { vec![cover(elements, scales)] } else { vec![elements, scales] }
+    // SAFETY: each range lies in the slot.
+    let copy = |Range { start, end }| unsafe { gpu.copy(to + start, from + start, end - start, stream) };
+    if let [ScaledJob { nest, .. }] = jobs
+        && let Some(bytes) = nest.sparse_row_bytes()
+    {
+        let (rows, first) = (nest.loops[0], [from + nest.src, to + nest.src]);
+        // SAFETY: the rows lie in the slot.
+        unsafe { gpu.copy_rows(first, [rows.src; 2], bytes, rows.extent, stream) }?;
+    } else if scales.start < elements.end + JOINED_GAP {
+        return copy(cover(elements, scales));
+    } else {
+        copy(elements)?;
+    }
+    copy(scales)
 }
 
+/// # Safety
+/// As for [`queue`], and kernels must find what the jobs read of their slot from `base` on.
 unsafe fn launch(engine: &Engine, gpu: &Entered<'_>, jobs: &[ScaledJob<'_>], base: u64, stream: Stream) -> Result<()> {
     for job in jobs {
         let scaled = job.parameter(base);

@@ -192,6 +192,20 @@ fn scales_follow_their_elements_through_views_steps_shards_and_strides() {
 }
 
 #[test]
+fn the_ranks_shards_of_columns_make_up_the_whole() {
+    let cases = [Scaled::new(0, &[200, 2400], &[2, 19], &[128, 128])];
+    let (_folder, checkpoint) = in_two_files(&cases);
+    let whole = cases[0].whole(TensorDtype::BF16);
+    for rig in Rig::all() {
+        for rank in 0..8 {
+            let loaded = rig.load(&checkpoint, &[cases[0].entry(TensorDtype::BF16).shard(1, rank, 8)]).unwrap();
+            let expected = whole.chunks(2 * 300).skip(rank as usize).step_by(8).flatten();
+            assert!(rig.bytes(&loaded.all()[0]).iter().eq(expected), "rank {rank} in {} memory", rig.tier);
+        }
+    }
+}
+
+#[test]
 fn scales_are_read_directly_too_and_within_the_staging_budget() {
     let cases = [0, 1].map(|number| Scaled::new(4 * number + number % 2, &[256, 4096], &[256, 128], &[1, 32]));
     let (folder, checkpoint) = in_two_files(&cases);
