@@ -41,6 +41,7 @@ def own_session(folder):
     tempfile.tempdir = str(folder)
     # PyTorch's own meeting point would listen on every interface.
     os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{folder}/rendezvous"
+    install_entry_point(folder / "site")
     cpu_layers.install()
     multiprocessing.set_start_method("fork", force=True)
     with mock.patch("multiprocessing.set_start_method"):
@@ -48,14 +49,13 @@ def own_session(folder):
 
 
 def launch(arguments, folder, patch):
-    install_entry_point(folder / "site")
     with own_session(folder), patch():
         load_plugins()
         run_server(prepare_server_args(arguments))
 
 
 def generate_offline(options, folder, prompt, pipe):
-    """Sends what a `sglang.Engine` answers. No entry point is installed."""
+    """Sends what a `sglang.Engine` answers."""
     with own_session(folder):
         engine = sglang.Engine(**options)
         try:

@@ -5,6 +5,7 @@ import re
 import shutil
 from unittest import mock
 
+import kvferry as kf
 import pytest
 import torch
 from kvferry.sglang import KvferryLoader
@@ -43,6 +44,14 @@ def emptied(checkpoint, tmp_path):
 def fp8_left_as_loaded():
     """On a CPU, SGLang goes on to repack FP8 weights with kernels that the tests lack."""
     return mock.patch("sglang.srt.layers.quantization.fp8.Fp8LinearMethod.process_weights_after_loading")
+
+
+def logged_windows():
+    def stream(*arguments, **options):
+        print(f"a window of {options['window_bytes']}", flush=True)
+        return kf.stream(*arguments, **options)
+
+    return mock.patch("kvferry._plugins.loading.stream", stream)
 
 
 def digests(server):
@@ -98,6 +107,19 @@ def test_a_stale_copy_in_a_later_shard_wins_as_by_default(compare, emptied):
 
 
 @exhaustive
+def test_mistrals_consolidated_file_is_chosen_as_by_default_and_keeps_its_pages(serve, emptied, store):
+    folder, weights = emptied
+    save_file(weights, folder / "consolidated.safetensors")
+    save_file({"lm_head.weight": weights["lm_head.weight"] * 2}, folder / "stray.safetensors")
+    let_files_age()
+    own = serve(folder)
+    expected_digests, expected = digests(own), save(own)
+    crash(own, store)
+    ours = serve(folder, **OURS)
+    assert digests(ours) == expected_digests and hit(ours) == expected
+
+
+@exhaustive
 def test_a_pipeline_stage_streams_only_its_own_layers(compare, checkpoint):
     stages = streamed(compare(checkpoint(), pp_size=2))
     assert len(stages) == 2 and max(stages) < 0.6 * bytes_in(checkpoint())
@@ -112,11 +134,11 @@ def test_a_model_with_no_safetensors_is_left_to_sglang_with_a_warning(compare, e
 
 @exhaustive
 def test_an_update_from_disk_streams_the_new_weights_with_the_same_settings(serve, checkpoint):
-    ours = serve(checkpoint(), model_loader_extra_config='{"page_cache": "bypass"}', **OURS)
+    ours = serve(checkpoint(), model_loader_extra_config='{"window": "3MiB"}', patch=logged_windows, **OURS)
     before = digests(ours)
     assert ours.call("update_weights_from_disk", model_path=str(checkpoint(seed=1))).ok
     assert digests(ours) == digests(serve(checkpoint(seed=1))) != before
-    assert len(streamed(ours)) == 2
+    assert ours.log().count(f"a window of {3 << 20}") == 2
 
 
 @exhaustive
@@ -137,7 +159,8 @@ def test_a_misspelt_setting_stops_the_start(serve, checkpoint):
 
 
 @exhaustive
-def test_an_offline_engine_takes_the_class(checkpoint, tmp_path_factory):
-    ours, log = offline_answer(tmp_path_factory.mktemp("ours"), checkpoint(), PROMPT, load_format=KvferryLoader)
+@pytest.mark.parametrize("load_format", [KvferryLoader, "kvferry"])
+def test_an_offline_engine_takes_the_class_or_the_name(checkpoint, tmp_path_factory, load_format):
+    ours, log = offline_answer(tmp_path_factory.mktemp("ours"), checkpoint(), PROMPT, load_format=load_format)
     own, _ = offline_answer(tmp_path_factory.mktemp("own"), checkpoint(), PROMPT)
     assert ours == own and f"kvferry: streamed {bytes_in(checkpoint()):,} bytes" in log

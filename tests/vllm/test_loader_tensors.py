@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections import deque
 from pathlib import Path
 
 import kvferry as kf
@@ -129,12 +130,12 @@ def test_a_model_may_keep_and_change_all_that_it_is_given(tmp_path, log, device)
     expected = facts((name, tensor[1:] + 1) for name, tensor in model.weights(own_loader()))
     kept = [(name, each.add_(1)[1:]) for name, each in model.weights(our_loader({"window": MIB, "device": device}))]
     assert facts(kept) == expected
-    assert f"streamed {5 * MIB:,} bytes" in log.text and "the model keeps" in log.text
+    assert f"streamed {6 * MIB:,} bytes" in log.text and "the model keeps" in log.text
 
 
-def test_one_that_keeps_nothing_is_streamed_to_the_end(tmp_path, log):
-    assert_same(layers(tmp_path, 12), {"window": "1MiB"})
-    assert f"streamed {12 * MIB:,} bytes" in log.text
+def test_one_that_keeps_only_a_pair_is_streamed_to_the_end(tmp_path, log):
+    deque(layers(tmp_path, 6, 3 * MIB).weights(our_loader({"window": "1MiB"})), maxlen=2)
+    assert f"streamed {18 * MIB:,} bytes" in log.text
 
 
 def test_a_huge_table_stays_in_its_file_with_its_scale(tmp_path, log):

@@ -29,7 +29,7 @@ NameTest = Callable[[str], bool]
 
 # The engine may keep this many windows, and one tensor may be as large. By default that fits any usual embedding.
 _LIMIT_IN_WINDOWS = 4
-# At the worst, the GPU has the window, what the engine keeps, and one tensor in the stream and in PyTorch's memory.
+# At the worst, the GPU has the window, what the engine keeps, the last tensor, and the next one twice.
 _LIMITS_IN_FREE_MEMORY = 5
 # As in the engines' own bars, each state is a line, since the ranks share a log.
 _BAR_FORMAT = "{desc}: {percentage:3.0f}% Completed | {n_fmt}/{total_fmt} [{elapsed}<{remaining}, {rate_fmt}]\n"
@@ -105,21 +105,25 @@ def _runs_without_repeats(shards: list[_Shard]) -> Iterator[list[_Shard]]:
 
 
 class _Kept:
-    """Counts the bytes of the given tensors that are still in use, also through views."""
+    """Counts the bytes of the given tensors that are still in use, also through views.
+
+    The last one does not count, since any loop still holds it when it asks for the next.
+    """
 
     def __init__(self) -> None:
-        self._bytes = 0
+        self._bytes = self._last_bytes = 0
         # Any thread may let go of a tensor.
         self._released: deque[int] = deque()
 
     def add(self, tensor: torch.Tensor) -> None:
         self._bytes += tensor.nbytes
+        self._last_bytes = tensor.nbytes
         weakref.finalize(tensor.untyped_storage(), self._released.append, tensor.nbytes)
 
     def bytes(self) -> int:
         while self._released:
             self._bytes -= self._released.popleft()
-        return self._bytes
+        return self._bytes - self._last_bytes
 
 
 class _Reader:
