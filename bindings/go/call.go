@@ -153,6 +153,14 @@ func output[T any](s *scope, count int) []T {
 	return make([]T, count)
 }
 
+// lines copies the strings that nth gives, up to the first NULL.
+func lines(nth func(index C.size_t) *C.char) (found []string) {
+	for line := nth(0); line != nil; line = nth(C.size_t(len(found))) {
+		found = append(found, C.GoString(line))
+	}
+	return found
+}
+
 // setAddress stores an address in a pointer field of a C struct on the heap. As an unsafe.Pointer on
 // the stack, a small one would crash the runtime; for the same reason, addresses and streams are
 // passed to C functions as integers, through the go_* wrappers.

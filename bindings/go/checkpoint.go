@@ -67,14 +67,58 @@ func OpenCheckpoint(path string) (*Checkpoint, error) {
 	return get(func(s *scope) *Checkpoint {
 		var made *C.kvf_checkpoint
 		s.check(C.kvf_checkpoint_open(s.text("path", path), &made, &s.err))
-		return (*Checkpoint)(newHandle(unsafe.Pointer(made), func() { C.kvf_checkpoint_free(made) }))
+		return newCheckpoint(made)
 	})
+}
+
+// CheckpointOptions says which of a folder's files to read.
+type CheckpointOptions struct {
+	_ growable
+
+	Variant string // Such as "fp16", for model.fp16.safetensors.
+}
+
+// OpenCheckpointWith is [OpenCheckpoint] with options.
+func OpenCheckpointWith(path string, options *CheckpointOptions) (*Checkpoint, error) {
+	return openCheckpoint([]string{path}, orDefault(options))
+}
+
+// OpenCheckpointFiles reads the headers of several safetensors files. Their order becomes that of the tensors,
+// and no name may be in two of them.
+func OpenCheckpointFiles(paths ...string) (*Checkpoint, error) {
+	return openCheckpoint(paths, &CheckpointOptions{})
+}
+
+func openCheckpoint(paths []string, options *CheckpointOptions) (*Checkpoint, error) {
+	return get(func(s *scope) *Checkpoint {
+		texts := convertEach(paths, func(path string) *C.char { return s.text("path", path) })
+		raw := C.kvf_checkpoint_options{
+			size:    C.sizeof_kvf_checkpoint_options,
+			variant: s.optionalText("options.Variant", options.Variant),
+		}
+		var made *C.kvf_checkpoint
+		s.check(C.kvf_checkpoint_open_with(pinSlice(s, texts), C.size_t(len(texts)), &raw, &made, &s.err))
+		return newCheckpoint(made)
+	})
+}
+
+func newCheckpoint(made *C.kvf_checkpoint) *Checkpoint {
+	return (*Checkpoint)(newHandle(unsafe.Pointer(made), func() { C.kvf_checkpoint_free(made) }))
 }
 
 func (c *Checkpoint) raw(s *scope) *C.kvf_checkpoint { return (*C.kvf_checkpoint)(s.use((*handle)(c))) }
 
 // Close frees the index.
 func (c *Checkpoint) Close() error { return (*handle)(c).close() }
+
+// Warnings says what the open passed over or found amiss, such as a stale index. The library prints and logs
+// none of it.
+func (c *Checkpoint) Warnings() ([]string, error) {
+	return get(func(s *scope) []string {
+		raw := c.raw(s)
+		return lines(func(index C.size_t) *C.char { return C.kvf_checkpoint_warning(raw, index) })
+	})
+}
 
 // Len gives the number of tensors, or 0 once the checkpoint is closed.
 func (c *Checkpoint) Len() int {
@@ -110,56 +154,5 @@ func (c *Checkpoint) Metadata() (map[string]string, error) {
 			pairs[stringOf(key)] = stringOf(value)
 		}
 		return pairs
-	})
-}
-
-// Tensors is the results of an upload, numbered in the order that they were enqueued.
-type Tensors handle
-
-func (t *Tensors) raw(s *scope) *C.kvf_tensors { return (*C.kvf_tensors)(s.use((*handle)(t))) }
-
-// Close frees the memory that the upload allocated, except what a buffer or a DLPack tensor still holds.
-func (t *Tensors) Close() error { return (*handle)(t).close() }
-
-// Len gives the number of tensors, or 0 once they are closed.
-func (t *Tensors) Len() int {
-	count, _ := get(func(s *scope) int { return int(C.kvf_tensors_count(t.raw(s))) })
-	return count
-}
-
-// Tensor describes a result.
-func (t *Tensors) Tensor(index int) (TensorInfo, error) {
-	return get(func(s *scope) TensorInfo {
-		return describeTensor(s, func(info *C.kvf_tensor_info) C.kvf_status {
-			return C.kvf_tensors_describe(t.raw(s), C.size_t(index), info, &s.err)
-		})
-	})
-}
-
-// Find gives a result's index, or [ErrNotFound].
-func (t *Tensors) Find(name string) (int, error) {
-	return get(func(s *scope) int {
-		var index C.size_t
-		s.check(C.kvf_tensors_find(t.raw(s), s.bytes(name), C.size_t(len(name)), &index, &s.err))
-		return int(index)
-	})
-}
-
-// Place gives where a tensor lies. Its Buffer is a new handle, which keeps the memory until it is closed.
-func (t *Tensors) Place(index int) (Placement, error) {
-	return get(func(s *scope) Placement {
-		var made *C.kvf_buffer
-		var offset C.uint64_t
-		s.check(C.kvf_tensors_buffer(t.raw(s), C.size_t(index), &made, &offset, &s.err))
-		return newBuffer(made).At(uint64(offset))
-	})
-}
-
-// ExportDLPack gives a new DLManagedTensorVersioned, or with legacy a DLManagedTensor. Its consumer runs
-// its deleter.
-func (t *Tensors) ExportDLPack(index int, legacy bool) (unsafe.Pointer, error) {
-	return get(func(s *scope) (managed unsafe.Pointer) {
-		s.check(C.kvf_tensors_export_dlpack(t.raw(s), C.size_t(index), flag(legacy, C.KVF_DLPACK_LEGACY), &managed, &s.err))
-		return managed
 	})
 }

@@ -46,14 +46,9 @@ func (t *Store) raw(s *scope) *C.kvf_store { return (*C.kvf_store)(s.use((*handl
 
 // Warnings says what the open did otherwise than it was asked, or had to drop. The context has logged the same.
 func (t *Store) Warnings() ([]string, error) {
-	return get(func(s *scope) (lines []string) {
-		for raw := t.raw(s); ; {
-			line := C.kvf_store_warning(raw, C.size_t(len(lines)))
-			if line == nil {
-				return lines
-			}
-			lines = append(lines, C.GoString(line))
-		}
+	return get(func(s *scope) []string {
+		raw := t.raw(s)
+		return lines(func(index C.size_t) *C.char { return C.kvf_store_warning(raw, index) })
 	})
 }
 

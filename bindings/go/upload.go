@@ -41,11 +41,22 @@ type Cast struct {
 
 	Dtype      Dtype
 	FloatsOnly bool // Converts F16, BF16 and F32, and loads any other tensor as stored instead of refusing it.
+	KeepScales bool // As FloatsOnly, but also loads a tensor that is named as a scale, such as input_scale, as stored.
 }
 
-func (c Cast) flags() C.uint32_t { return flag(c.FloatsOnly, C.KVF_ENTRY_FLOATS_ONLY) }
+func (c Cast) flags() C.uint32_t {
+	return flag(c.FloatsOnly, C.KVF_ENTRY_FLOATS_ONLY) | flag(c.KeepScales, C.KVF_ENTRY_KEEP_SCALES)
+}
 
-// Entry is one tensor to load, or one slice of it.
+// Shard is part number Rank of Ranks equal parts of the dimension Axis, which must divide.
+type Shard struct {
+	_ growable
+
+	Axis, Rank, Ranks int
+}
+
+// Entry is one tensor to load, or one slice of it. The view applies first, then the ranges and steps, then the
+// shard.
 type Entry struct {
 	_ growable
 
@@ -55,26 +66,63 @@ type Entry struct {
 	Cast       Cast
 	Into       Placement // The destination. By default the library allocates it.
 	Strides    []uint64  // The destination's stride in bytes for every dimension. The default is dense.
+
+	// View is the shape to see the stored elements in, which must have as many. Nil is the stored shape, and an
+	// empty slice a scalar's.
+	View []uint64
+	// Steps takes every so many indices of the leading dimensions, from the start of the range.
+	Steps []uint64
+	Shard *Shard
+	// Scale names a tensor of the checkpoint to multiply by as Cast widens FP8. It has one value, one a row, or one
+	// a block.
+	Scale string
+	// ScaleBlock is the block that shares one value of the scale, in the stored tensor's last dimensions. By default
+	// the two shapes imply it.
+	ScaleBlock []uint64
+}
+
+func pinNumbers(s *scope, numbers []uint64) *C.uint64_t {
+	return (*C.uint64_t)(pinSlice(s, slices.Clone(numbers)))
 }
 
 // Enqueue checks an entry and adds it. A refused entry leaves the batch as it was.
 func (u *Upload) Enqueue(entry Entry) error {
 	return do(func(s *scope) {
 		raw := C.kvf_upload_entry{
-			size:         C.sizeof_kvf_upload_entry,
-			name:         s.bytes(entry.Name),
-			name_length:  C.size_t(len(entry.Name)),
-			ranges:       pinSlice(s, convertEach(entry.Ranges, Range.raw)),
-			range_count:  C.size_t(len(entry.Ranges)),
-			dtype:        C.uint32_t(entry.Cast.Dtype),
-			flags:        entry.Cast.flags(),
-			buffer:       entry.Into.Buffer.raw(s),
-			offset:       C.uint64_t(entry.Into.Offset),
-			strides:      (*C.uint64_t)(pinSlice(s, slices.Clone(entry.Strides))),
-			stride_count: C.size_t(len(entry.Strides)),
+			size:              C.sizeof_kvf_upload_entry,
+			name:              s.bytes(entry.Name),
+			name_length:       C.size_t(len(entry.Name)),
+			ranges:            pinSlice(s, convertEach(entry.Ranges, Range.raw)),
+			range_count:       C.size_t(len(entry.Ranges)),
+			dtype:             C.uint32_t(entry.Cast.Dtype),
+			flags:             entry.Cast.flags(),
+			buffer:            entry.Into.Buffer.raw(s),
+			offset:            C.uint64_t(entry.Into.Offset),
+			strides:           pinNumbers(s, entry.Strides),
+			stride_count:      C.size_t(len(entry.Strides)),
+			view_count:        C.size_t(len(entry.View)),
+			steps:             pinNumbers(s, entry.Steps),
+			step_count:        C.size_t(len(entry.Steps)),
+			scale_block:       pinNumbers(s, entry.ScaleBlock),
+			scale_block_count: C.size_t(len(entry.ScaleBlock)),
 		}
 		if entry.ResultName != "" {
 			raw.result_name, raw.result_name_length = s.bytes(entry.ResultName), C.size_t(len(entry.ResultName))
+		}
+		if entry.View != nil {
+			// One spare extent gives a scalar's view an address, since NULL would be no view.
+			raw.view = pinNumbers(s, append(slices.Clip(entry.View), 0))
+		}
+		if shard := entry.Shard; shard != nil {
+			// C would read all zeros as no shard, and a negative number as a huge one.
+			s.require(shard.Ranks >= 1, "Shard.Ranks is %d; it must be 1 or more", shard.Ranks)
+			s.require(shard.Axis >= 0 && shard.Rank >= 0,
+				"Shard.Axis is %d and Shard.Rank is %d; neither may be negative", shard.Axis, shard.Rank)
+			raw.shard_axis = C.size_t(shard.Axis)
+			raw.shard_rank, raw.shard_ranks = C.uint64_t(shard.Rank), C.uint64_t(shard.Ranks)
+		}
+		if entry.Scale != "" {
+			raw.scale_name, raw.scale_name_length = s.bytes(entry.Scale), C.size_t(len(entry.Scale))
 		}
 		s.check(C.kvf_upload_enqueue(u.raw(s), &raw, &s.err))
 	})
@@ -92,9 +140,16 @@ type UploadOptions struct {
 	_ growable
 
 	Tier             Tier // For entries with no destination. The default is the context's GPU if it has one.
-	ReleasePageCache bool
+	ReleasePageCache bool // Drops the files from the page cache as they are read, and bypasses it for what it lacks.
+	// BypassPageCache reads what the page cache lacks with direct I/O. By default reads fill it, so that ranks read
+	// the disk once.
+	BypassPageCache bool
 	// Progress runs on the goroutine that called Finish, about every 50 ms.
 	Progress func(doneBytes, totalBytes uint64)
+}
+
+func pageCacheFlags(release, bypass bool) C.uint32_t {
+	return flag(release, C.KVF_UPLOAD_RELEASE_PAGE_CACHE) | flag(bypass, C.KVF_UPLOAD_BYPASS_PAGE_CACHE)
 }
 
 // Finish loads the batch, once, and blocks until every byte has arrived or nothing more will be written.
@@ -105,7 +160,7 @@ func (u *Upload) Finish(ctx context.Context, order Order, options *UploadOptions
 		raw := C.kvf_upload_options{
 			size:     C.sizeof_kvf_upload_options,
 			tier:     C.uint32_t(options.Tier),
-			flags:    flag(options.ReleasePageCache, C.KVF_UPLOAD_RELEASE_PAGE_CACHE),
+			flags:    pageCacheFlags(options.ReleasePageCache, options.BypassPageCache),
 			progress: C.kvf_progress_callback(C.kvferryProgress),
 			progress_user_data: newUserData(func(done, total uint64) bool {
 				if options.Progress != nil {
@@ -117,7 +172,7 @@ func (u *Upload) Finish(ctx context.Context, order Order, options *UploadOptions
 		defer kvferryForget(raw.progress_user_data)
 		var made *C.kvf_tensors
 		s.check(C.go_upload_finish(u.raw(s), order.kind(), order.stream, &raw, &made, &s.err))
-		return (*Tensors)(newHandle(unsafe.Pointer(made), func() { C.kvf_tensors_free(made) }))
+		return newTensors(made)
 	})
 	return tensors, stoppedBy(ctx, err)
 }

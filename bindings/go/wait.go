@@ -86,12 +86,16 @@ func await(ctx context.Context, attempt func(s *scope, timeout C.uint64_t)) erro
 	}
 }
 
-func tryOnce(ctx context.Context, attempt func(*scope, C.uint64_t)) (slept bool, err error) {
-	timeout := slice
+// nextSlice is how long to sleep in C now: a slice, or what is left until the context's deadline.
+func nextSlice(ctx context.Context) time.Duration {
 	if deadline, set := ctx.Deadline(); set {
-		timeout = min(timeout, time.Until(deadline))
+		return max(0, min(slice, time.Until(deadline)))
 	}
-	if timeout > 0 && ctx.Err() == nil {
+	return slice
+}
+
+func tryOnce(ctx context.Context, attempt func(*scope, C.uint64_t)) (slept bool, err error) {
+	if timeout := nextSlice(ctx); timeout > 0 && ctx.Err() == nil {
 		select {
 		case sleepers <- struct{}{}:
 			defer func() { <-sleepers }()
