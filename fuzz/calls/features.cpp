@@ -1,4 +1,4 @@
-// Calls on block files, checkpoints and shared pools. No agent is made, so nothing listens or connects.
+// Calls on block files and shared pools. No agent is made, so nothing listens or connects.
 
 #include <sys/mman.h>
 #include <unistd.h>
@@ -63,87 +63,6 @@ void use_file(Program &p) {
     }
 }
 
-const char *draw_name(Input &input) { return input.text(input.one_of({"w", "w", "w", "e", "x\n", "\xff"})); }
-
-void open_checkpoint(Program &p) {
-    Input &input = p.input;
-    CREATE(p.checkpoints, kvf_checkpoint_open, input.rarely(16) ? draw_path(input) : input.text(folder()));
-    const kvf_checkpoint *checkpoint = p.checkpoints.pick(input);
-    size_t index = input.mostly(input.below(3));
-    kvf_text key{}, value{};
-    REQUIRE(CALL(kvf_checkpoint_metadata, checkpoint, index, &key, &value) ==
-                (index < kvf_checkpoint_metadata_count(checkpoint)),
-            "");
-    CALL(kvf_checkpoint_find, checkpoint, draw_name(input), input.below(2), &index);
-    REQUIRE(!CALL(kvf_checkpoint_describe, checkpoint, index, input.sized(kvf_tensor_info{})) ||
-                index < kvf_checkpoint_count(checkpoint),
-            "");
-    CREATE(p.uploads, kvf_upload_create, p.contexts.pick(input), checkpoint);
-}
-
-void enqueue(Program &p) {
-    Input &input = p.input;
-    if (!p.uploads.pick(input)) open_checkpoint(p);
-    const kvf_upload *upload = p.uploads.pick(input);
-    const kvf_buffer *buffer = p.buffers.pick(input);
-    const uint32_t dtype = input.mostly32(input.rarely(2) ? input.below(8) : 0), flags = input.flags(dtype != 0);
-    if (input.rarely(8)) return void(CALL(kvf_upload_enqueue_all, upload, dtype, flags));
-    std::vector<kvf_range> ranges(input.below(3));
-    for (kvf_range &range : ranges) range = {input.mostly(input.below(2)), input.mostly(input.below(3))};
-    std::vector<uint64_t> strides(buffer ? input.one_of({0, 2, 2, 2, 1}) : 0);
-    for (uint64_t &stride : strides) stride = input.mostly(input.one_of({64, 4, 0, 3}));
-    const kvf_upload_entry entry{0,
-                                 draw_name(input),
-                                 input.below(2),
-                                 input.text(std::to_string(input.below(8))),
-                                 input.below(2),
-                                 input.array(ranges),
-                                 input.count(ranges.size(), KVF_MAX_RANK),
-                                 dtype,
-                                 flags,
-                                 buffer,
-                                 input.mostly(buffer ? 4 * input.below(64) : 0),
-                                 input.array(strides),
-                                 input.count(strides.size(), KVF_MAX_RANK)};
-    CALL(kvf_upload_enqueue, upload, input.sized(entry));
-}
-
-void finish(Program &p) {
-    Input &input = p.input;
-    const kvf_upload *upload = p.uploads.pick(input);
-    if (input.rarely(8)) CALL(kvf_upload_cancel, upload);
-    const kvf_progress_callback progress = [](void *program, uint64_t done, uint64_t total) -> int {
-        REQUIRE(done <= total, "");
-        return static_cast<Program *>(program)->input.rarely(8);
-    };
-    const kvf_upload_options options{0, input.mostly32(input.below(2)), input.flags(KVF_UPLOAD_RELEASE_PAGE_CACHE),
-                                     progress, &p};
-    CREATE(p.tensors, kvf_upload_finish, upload, input.mostly32(KVF_ORDER_NONE), nullptr, input.sized(options));
-}
-
-void use_tensors(Program &p) {
-    Input &input = p.input;
-    if (!p.tensors.pick(input)) enqueue(p), finish(p);
-    const kvf_tensors *tensors = p.tensors.pick(input);
-    size_t index = input.mostly(input.below(2));
-    CALL(kvf_tensors_find, tensors, draw_name(input), input.below(2), &index);
-    CALL(kvf_tensors_describe, tensors, index, input.sized(kvf_tensor_info{}));
-    kvf_buffer *buffer = nullptr;
-    uint64_t offset = 0;
-    REQUIRE(CALL(kvf_tensors_buffer, tensors, index, &buffer, &offset) == (index < kvf_tensors_count(tensors)), "");
-    if (buffer) p.buffers.put(input, buffer);
-    // The start of DLManagedTensorVersioned.
-    struct Managed {
-        uint32_t version[2];
-        void *manager;
-        void (*deleter)(Managed *);
-    };
-    void *managed = nullptr;
-    if (CALL(kvf_tensors_export_dlpack, tensors, index, input.mostly32(0) & ~KVF_DLPACK_LEGACY, &managed)) {
-        static_cast<Managed *>(managed)->deleter(static_cast<Managed *>(managed));
-    }
-}
-
 void share(Program &p) {
     Input &input = p.input;
     CREATE(p.exports, kvf_cache_export, p.caches.pick(input), nullptr, input.mostly32(1 + input.below(2)));
@@ -163,5 +82,4 @@ void share(Program &p) {
 
 }  // namespace
 
-const std::vector<Step> feature_steps = {create_file, open_file, wrap_descriptor, use_file,    open_checkpoint,
-                                         enqueue,     enqueue,   finish,          use_tensors, share};
+const std::vector<Step> feature_steps = {create_file, open_file, wrap_descriptor, use_file, share};

@@ -67,6 +67,7 @@ struct Program {
     Handles<kvf_checkpoint, kvf_checkpoint_free> checkpoints;
     Handles<kvf_upload, kvf_upload_free> uploads;
     Handles<kvf_tensors, kvf_tensors_free> tensors;
+    Handles<kvf_tensor_stream, kvf_tensor_stream_free> tensor_streams;
     Handles<kvf_export, kvf_export_free> exports;
     Handles<kvf_store, kvf_store_free> stores;
     Handles<kvf_binding, kvf_binding_free> bindings;
@@ -109,11 +110,11 @@ struct Program {
 // Memory and callbacks that the library has taken and not yet released.
 inline std::atomic<int> lent{0};
 
-// A folder of this process's own, which holds `model.safetensors`.
+// A folder of this process's own, which holds `model.safetensors`, a variant and a stale index.
 const std::string &folder();
 
 using Step = void (*)(Program &);
-extern const std::vector<Step> memory_steps, transfer_steps, feature_steps;
+extern const std::vector<Step> memory_steps, transfer_steps, feature_steps, checkpoint_steps;
 
 kvf_layout_info describe(const kvf_layout *layout);
 // Small enough to allocate, and to copy in no time.

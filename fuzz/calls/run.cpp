@@ -18,11 +18,19 @@ struct Folder {
 
     Folder() {
         REQUIRE(mkdtemp(path.data()), path.c_str());
-        const std::string header =
-            R"({"__metadata__":{"k":"v"},"w":{"dtype":"F16","shape":[3,4],"data_offsets":[0,24]},)"
-            R"("e":{"dtype":"I8","shape":[0,4],"data_offsets":[24,24]}})";
-        std::ofstream(path + "/model.safetensors")
-            << static_cast<char>(header.size()) << std::string(7, '\0') << header << std::string(24, '<');
+        save("/model.safetensors", 52,
+             R"({"__metadata__":{"k":"v"},"w":{"dtype":"F16","shape":[3,4],"data_offsets":[0,24]},)"
+             R"("e":{"dtype":"I8","shape":[0,4],"data_offsets":[24,24]},)"
+             R"("q_scale":{"dtype":"F32","shape":[2,2],"data_offsets":[24,40]},)"
+             R"("q":{"dtype":"F8_E4M3","shape":[3,4],"data_offsets":[40,52]}})");
+        save("/model.fp8.safetensors", 12, R"({"x\n":{"dtype":"F8_E5M2","shape":[3,4],"data_offsets":[0,12]}})");
+        std::ofstream(path + "/model.safetensors.index.json") << R"({"weight_map":{"w":"gone\u001b.safetensors"}})";
+    }
+
+    void save(const char *name, size_t payload_bytes, const std::string &header) const {
+        const uint64_t length = header.size();
+        std::ofstream(path + name).write(reinterpret_cast<const char *>(&length), sizeof length)
+            << header << std::string(payload_bytes, '<');
     }
 
     ~Folder() { std::filesystem::remove_all(path); }
@@ -40,7 +48,8 @@ int run_steps(const uint8_t *data, size_t count) {
     Program p(data, count);
     for (const Step step : {create_context, parse_layout, allocate_cache, parse_layout, allocate_cache}) step(p);
     while (!p.input.empty()) {
-        const auto &steps = *p.input.one_of({&transfer_steps, &memory_steps, &feature_steps, &store::steps});
+        const auto &steps =
+            *p.input.one_of({&transfer_steps, &memory_steps, &feature_steps, &checkpoint_steps, &store::steps});
         steps[p.input.below(steps.size())](p);
     }
     end_transfers(p);
