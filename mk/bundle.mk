@@ -26,7 +26,7 @@ bundle-tests:
 
 .PHONY: test-gpu test-gpu-sanitizers
 test-gpu: gpu-bundle ## Run the Rust, C, C++, Go and Python tests on this machine's GPU
-	$(BUNDLE)/run tests c native python python-examples processes
+	$(BUNDLE)/run tests c native load-rank python python-examples processes
 
 test-gpu-sanitizers: gpu-bundle ## Run the GPU tests under compute-sanitizer's memcheck, racecheck and initcheck
 	$(BUNDLE)/run sanitizer

@@ -1,6 +1,6 @@
 # The C++ and Go bindings and their examples, which see only the installed package.
 
-TEST_TARGETS += test-cpp test-go
+TEST_TARGETS += test-cpp test-load-rank test-go
 LINT_TARGETS += lint-cpp lint-go
 BUNDLE_TARGETS += bundle-native
 
@@ -39,6 +39,12 @@ test-cpp: stage simgpu ## Run the C++ tests with and without exceptions, and the
 	$(call cpp_server,$(STAGE),$(NATIVE)/server)
 	scripts/with cuda -- $(ON_SIMGPU) KVFERRY_SIMGPU_DELAY_US=200 $(NATIVE)/server
 
+test-load-rank: stage simgpu ## Compare what the C++ example load_rank loads with PyTorch's slices
+	mkdir -p $(NATIVE)
+	$(call cpp_program,$(STAGE),$(NATIVE)/load_rank,examples/cpp/load_rank.cpp)
+	$(WITH_KVFERRY) KVFERRY_LOAD_RANK=$(NATIVE)/load_rank KVFERRY_SIMGPU=$(SIMGPU) \
+		scripts/with torch -- python -m pytest -q -rs tests/checkpoint/test_load_rank.py
+
 test-go: stage simgpu ## Run the Go tests under the race detector and cgocheck2, and the Go examples
 	python3 bindings/check_coverage.py $(STAGE)/include/kvferry.h $(GO_SOURCES)
 	$(call with_go,$(STAGE),nixl) go test -C bindings/go -count=1 -race -v | grep -v -e '^=== RUN' -e '^--- PASS'
@@ -62,3 +68,5 @@ bundle-native: bundle-core simgpu
 	$(call with_go,$(BUNDLE)) go build -C examples/go -ldflags='-s -w' -o $(BUNDLE)/native/go-offload ./offload
 	$(call with_go,$(BUNDLE)) go test -C bindings/go -c -ldflags='-s -w' -o $(BUNDLE)/native/go-tests
 	gzip $(BUNDLE)/native/*
+	install -D tests/checkpoint/test_load_rank.py $(BUNDLE)/checkpoint/test_load_rank.py
+	$(call cpp_program,$(BUNDLE),$(BUNDLE)/checkpoint/load_rank,-s examples/cpp/load_rank.cpp)

@@ -10,6 +10,9 @@ target_link_libraries(first kvferry::kvferry)
 add_executable(prefix_cache prefix_cache.cpp)
 target_link_libraries(prefix_cache kvferry::kvferry)
 
+add_executable(load_rank load_rank.cpp)
+target_link_libraries(load_rank kvferry::kvferry)
+
 # Only the example's own engine needs the toolkit.
 find_package(CUDAToolkit)
 if(TARGET CUDA::cuda_driver)
