@@ -18,6 +18,8 @@ const MOST_GPU_THREADS: usize = 15;
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Pace {
     pub threads: usize,
+    /// How many of them the load has work for.
+    pub busy_threads: usize,
     pub slot_bytes: u64,
     pub pieces_per_pass: u64,
     pub to_gpu: bool,
@@ -48,7 +50,8 @@ impl Pace {
         let share = (ahead.min(staging) / threads / SLOTS as u64).clamp(LEAST_SLOT_BYTES, most);
         let slot_bytes = 1 << share.ilog2();
         let pieces_per_pass = (ahead / slot_bytes / (4 * threads)).clamp(1, MOST_PIECES_PER_PASS);
-        Self { threads: threads as usize, slot_bytes, pieces_per_pass, to_gpu }
+        let busy_threads = ahead.div_ceil(slot_bytes).min(threads) as usize;
+        Self { threads: threads as usize, busy_threads, slot_bytes, pieces_per_pass, to_gpu }
     }
 
     /// The most staging that its threads hold together.

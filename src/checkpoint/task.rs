@@ -29,6 +29,7 @@ use crate::plan::Route;
 use crate::routes::mover::Mover;
 use crate::schedule::task::{Task, WorkQueue, Worker};
 use crate::steps::engine::Engine;
+use crate::steps::lanes::Feed;
 use crate::sync::{Inherited, Mutex};
 
 /// Bytes that have been written or queued.
@@ -71,6 +72,9 @@ impl LoadTask {
     ) -> Result<Self> {
         let capacity = pace.slot_bytes - SLACK - scaling::room(&selections, pace.slot_bytes);
         let schedule = Schedule::new(&selections, capacity)?;
+        if pace.to_gpu {
+            engine.staging.stock(pace.slot_bytes, SLOTS, pace.busy_threads);
+        }
         engine.staging.reserve(pace.slot_bytes, SLOTS)?;
         let on_gpu = selections.iter().zip(&targets).filter(|(_, (_, place))| place.buffer.device().is_some());
         delivery::prepare(engine, on_gpu.map(|(selection, _)| selection))?;
@@ -215,7 +219,7 @@ impl Task for LoadTask {
         let numbers = self.pieces_of(pass..pass + 1);
         let pieces: Vec<Piece> = numbers.map(|number| self.schedule.piece(&self.selections, number)).collect();
         let mut slots = worker.window(self.pace.slot_bytes, SLOTS)?;
-        let mover = Mover::new(worker.engine, self.pace.to_gpu, u64::MAX)?;
+        let mover = Mover::new(worker.engine, self.pace.to_gpu, u64::MAX)?.with_feed(Feed::LOADER);
         let mut by_shard = pieces.chunk_by(|a, b| a.reads.shard == b.reads.shard);
         by_shard.try_for_each(|pieces| self.load_all(pieces, &mut slots, &mover, worker))
     }

@@ -19,4 +19,4 @@ pub(crate) use kernel::{Grid, Kernel};
 pub(crate) use memory::{Pointee, Registration};
 pub(crate) use params::{AxisMap, Divisor, IdForm, Loop, Side, Step, Tile, Walk, WalkKernel};
 pub use stream::Stream;
-pub(crate) use stream::{Event, Origin, OwnedStream, Urgency};
+pub(crate) use stream::{Event, Origin, OwnedStream, Urgency, Wait};

@@ -6,6 +6,7 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::time::Duration;
 
 use cudarc::driver::sys::{CUevent, CUevent_flags, CUstream, CUstream_flags};
 
@@ -15,6 +16,19 @@ use crate::error::{Result, require};
 use crate::sync::Mutex;
 
 const NOT_READY: c_uint = 600;
+/// Short beside the millisecond that a tile waits for its turn on a busy link (`load_tmpfs`).
+const NAP: Duration = Duration::from_micros(100);
+
+/// How a thread waits for an event.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Wait {
+    /// On its core.
+    Spin,
+    /// Until the driver wakes it, which costs the stream an interrupt, and a thread of the driver's some work.
+    Sleep,
+    /// By asking between short sleeps, which is cheaper where events come by the ten thousand a second.
+    Nap,
+}
 
 /// A CUDA stream that someone else owns.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -118,6 +132,7 @@ impl Origin {
 pub(crate) struct Event {
     device: Arc<Device>,
     handle: ManuallyDrop<Arc<Handle>>,
+    wait: Wait,
     pub origin: Origin,
 }
 
@@ -164,6 +179,12 @@ impl Event {
     pub fn wait(&self, gpu: Option<&Entered<'_>>) -> Result<()> {
         match gpu {
             _ if self.was_seen_done() => Ok(()),
+            Some(gpu) if self.wait == Wait::Nap => {
+                while !self.is_done(gpu)? {
+                    std::thread::sleep(NAP);
+                }
+                Ok(())
+            }
             // SAFETY: the event lives as long as `self`.
             Some(gpu) => self.conclude(gpu.driver(), unsafe { (gpu.driver().event_synchronize)(self.raw()) }),
             None => self.wait(Some(&self.device.enter_to_wait()?)),
@@ -205,19 +226,16 @@ impl Entered<'_> {
 
     /// Marks the work now queued on `stream`, for polling or for another stream to wait on.
     pub fn record(&self, stream: Stream) -> Result<Event> {
-        self.record_event(stream, false)
+        self.record_for(Wait::Spin, stream)
     }
 
-    /// The same for a thread that will sleep in [`Event::wait`], leaving its core to others.
-    pub fn record_for_sleep(&self, stream: Stream) -> Result<Event> {
-        self.record_event(stream, true)
-    }
-
-    fn record_event(&self, stream: Stream, sleeps: bool) -> Result<Event> {
+    /// The same for a thread that will wait in [`Event::wait`].
+    pub fn record_for(&self, wait: Wait, stream: Stream) -> Result<Event> {
+        let sleeps = wait == Wait::Sleep;
         let idle = self.device.events.0[usize::from(sleeps)].lock().pop();
         let handle = ManuallyDrop::new(idle.map_or_else(|| self.create_event(sleeps), Ok)?);
         handle.seen_done.store(false, Relaxed);
-        let event = Event { device: self.device.clone(), handle, origin: Origin::now(stream) };
+        let event = Event { device: self.device.clone(), handle, wait, origin: Origin::now(stream) };
         let what = "recording an event on the stream";
         // SAFETY: both handles are live.
         unsafe { call!(self.driver_to_queue(), what, event_record(event.raw(), stream.raw())) }?;

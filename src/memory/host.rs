@@ -11,8 +11,8 @@ use crate::error::{Error, Result};
 use crate::sync::{Process, without_host_signals};
 
 const HUGE_PAGE: u64 = 2 << 20;
-/// The least that one more thread is started to touch (`pin_alloc`).
-const TOUCH_SHARE: u64 = 32 << 20;
+/// The least that one more thread is started to touch (`load_tmpfs`).
+const TOUCH_SHARE: u64 = 8 << 20;
 
 /// Zeroed pages, unmapped on drop. The size is rounded up to a page and no further.
 pub(super) struct Mapping {

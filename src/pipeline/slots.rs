@@ -4,7 +4,7 @@
 mod model;
 
 use std::collections::VecDeque;
-use std::ops::{Deref, DerefMut};
+use std::ops::{Deref, DerefMut, Range};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
@@ -111,6 +111,8 @@ struct State {
     held: u64,
     /// The size of the largest of them, or 0 where that is not known.
     largest: u64,
+    /// The addresses of the one allocation that [`SlotPool::stock`] cut into buffers, which can go only together.
+    stock: Range<u64>,
     /// Waiters in order of arrival, so that small requests cannot starve a large one.
     line: VecDeque<u64>,
     tickets: u64,
@@ -126,9 +128,14 @@ enum Claim {
 impl SlotPool {
     /// A pool of plain memory of one tier.
     pub fn new(device: Option<Arc<Device>>, tier: Tier, budget: u64) -> Arc<Self> {
+        Self::with_threads(device, tier, budget, 1)
+    }
+
+    /// The same, whose large pinned buffers `threads` touch.
+    pub fn with_threads(device: Option<Arc<Device>>, tier: Tier, budget: u64, threads: usize) -> Arc<Self> {
         let allocate = move |bytes| {
             let gpu = device.as_ref().map(Device::enter).transpose()?;
-            Buffer::allocate(gpu.as_ref(), tier, bytes, &AllocateOptions::default(), 1)
+            Buffer::allocate(gpu.as_ref(), tier, bytes, &AllocateOptions::default(), threads)
         };
         Self::with_allocator(Box::new(allocate), budget)
     }
@@ -155,6 +162,32 @@ impl SlotPool {
         let claim = if state.largest < bytes { state.claim(bytes, self.budget, true) } else { None };
         drop(state);
         claim.map_or(Ok(()), |claim| self.open(claim, bytes, slot_bytes, slots).map(drop))
+    }
+
+    /// Gives an empty pool the memory for some `windows` in one allocation, if it can. Threads that each pin their own
+    /// at once keep every copy waiting for the driver meanwhile (`load_tmpfs`).
+    pub fn stock(&self, slot_bytes: u64, slots: usize, windows: usize) {
+        let Ok(each) = self.window_bytes(slot_bytes, slots) else { return };
+        let bytes = each * windows as u64;
+        {
+            let mut state = self.state.lock();
+            if state.held > 0 || windows < 2 || bytes > self.budget {
+                return;
+            }
+            state.held = bytes;
+        }
+        let allocated = (self.allocate)(bytes);
+        let mut state = self.state.lock();
+        if let Ok(whole) = allocated {
+            state.stock = whole.as_ptr() as u64..whole.as_ptr() as u64 + bytes;
+            state.idle.extend((0..windows as u64).map(|index| whole.part(index * each, each, ())));
+            state.largest = state.largest.max(each);
+            self.peak.fetch_max(state.held, Ordering::Relaxed);
+        } else {
+            state.held -= bytes;
+        }
+        drop(state);
+        self.returned.notify_all();
     }
 
     /// Fails where [`Self::take`] would wait.
@@ -239,19 +272,67 @@ impl State {
         if let Some(at) = self.idle.iter().rposition(|idle| (bytes..=most).contains(&idle.bytes())) {
             return Some(Claim::Idle(self.idle.remove(at)));
         }
-        if !may_allocate || self.held - self.idle.iter().map(Buffer::bytes).sum::<u64>() + bytes > budget {
+        if !may_allocate || self.held - self.evictable_bytes() + bytes > budget {
             return None;
         }
         let mut evicted = Vec::new();
         while self.held + bytes > budget {
-            let oldest = self.idle.remove(0);
-            self.held -= oldest.bytes();
-            if oldest.bytes() == self.largest {
-                self.largest = 0;
-            }
-            evicted.push(oldest);
+            evicted.extend(self.evict());
         }
         self.held += bytes;
         Some(Claim::Room(evicted))
+    }
+
+    fn is_from_stock(&self, buffer: &Buffer) -> bool {
+        self.stock.contains(&(buffer.as_ptr() as u64))
+    }
+
+    /// The idle bytes, without the stock if any of that is taken.
+    fn evictable_bytes(&self) -> u64 {
+        let idle: u64 = self.idle.iter().map(Buffer::bytes).sum();
+        let idle_stock: u64 = self.idle.iter().filter(|idle| self.is_from_stock(idle)).map(Buffer::bytes).sum();
+        if idle_stock == self.stock.end - self.stock.start { idle } else { idle - idle_stock }
+    }
+
+    /// Takes out the oldest idle buffer, or when only the stock is left, all of that.
+    fn evict(&mut self) -> Vec<Buffer> {
+        let evicted = match self.idle.iter().position(|idle| !self.is_from_stock(idle)) {
+            Some(oldest) => vec![self.idle.remove(oldest)],
+            None => {
+                self.stock = 0..0;
+                std::mem::take(&mut self.idle)
+            }
+        };
+        for buffer in &evicted {
+            self.held -= buffer.bytes();
+            if buffer.bytes() == self.largest {
+                self.largest = 0;
+            }
+        }
+        evicted
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::error::ErrorKind;
+
+    #[test]
+    fn the_stock_is_one_allocation_that_makes_way_only_when_all_of_it_is_idle() {
+        let sizes = Arc::new(std::sync::Mutex::new(Vec::new()));
+        let allocated = sizes.clone();
+        let allocate = move |bytes| {
+            allocated.lock().unwrap().push(bytes / GRAIN);
+            Buffer::allocate(None, Tier::System, bytes, &AllocateOptions::default(), 1)
+        };
+        let pool = SlotPool::with_allocator(Box::new(allocate), 4 * GRAIN);
+        pool.stock(GRAIN, 1, 3);
+        let mut windows = Vec::from_iter((0..4).map(|_| pool.try_take(GRAIN, 1).unwrap()));
+        windows.truncate(1);
+        assert_eq!(pool.try_take(GRAIN, 2).err().map(|error| error.kind()), Some(ErrorKind::Busy));
+        windows.clear();
+        pool.try_take(GRAIN, 4).unwrap();
+        assert_eq!((&sizes.lock().unwrap()[..], pool.peak()), (&[3, 1, 4][..], 4 * GRAIN));
     }
 }

@@ -11,6 +11,7 @@ use crate::steps::engine::Engine;
 use crate::steps::gpu::GpuJob;
 use crate::steps::job::{Job, Op, Operand};
 use crate::steps::kernel::Launcher;
+use crate::steps::lanes::Feed;
 
 /// Bounds the list of plans, and how long a stream is kept from other threads, where a slot holds many tiny jobs.
 const MOST_JOBS: usize = 128;
@@ -21,7 +22,7 @@ pub(crate) struct Mover<'a> {
     gpu: Option<Entered<'a>>,
     /// The size of the whole copy.
     whole_bytes: u64,
-    spins: bool,
+    feed: Feed,
     /// The latest tile on the GPU. Most are like the one before, and need no plan of their own.
     latest: RefCell<Option<GpuJob>>,
 }
@@ -51,12 +52,11 @@ impl<'a> Mover<'a> {
     /// For a copy of `whole_bytes`. Only one that `uses_gpu` calls the driver.
     pub fn new(engine: &'a Engine, uses_gpu: bool, whole_bytes: u64) -> Result<Self> {
         let gpu = uses_gpu.then(|| engine.enter()).transpose()?;
-        Ok(Self { engine, gpu, whole_bytes, spins: false, latest: RefCell::new(None) })
+        Ok(Self { engine, gpu, whole_bytes, feed: Feed::SLEEPING, latest: RefCell::new(None) })
     }
 
-    /// Has a wait for its fences spin, for a thread whose waits are shorter than a sleep (`pageable`).
-    pub fn spinning(self) -> Self {
-        Self { spins: true, ..self }
+    pub fn with_feed(self, feed: Feed) -> Self {
+        Self { feed, ..self }
     }
 
     /// What the chain needs to poll this mover's fences.
@@ -87,7 +87,7 @@ impl<'a> Mover<'a> {
             }
         }
         let (Some(gpu), Some(last)) = (&self.gpu, on_gpu.last()) else { return Ok(Fence::Passed) };
-        let event = GpuJob::queue_all_shared(self.engine, gpu, &on_gpu, last.lane_direction(), self.spins)?;
+        let event = GpuJob::queue_all_shared(self.engine, gpu, &on_gpu, last.lane_direction(), self.feed)?;
         self.latest.replace(on_gpu.pop());
         Ok(Fence::Gpu(event))
     }

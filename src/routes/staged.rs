@@ -13,6 +13,7 @@ use crate::plan::{DST, SRC, Tiling, Window};
 use crate::schedule::task::{Task, WorkQueue, Worker};
 use crate::steps::engine::Engine;
 use crate::steps::job::{Job, Operand};
+use crate::steps::lanes::Feed;
 
 /// Larger slots fall out of the CPU's cache, and with smaller ones the threads queue for the driver (`pageable`).
 const SLOT_BYTES: u64 = 2 << 20;
@@ -81,7 +82,7 @@ impl Task for StagedTask {
 
     fn run(&self, piece: usize, worker: &Worker<'_>) -> Result<()> {
         let mut slots = worker.window(self.slot_bytes, self.slots)?;
-        let mover = Mover::new(worker.engine, true, self.job.bytes())?.spinning();
+        let mover = Mover::new(worker.engine, true, self.job.bytes())?.with_feed(Feed::SPINNING);
         let start_side = |side: usize, tile: &Window, slot: &Slot| {
             let staged = self.tiling.staged(&self.layout, tile);
             let staged = if self.is_packed {

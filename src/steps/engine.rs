@@ -47,7 +47,7 @@ impl Engine {
         Ok(Arc::new(Self {
             threads: budget.threads,
             max_thread_blocks: budget.max_thread_blocks,
-            staging: SlotPool::new(device.clone(), staging_tier, budget.staging_bytes),
+            staging: SlotPool::with_threads(device.clone(), staging_tier, budget.staging_bytes, budget.threads),
             scratch: ScratchPool::default(),
             counters: Counters::default(),
             lanes: Lanes::new(device.clone()),

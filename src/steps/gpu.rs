@@ -7,10 +7,10 @@ use super::copy_engine;
 use super::engine::Engine;
 use super::job::{Job, Op, Operand};
 use super::kernel::{Launcher, Reach};
-use super::lanes::{Lane, RING_SLOT_BYTES, SHARED_LANES};
+use super::lanes::{Feed, Lane, RING_SLOT_BYTES, SHARED_LANES};
 use super::packing_gpu;
 use super::report::Report;
-use crate::cuda::{Entered, Event, Stream};
+use crate::cuda::{Entered, Event, Stream, Wait};
 use crate::error::{Error, Result, error};
 use crate::layout::{Axis, Layout};
 use crate::memory::{Scratch, Tier};
@@ -143,7 +143,7 @@ impl GpuJob {
         };
         let takes_turns = is_upload && self.route != Route::Kernel;
         let mut last_upload = takes_turns.then(|| engine.lanes.last_upload.lock());
-        let mut lane = engine.lanes.shared(self.direction(), lanes);
+        let mut lane = engine.lanes.shared(self.direction(), lanes, Feed::SLEEPING);
         let queue = || {
             let earlier = last_upload.as_mut().and_then(|last| last.take());
             let stream = lane.stream_behind(gpu, earlier.as_slice())?;
@@ -151,26 +151,25 @@ impl GpuJob {
             if let Some(last) = &mut last_upload {
                 **last = Some(gpu.record(filler)?);
             }
-            gpu.record_for_sleep(stream)
+            gpu.record_for(Wait::Sleep, stream)
         };
         queue().inspect_err(|_| lane.drain(gpu))
     }
 
-    /// The same for the whole of some small jobs, and for a thread that sleeps or `spins`.
+    /// The same for the whole of some small jobs.
     pub fn queue_all_shared(
         engine: &Engine,
         gpu: &Entered<'_>,
         jobs: &[Self],
         way: Direction,
-        spins: bool,
+        feed: Feed,
     ) -> Result<Event> {
-        let mut lane = engine.lanes.shared(way, SHARED_LANES);
+        let mut lane = engine.lanes.shared(way, SHARED_LANES, feed);
         let stream = lane.stream(gpu)?;
         let queue =
             |job: &Self| job.queue_on_lane(engine, gpu, 0..job.pieces(), &mut lane, Overlap::AcrossLanes).map(drop);
         let queued = jobs.iter().try_for_each(queue);
-        let record = |()| if spins { gpu.record(stream) } else { gpu.record_for_sleep(stream) };
-        queued.and_then(record).inspect_err(|_| lane.drain(gpu))
+        queued.and_then(|()| gpu.record_for(feed.wait, stream)).inspect_err(|_| lane.drain(gpu))
     }
 
     /// Queues pieces so that they end on the lane's stream. It gives the stream that has the first step of each.

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use super::job::LARGEST_CARRIED_SHEET;
-use crate::cuda::{Device, Entered, Event, OwnedStream, Stream, Urgency};
+use crate::cuda::{Device, Entered, Event, OwnedStream, Stream, Urgency, Wait};
 use crate::error::{Result, error};
 use crate::memory::Tier;
 use crate::pipeline::slots::{SlotPool, Window};
@@ -26,12 +26,30 @@ const RING_SLOTS: usize = 3;
 /// Workers take turns on these, one piece each. A copy engine stays with a stream that never runs dry, so with one
 /// lane a long plain transfer would shut out every other copy, the caller's too.
 pub(crate) const SHARED_LANES: usize = 2;
+/// A copy engine loses some microseconds at each change of lane, which a loader's small tiles cannot hide. So a lane
+/// takes this many of them in a row, about a millisecond's worth (`load_tmpfs`).
+const LOADER_TILES_PER_TURN: usize = 32;
 /// Ordered lanes of one kind past this many have no ring, which bounds the GPU memory that stalled streams can take.
 const ORDERED_RINGS: usize = 4;
 /// Past this many, work shares a lane with what waits for a later event of the same streams.
 const PLENTY_OF_LANES: usize = 8;
 /// A lane is held for some microseconds, and a thread that sleeps on it takes far longer to wake (`pageable`).
 const LANE_SPIN: Duration = Duration::from_micros(300);
+
+/// How a thread puts its tiles on the shared lanes, and waits for them.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Feed {
+    tiles_per_turn: usize,
+    pub wait: Wait,
+}
+
+impl Feed {
+    pub const SLEEPING: Self = Self { tiles_per_turn: 1, wait: Wait::Sleep };
+    /// For a thread whose waits are shorter than a sleep (`pageable`).
+    pub const SPINNING: Self = Self { tiles_per_turn: 1, wait: Wait::Spin };
+    /// For the many threads that read a checkpoint.
+    pub const LOADER: Self = Self { tiles_per_turn: LOADER_TILES_PER_TURN, wait: Wait::Nap };
+}
 
 /// Slots in GPU memory, and the stream that fills them while the lane's own empties them.
 pub(super) struct Ring {
@@ -167,7 +185,7 @@ pub(crate) struct LaneRequest<'a> {
 /// By direction.
 pub(crate) struct Lanes {
     shared: [[Mutex<Lane>; SHARED_LANES]; 4],
-    shared_turns: [AtomicUsize; 4],
+    shared_tiles: [AtomicUsize; 4],
     /// The event behind the copies of the latest piece that a worker sent up the link, which the next piece waits for.
     /// Two uploads at once are no faster, and slow the launches of a model's kernels (`beside_decode`). Its lock is
     /// taken before a lane's.
@@ -201,13 +219,14 @@ impl Lanes {
         let ring_pool = SlotPool::new(device, Tier::Device, u64::MAX / 2);
         let lane = |way| Mutex::new(Lane::new(urgency(way, false), Some(ring_pool.clone())));
         let shared = Direction::ALL.map(|way| std::array::from_fn(|_| lane(way)));
-        let (shared_turns, last_upload, ordered) = Default::default();
-        Self { shared, shared_turns, last_upload, ordered, ring_pool }
+        let (shared_tiles, last_upload, ordered) = Default::default();
+        Self { shared, shared_tiles, last_upload, ordered, ring_pool }
     }
 
     /// The next in turn among the first `lanes` shared lanes of a direction.
-    pub fn shared(&self, way: Direction, lanes: usize) -> MutexGuard<'_, Lane> {
-        let lane = &self.shared[way as usize][self.shared_turns[way as usize].fetch_add(1, Relaxed) % lanes];
+    pub fn shared(&self, way: Direction, lanes: usize, feed: Feed) -> MutexGuard<'_, Lane> {
+        let turn = self.shared_tiles[way as usize].fetch_add(1, Relaxed) / feed.tiles_per_turn;
+        let lane = &self.shared[way as usize][turn % lanes];
         let began = Instant::now();
         while began.elapsed() < LANE_SPIN {
             if let Some(lane) = lane.try_lock() {

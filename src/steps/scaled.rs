@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::engine::Engine;
-use super::lanes::{Lane, RING_SLOT_BYTES, SHARED_LANES};
+use super::lanes::{Feed, Lane, RING_SLOT_BYTES, SHARED_LANES};
 use crate::cuda::scaled::{E8M0, GROUP, KERNEL, Scaled, ScaledLoop};
 use crate::cuda::{Divisor, Entered, Event, Grid, Stream};
 use crate::error::{Result, error};
@@ -182,11 +182,11 @@ pub(crate) fn prepare(engine: &Engine) -> Result<()> {
 /// # Safety
 /// There must be a job. Each one's destination must be GPU memory, and it and the slot must last until the event.
 pub(crate) unsafe fn queue(engine: &Engine, gpu: &Entered<'_>, slot: &Slot, jobs: &[ScaledJob<'_>]) -> Result<Event> {
-    let mut lane = engine.lanes.shared(Direction::Up, SHARED_LANES);
+    let mut lane = engine.lanes.shared(Direction::Up, SHARED_LANES, Feed::LOADER);
     let stream = lane.stream(gpu)?;
     // SAFETY: the caller vouches for the memory.
     let queued = unsafe { queue_on_lane(engine, gpu, slot, jobs, &mut lane) };
-    queued.and_then(|()| gpu.record_for_sleep(stream)).inspect_err(|_| lane.drain(gpu))
+    queued.and_then(|()| gpu.record_for(Feed::LOADER.wait, stream)).inspect_err(|_| lane.drain(gpu))
 }
 
 /// A copy engine carries the bytes to the lane's ring, since the kernel's reads are too small to fill the link.

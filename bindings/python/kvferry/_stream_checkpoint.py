@@ -21,6 +21,7 @@ def stream(
     variant: str | None = None,
     dtype: object = None,
     floats_only: bool = False,
+    keep_scales: bool = False,
     tier: str | None = None,
     context: Context | None = None,
     stream: Stream = None,
@@ -32,7 +33,7 @@ def stream(
     Args:
         names: The tensors to load, or a function that says of a name whether to. The default is all.
         keep_order: Gives them in the order of `names`.
-        path, device, variant, dtype, floats_only, tier: As for `load`.
+        path, device, variant, dtype, floats_only, keep_scales, tier: As for `load`.
         window_bytes, stream, release_page_cache, bypass_page_cache: As for `Upload.stream`.
     """
     checkpoint = as_checkpoint(path, variant)
@@ -40,10 +41,10 @@ def stream(
         device, tier = None, tier or "system"
     with Upload(checkpoint, context=context_of(context, device, tier)) as upload:
         if names is None:
-            upload.enqueue_all(dtype, floats_only=floats_only)
+            upload.enqueue_all(dtype, floats_only=floats_only, keep_scales=keep_scales)
         else:
             for name in filter(names, checkpoint) if callable(names) else items(names, "names"):
-                upload.enqueue(name, dtype=dtype, floats_only=floats_only)
+                upload.enqueue(name, dtype=dtype, floats_only=floats_only, keep_scales=keep_scales)
         return upload.stream(
             window_bytes,
             keep_order=keep_order,

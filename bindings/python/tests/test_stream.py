@@ -66,6 +66,13 @@ def test_files_come_in_the_order_given_and_so_do_names_if_asked(tmp_path):
     assert values(names=list("3021"), keep_order=True) == [3, 0, 2, 1]
 
 
+def test_scales_can_be_left_uncast(tmp_path):
+    save_file({"w": np.ones(2, np.float32), "input_scale": np.array([1.2e-8], np.float32)}, tmp_path / "m.safetensors")
+    for names in (None, ["w", "input_scale"]):
+        tensors = kf.stream(tmp_path, names=names, dtype="F16", keep_scales=True)
+        assert {name: tensor.dtype for name, tensor in tensors} == {"w": "F16", "input_scale": "F32"}
+
+
 def test_a_cast_and_an_upload_of_slices(path):
     cast = dict(kf.stream(path, dtype="F16", floats_only=True, names=["ids", "layers.0.weight"]))
     assert np.array_equal(cast["layers.0.weight"], WEIGHTS["layers.0.weight"].astype(np.float16))
