@@ -534,7 +534,8 @@ typedef struct kvf_tensors kvf_tensors;
 // Copies that were submitted together. One that was captured into a graph can only be freed.
 typedef struct kvf_transfer kvf_transfer;
 
-// A batch of tensors to load from one checkpoint. Nothing is read or written before kvf_upload_finish.
+// A batch of tensors to load from one checkpoint. Nothing is read or written before kvf_upload_finish or
+// kvf_upload_stream.
 typedef struct kvf_upload kvf_upload;
 
 // The result of a fallible call. Later releases may add values.
@@ -2171,8 +2172,8 @@ void kvf_checkpoint_free(struct kvf_checkpoint *checkpoint);
 // no memory. A refused entry leaves the batch as it was.
 //
 // Returns KVF_ERROR_NOT_FOUND if the checkpoint has no such tensor or scale, and KVF_ERROR_INVALID_ARGUMENT
-// if the view, ranges, steps, shard, cast, scale or destination do not fit it, the result name is taken, or
-// kvf_upload_finish has been called.
+// if the view, ranges, steps, shard, cast, scale or destination do not fit it, the result name is taken, or the batch
+// was loaded before.
 kvf_status kvf_upload_enqueue(const struct kvf_upload *upload,
                               const struct kvf_upload_entry *entry,
                               struct kvf_error **error);
@@ -2183,8 +2184,8 @@ kvf_status kvf_upload_enqueue(const struct kvf_upload *upload,
 // - `dtype`: the KVF_DTYPE_* to cast to, or 0 to load as stored.
 // - `flags`: 0, or with a dtype KVF_ENTRY_FLOATS_ONLY or KVF_ENTRY_KEEP_SCALES.
 //
-// Returns KVF_ERROR_INVALID_ARGUMENT if a tensor cannot be cast, a name is taken, or kvf_upload_finish has
-// been called.
+// Returns KVF_ERROR_INVALID_ARGUMENT if a tensor cannot be cast, a name is taken, or the batch
+// was loaded before.
 kvf_status kvf_upload_enqueue_all(const struct kvf_upload *upload,
                                   uint32_t dtype,
                                   uint32_t flags,
@@ -2205,7 +2206,8 @@ kvf_status kvf_upload_stream(const struct kvf_upload *upload,
 
 // Blocks until the next tensor of `tensor_stream` has arrived, for `timeout_ns` nanoseconds at most, or
 // KVF_FOREVER. By default they come in the order of the files and of the bytes in them. Threads take
-// turns in this call.
+// turns in this call. Where it frees device or pinned memory, as after the last tensor, the driver waits for
+// every stream, whatever the timeout.
 //
 // - `streams`, `stream_count`: the CUDA streams whose queued work may still use earlier tensors. The memory
 //   of those that were freed before this call is written again only after that work. NULL and 0 if there
@@ -2329,7 +2331,8 @@ kvf_status kvf_upload_finish(const struct kvf_upload *upload,
                              struct kvf_error **error);
 
 // Makes the kvf_upload_finish of `upload`, running now on another thread or called later, stop soon with
-// KVF_ERROR_CANCELLED. It does not block: the writes have stopped only when that call returns.
+// KVF_ERROR_CANCELLED. It does not block: the writes have stopped only when that call returns. A stream that
+// kvf_upload_stream has started goes on until it is freed.
 kvf_status kvf_upload_cancel(const struct kvf_upload *upload,
                              struct kvf_error **error);
 

@@ -23,6 +23,7 @@ mod sets;
 mod shard;
 mod slabs;
 mod slice;
+mod staging;
 mod stamp;
 mod stream;
 mod task;

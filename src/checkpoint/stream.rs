@@ -13,6 +13,7 @@ use super::pace::{Allowance, Pace};
 use super::reader::PageCache;
 use super::select::Selection;
 use super::slabs::Span;
+use super::staging;
 use super::task::{LoadTask, first_failure};
 use super::tensors::{Place, Tensor, default_tier};
 use super::window::{Window, room_for};
@@ -122,6 +123,7 @@ impl TensorStream {
             next_batch_spans: Vec::new(),
             batches: VecDeque::new(),
         });
+        staging::stock_during(context.engine(), pace, || reading.find_room_for_next_batch())?;
         reading.read_ahead()?;
         Ok(Self { context: context.clone(), state: State::Reading(reading), given: 0, total })
     }
@@ -211,15 +213,14 @@ impl Reading {
 
     /// Starts the batches that there is room for, and at least one.
     fn read_ahead(&mut self) -> Result<()> {
-        while !self.waiting.is_empty() {
+        loop {
             match self.start_next_batch() {
                 Ok(true) => {}
                 Err(cause) if self.batches.is_empty() => return Err(cause),
                 // What failed is tried again, and is the caller's error only once those before it have been given.
-                Ok(false) | Err(_) => break,
+                Ok(false) | Err(_) => return Ok(()),
             }
         }
-        Ok(())
     }
 
     fn count_next_batch(&self) -> usize {
@@ -231,8 +232,11 @@ impl Reading {
         self.waiting.iter().take(MOST_BATCH_TENSORS).take_while(belongs).count().max(1)
     }
 
-    /// Says whether there was room for all of it.
-    fn start_next_batch(&mut self) -> Result<bool> {
+    /// Says whether there is a next batch, and room for all of it.
+    fn find_room_for_next_batch(&mut self) -> Result<bool> {
+        if self.waiting.is_empty() {
+            return Ok(false);
+        }
         if self.next_batch_length == 0 {
             self.next_batch_length = self.count_next_batch();
         }
@@ -248,6 +252,14 @@ impl Reading {
                 return Ok(false);
             };
             self.next_batch_spans.push(span);
+        }
+        Ok(true)
+    }
+
+    /// Says whether it could.
+    fn start_next_batch(&mut self) -> Result<bool> {
+        if !self.find_room_for_next_batch()? {
+            return Ok(false);
         }
         let transfer = self.submit_next_batch()?;
         let entries = self.waiting.drain(..std::mem::take(&mut self.next_batch_length));

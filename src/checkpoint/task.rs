@@ -72,9 +72,6 @@ impl LoadTask {
     ) -> Result<Self> {
         let capacity = pace.slot_bytes - SLACK - scaling::room(&selections, pace.slot_bytes);
         let schedule = Schedule::new(&selections, capacity)?;
-        if pace.to_gpu {
-            engine.staging.stock(pace.slot_bytes, SLOTS, pace.busy_threads);
-        }
         engine.staging.reserve(pace.slot_bytes, SLOTS)?;
         let on_gpu = selections.iter().zip(&targets).filter(|(_, (_, place))| place.buffer.device().is_some());
         delivery::prepare(engine, on_gpu.map(|(selection, _)| selection))?;

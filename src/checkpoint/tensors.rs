@@ -154,12 +154,7 @@ pub(super) fn allocate_slab(context: &Context, tier: Tier, bytes: u64) -> Result
 }
 
 /// An aligned place for each of `sizes`.
-pub(super) fn allocate(
-    context: &Context,
-    tier: Option<Tier>,
-    sizes: impl Iterator<Item = u64> + Clone,
-) -> Result<Vec<Place>> {
-    let tier = tier.unwrap_or(default_tier(context));
+pub(super) fn allocate(context: &Context, tier: Tier, sizes: impl Iterator<Item = u64> + Clone) -> Result<Vec<Place>> {
     let total: u64 = sizes.clone().sum();
     let within = |cause: crate::error::Error| cause.within(format_args!("allocating {total} bytes for the tensors"));
     // Each slab alone would be granted, and the process killed as they filled.

@@ -13,6 +13,7 @@ use super::overlap::find_overlap;
 use super::pace::{Allowance, Pace};
 use super::reader::PageCache;
 use super::select::{Cast, Selection};
+use super::staging;
 use super::stream::{TensorStream, TensorStreamOptions};
 use super::task::{LoadTask, Tally, first_failure};
 use super::tensors::{self, Tensor, Tensors};
@@ -107,9 +108,13 @@ impl Upload {
 
         let mut loaded = try_vec(wanted.len(), "tensors")?;
         let mut targets = try_vec(wanted.len(), "entries")?;
+        let (engine, tier) = (self.context.engine(), options.tier.unwrap_or(tensors::default_tier(&self.context)));
+        let tier_of = |wanted: &Wanted| wanted.destination.as_ref().map_or(tier, |(place, _)| place.buffer.tier());
+        let to_gpu = wanted.iter().any(|wanted| tier_of(wanted) == Tier::Device);
+        let pace = Pace::new(engine, &selections, to_gpu, &Allowance::UNLIMITED);
         let sizes = wanted.iter().zip(&selections).filter(|(wanted, _)| wanted.destination.is_none());
-        let mut allocated =
-            tensors::allocate(&self.context, options.tier, sizes.map(|entry| entry.1.bytes))?.into_iter();
+        let allocate = || tensors::allocate(&self.context, tier, sizes.map(|entry| entry.1.bytes));
+        let mut allocated = staging::stock_during(engine, pace, allocate)?.into_iter();
         for (Wanted { stored, name, strides, destination }, selection) in wanted.into_iter().zip(&selections) {
             let place = destination.map(|given| given.0).or_else(|| allocated.next()).expect("each entry has a place");
             loaded.push(Tensor::new(name, selection, strides, place.clone()));
@@ -117,9 +122,6 @@ impl Upload {
         }
 
         if total > 0 {
-            let engine = self.context.engine();
-            let to_gpu = targets.iter().any(|(_, place)| place.buffer.device().is_some());
-            let pace = Pace::new(engine, &selections, to_gpu, &Allowance::UNLIMITED);
             let page_cache = PageCache::of(options.release_page_cache, options.bypass_page_cache);
             let task = LoadTask::new(engine, &self.checkpoint, selections, targets, pace, page_cache)?;
             let tally = task.tally();
@@ -148,7 +150,8 @@ impl Upload {
         TensorStream::start(&self.context, &self.checkpoint, selections, wanted, options)
     }
 
-    /// From any thread: makes `finish`, now or later, stop soon with a `Cancelled` error.
+    /// From any thread: makes `finish`, now or later, stop soon with a `Cancelled` error. A stream that has started
+    /// goes on until it is dropped.
     pub fn cancel(&self) {
         self.cancelled.store(true, Relaxed);
     }

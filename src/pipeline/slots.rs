@@ -171,7 +171,7 @@ impl SlotPool {
         let bytes = each * windows as u64;
         {
             let mut state = self.state.lock();
-            if state.held > 0 || windows < 2 || bytes > self.budget {
+            if state.held > 0 || bytes > self.budget {
                 return;
             }
             state.held = bytes;

@@ -2,6 +2,11 @@
 
 mod choices;
 mod command;
+#[path = "../common"]
+mod common {
+    #[allow(dead_code)]
+    pub mod driver;
+}
 mod faults;
 mod files;
 mod folders;
@@ -12,4 +17,5 @@ mod refusals;
 mod rig;
 mod scales;
 mod slices;
+mod stream;
 mod swaps;

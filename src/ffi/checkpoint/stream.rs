@@ -2,21 +2,44 @@
 
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
+use std::time::{Duration, Instant};
 
 use super::tensors::kvf_tensors;
 use super::upload::{kvf_upload, upload_options};
 use crate::Stream;
-use crate::checkpoint::{TensorStream, TensorStreamOptions, Tensors, UploadOptions};
+use crate::checkpoint::{Tensor, TensorStream, TensorStreamOptions, Tensors, UploadOptions};
 use crate::error::{Result, error};
 use crate::ffi::args::{Growable, array, free, given, read, store, store_new, timeout};
 use crate::ffi::constants::kvf_status;
 use crate::ffi::error::{guard, kvf_error};
 use crate::sync::{Mutex, Process};
 
+const TURN_POLL: Duration = Duration::from_micros(200);
+
 /// The entries of an upload, which come one by one while the next are being read.
 pub struct kvf_tensor_stream {
     tensors: Mutex<TensorStream>,
     process: Process,
+}
+
+impl kvf_tensor_stream {
+    /// The timeout also covers the wait for another thread's turn.
+    fn next(&self, streams: &[Stream], timeout: Option<Duration>) -> Result<Option<Tensor>> {
+        // A forked child may find the lock held for ever.
+        if !self.process.is_current() {
+            return Err(error!(Unsupported, "the stream belongs to the process before a fork; start a new one"));
+        }
+        let Some(timeout) = timeout else { return self.tensors.lock().next_after(streams, None) };
+        let began = Instant::now();
+        loop {
+            let left = timeout.saturating_sub(began.elapsed());
+            match self.tensors.try_lock() {
+                Some(mut tensors) => return tensors.next_after(streams, Some(left)),
+                None if left.is_zero() => return Err(error!(Timeout, "another thread is waiting for the next tensor")),
+                None => std::thread::sleep(left.min(TURN_POLL)),
+            }
+        }
+    }
 }
 
 /// For kvf_upload_stream alone: give the tensors in the order that they were enqueued.
@@ -71,7 +94,8 @@ pub unsafe extern "C" fn kvf_upload_stream(
 
 /// Blocks until the next tensor of `tensor_stream` has arrived, for `timeout_ns` nanoseconds at most, or
 /// KVF_FOREVER. By default they come in the order of the files and of the bytes in them. Threads take
-/// turns in this call.
+/// turns in this call. Where it frees device or pinned memory, as after the last tensor, the driver waits for
+/// every stream, whatever the timeout.
 ///
 /// - `streams`, `stream_count`: the CUDA streams whose queued work may still use earlier tensors. The memory
 ///   of those that were freed before this call is written again only after that work. NULL and 0 if there
@@ -97,12 +121,8 @@ pub unsafe extern "C" fn kvf_tensor_stream_next(
         let streams: Vec<Stream> = unsafe {
             array(streams, stream_count, "streams")?.iter().map(|&raw| Stream::from_raw(raw)).collect::<Result<_>>()?
         };
-        // A forked child may find the lock held for ever.
-        if !handle.process.is_current() {
-            return Err(error!(Unsupported, "the stream belongs to the process before a fork; start a new one"));
-        }
         store(tensors, "tensors", || {
-            let next = handle.tensors.lock().next_after(&streams, timeout(timeout_ns))?;
+            let next = handle.next(&streams, timeout(timeout_ns))?;
             Ok(next.map_or(std::ptr::null_mut(), |tensor| Box::into_raw(Box::new(kvf_tensors(Tensors::of(tensor))))))
         })
     })

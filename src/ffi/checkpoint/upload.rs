@@ -14,7 +14,8 @@ use crate::ffi::constants::kvf_status;
 use crate::ffi::context::kvf_context;
 use crate::ffi::error::{guard, kvf_error};
 
-/// A batch of tensors to load from one checkpoint. Nothing is read or written before kvf_upload_finish.
+/// A batch of tensors to load from one checkpoint. Nothing is read or written before kvf_upload_finish or
+/// kvf_upload_stream.
 pub struct kvf_upload(pub(super) Upload);
 
 /// Drop the files from the page cache as they are read, and bypass it for what it lacks.
@@ -112,7 +113,8 @@ pub unsafe extern "C" fn kvf_upload_finish(
 }
 
 /// Makes the kvf_upload_finish of `upload`, running now on another thread or called later, stop soon with
-/// KVF_ERROR_CANCELLED. It does not block: the writes have stopped only when that call returns.
+/// KVF_ERROR_CANCELLED. It does not block: the writes have stopped only when that call returns. A stream that
+/// kvf_upload_stream has started goes on until it is freed.
 #[unsafe(no_mangle)]
 pub extern "C" fn kvf_upload_cancel(
     upload: Option<&kvf_upload>,
