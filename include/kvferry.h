@@ -2172,8 +2172,8 @@ void kvf_checkpoint_free(struct kvf_checkpoint *checkpoint);
 // no memory. A refused entry leaves the batch as it was.
 //
 // Returns KVF_ERROR_NOT_FOUND if the checkpoint has no such tensor or scale, and KVF_ERROR_INVALID_ARGUMENT
-// if the view, ranges, steps, shard, cast, scale or destination do not fit it, the result name is taken, or the batch
-// was loaded before.
+// if the view, ranges, steps, shard, cast, scale or destination do not fit it, the result name is taken, or
+// the batch was loaded before.
 kvf_status kvf_upload_enqueue(const struct kvf_upload *upload,
                               const struct kvf_upload_entry *entry,
                               struct kvf_error **error);
@@ -2184,8 +2184,8 @@ kvf_status kvf_upload_enqueue(const struct kvf_upload *upload,
 // - `dtype`: the KVF_DTYPE_* to cast to, or 0 to load as stored.
 // - `flags`: 0, or with a dtype KVF_ENTRY_FLOATS_ONLY or KVF_ENTRY_KEEP_SCALES.
 //
-// Returns KVF_ERROR_INVALID_ARGUMENT if a tensor cannot be cast, a name is taken, or the batch
-// was loaded before.
+// Returns KVF_ERROR_INVALID_ARGUMENT if a tensor cannot be cast, a name is taken, or the batch was loaded
+// before.
 kvf_status kvf_upload_enqueue_all(const struct kvf_upload *upload,
                                   uint32_t dtype,
                                   uint32_t flags,

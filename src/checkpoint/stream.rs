@@ -108,7 +108,7 @@ impl TensorStream {
         let entries = selections.into_iter().zip(wanted).map(|(selection, wanted)| Waiting { selection, wanted });
         let mut waiting = try_collect(entries, "entries")?;
         if !options.keep_order {
-            waiting.sort_by_key(|entry| entry.wanted.stored);
+            waiting.sort_unstable_by_key(|entry| (entry.wanted.stored, entry.selection.offset));
         }
         let total = waiting.len();
         let mut reading = Box::new(Reading {

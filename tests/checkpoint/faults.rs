@@ -109,9 +109,9 @@ fn each_driver_call_may_fail_without_a_leak_or_a_wrong_byte() {
             fail(function.as_ptr(), nth, 2, 0);
             let first = rig.load_all(&checkpoint, cast);
             let failed = recover() == 1;
-            // It does without a ring, and without staging beyond what it reserved.
-            let may_do_without =
-                nth > 1 && ![c"cuMemcpyAsync", c"cuLaunchKernel", c"cuEventRecord"].contains(&function);
+            // It does without a ring, and without the staging that it pins ahead of need.
+            let may_do_without = function == c"cuMemHostRegister"
+                || nth > 1 && ![c"cuMemcpyAsync", c"cuLaunchKernel", c"cuEventRecord"].contains(&function);
             assert!(first.is_err() == failed || first.is_ok() && may_do_without, "call {nth} of {function:?}");
             let loaded = first.or_else(|_| rig.load_all(&checkpoint, cast)).unwrap();
             assert!(loaded.all().iter().map(|tensor| rig.bytes(tensor)).eq(expected.iter().cloned()));

@@ -164,8 +164,8 @@ unsafe fn enqueue(upload: &Upload, raw: &kvf_upload_entry) -> Result<()> {
 /// no memory. A refused entry leaves the batch as it was.
 ///
 /// Returns KVF_ERROR_NOT_FOUND if the checkpoint has no such tensor or scale, and KVF_ERROR_INVALID_ARGUMENT
-/// if the view, ranges, steps, shard, cast, scale or destination do not fit it, the result name is taken, or the batch
-/// was loaded before.
+/// if the view, ranges, steps, shard, cast, scale or destination do not fit it, the result name is taken, or
+/// the batch was loaded before.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvf_upload_enqueue(
     upload: Option<&kvf_upload>,
@@ -185,8 +185,8 @@ pub unsafe extern "C" fn kvf_upload_enqueue(
 /// - `dtype`: the KVF_DTYPE_* to cast to, or 0 to load as stored.
 /// - `flags`: 0, or with a dtype KVF_ENTRY_FLOATS_ONLY or KVF_ENTRY_KEEP_SCALES.
 ///
-/// Returns KVF_ERROR_INVALID_ARGUMENT if a tensor cannot be cast, a name is taken, or the batch
-/// was loaded before.
+/// Returns KVF_ERROR_INVALID_ARGUMENT if a tensor cannot be cast, a name is taken, or the batch was loaded
+/// before.
 #[unsafe(no_mangle)]
 pub extern "C" fn kvf_upload_enqueue_all(
     upload: Option<&kvf_upload>,

@@ -6,8 +6,8 @@ pub mod files;
 
 use std::ops::ControlFlow;
 
-use kvferry::checkpoint::{Cast, Checkpoint, Entry, TensorDtype, Upload, UploadOptions};
-use kvferry::{Result, Tier};
+use kvferry::checkpoint::{Cast, Checkpoint, Entry, TensorDtype, TensorStreamOptions, Upload, UploadOptions};
+use kvferry::{Result, Stream, Tier};
 use rustix::fs::{Advice, fadvise};
 
 use super::{List, TIERS, check_left_alone, slowly};
@@ -22,6 +22,7 @@ pub fn add(list: &mut List) {
     for tier in TIERS {
         list.add(format!("a checkpoint into {tier} memory"), move |trial| load(trial, tier, false));
         list.add(format!("a cold checkpoint into {tier} memory"), move |trial| load(trial, tier, true));
+        list.add(format!("a stream into {tier} memory"), move |trial| stream(trial, tier));
     }
 }
 
@@ -59,4 +60,30 @@ fn load(trial: &Trial<'_>, tier: Tier, cold: bool) -> Result<()> {
     }
     check_left_alone(&mut own);
     tensors.map(drop)
+}
+
+/// More tensors than the window holds. The first of every three is kept, and the others' memory is used again.
+fn stream(trial: &Trial<'_>, tier: Tier) -> Result<()> {
+    let tensors = Vec::from_iter((0..7).map(|number| random(&number.to_string(), "U8", 8, &[30_000])));
+    let folder = Folder::new(&[(SHARDS[0], &encode(&tensors))]);
+    let (mut kept, mut options) = (Vec::new(), TensorStreamOptions::default());
+    (options.tier, options.window_bytes) = (Some(tier), 256 << 10);
+    let streams = if tier == Tier::System { &[][..] } else { &[Stream::LEGACY] };
+    let streamed = slowly(|| {
+        trial.risk(|context| {
+            let upload = Upload::new(context, &Checkpoint::open(folder.path(SHARDS[0]))?);
+            upload.enqueue_all(Cast::None)?;
+            let (mut stream, mut count) = (upload.stream(&options)?, 0);
+            while let Some(tensor) = stream.next_after(streams, None)? {
+                kept.extend((count % 3 == 0).then_some(tensor));
+                count += 1;
+            }
+            assert_eq!(count, tensors.len());
+            Ok(())
+        })
+    });
+    for (tensor, expected) in kept.iter().zip(tensors.iter().step_by(3)) {
+        assert!(read(tensor.buffer(), tensor.offset(), tensor.bytes()) == expected.data);
+    }
+    streamed
 }
