@@ -41,6 +41,13 @@ fn reports_what_it_loaded() {
 }
 
 #[test]
+fn a_cast_leaves_scales_as_stored() {
+    let tensors = [random("w.weight", "F32", 32, &[8]), random("w.input_scale", "F32", 32, &[])];
+    let text = load(&Folder::new(&[(FILE, &encode(&tensors))]), &["--json", "--dtype", "f16"]).1;
+    assert_eq!(text.parse::<Value>().unwrap()["bytes"], 8 * 2 + 4);
+}
+
+#[test]
 fn prints_warnings_and_has_them_in_its_json() {
     let folder = Folder::new(&[(FILE, &filled(&["x"], 1)), (INDEX, &index(&[("x", "gone\u{1b}.safetensors")]))]);
     for arguments in [&["--json"][..], &["--json", "--list"]] {

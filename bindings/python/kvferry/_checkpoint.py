@@ -4,7 +4,7 @@ import os
 import sys
 import warnings
 from collections.abc import Iterable, Mapping
-from ctypes import addressof, byref, c_char_p
+from ctypes import byref, c_char_p
 from dataclasses import dataclass
 from itertools import islice
 
@@ -42,11 +42,7 @@ class Checkpoint(_ByName[StoredTensor]):
     _count, _describe, _find = lib.kvf_checkpoint_count, lib.kvf_checkpoint_describe, lib.kvf_checkpoint_find
 
     def __init__(self, path: Path | Iterable[Path], *, variant: str | None = None) -> None:
-        names = _file_names(path)
-        paths = (c_char_p * len(names))(*names)
-        options = sized(abi.kvf_checkpoint_options, variant=optional_text(variant, "variant"))
-        arguments = addressof(paths), len(names), byref(options)
-        self._raw = create(lib.kvf_checkpoint_free, lib.kvf_checkpoint_open_with, *arguments)
+        self._raw = _open_checkpoint(_file_names(path), variant)
         for line in self.warnings:
             warnings.warn(line, CheckpointWarning, stacklevel=_level_of_caller())
 
@@ -81,6 +77,14 @@ def as_checkpoint(source: Source, variant: str | None = None) -> Checkpoint:
     if variant is not None:
         raise refuse("variant", variant, "the checkpoint is open already, so pass the variant to Checkpoint")
     return source
+
+
+def _open_checkpoint(names: list[bytes], variant: str | None) -> Raw:
+    if len(names) == 1 and variant is None:
+        return create(lib.kvf_checkpoint_free, lib.kvf_checkpoint_open, names[0])
+    paths = (c_char_p * len(names))(*names)
+    options = sized(abi.kvf_checkpoint_options, variant=optional_text(variant, "variant"))
+    return create(lib.kvf_checkpoint_free, lib.kvf_checkpoint_open_with, paths, len(names), byref(options))
 
 
 def _file_names(path: Path | Iterable[Path]) -> list[bytes]:

@@ -57,6 +57,9 @@ def test_a_variant(tmp_path):
     files = [save(tmp_path / "model.safetensors", x=1), save(tmp_path / "model.fp16.safetensors", x=2)]
     assert values(kf.Checkpoint(tmp_path)) == [("x", 1)]
     assert values(kf.Checkpoint(tmp_path, variant="fp16")) == [("x", 2)]
+    assert np.asarray(kf.load(tmp_path, variant="fp16")["x"]).item() == 2
+    with pytest.raises(kf.InvalidArgumentError, match="open already"):
+        kf.load(kf.Checkpoint(tmp_path), variant="fp16")
     with pytest.raises(FileNotFoundError, match='for "fp16"'):
         kf.Checkpoint(tmp_path, variant="bf16")
     for path, variant in [(tmp_path, 16), (tmp_path, ""), (files, "fp16"), (files[1], "fp16")]:

@@ -14,9 +14,10 @@ use crate::{Result, say, size};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A model's folder, an index, or one or more .safetensors files
-    #[arg(required = true)]
-    path: Vec<PathBuf>,
+    /// A .safetensors file, an index, or a model's folder
+    path: PathBuf,
+    /// Further .safetensors files, which make one checkpoint with the first
+    files: Vec<PathBuf>,
     /// Read this variant of a folder's weights, such as fp16
     #[arg(long)]
     variant: Option<String>,
@@ -26,7 +27,7 @@ pub struct Args {
     /// cpu, cuda or cuda:N [default: the first GPU if there is one]
     #[arg(long, value_parser = parse_device)]
     device: Option<Device>,
-    /// Convert F16, BF16 and F32 tensors to this type
+    /// Convert F16, BF16 and F32 tensors to this type, apart from a quantization's scales
     #[arg(long, value_parser = |name: &str| name.to_uppercase().parse::<TensorDtype>())]
     dtype: Option<TensorDtype>,
     /// The most staging memory: a number of MiB, or a size with its unit, such as 1.5GiB
@@ -75,7 +76,7 @@ pub fn run(args: &Args, json: bool) -> Result {
 
     let start = Instant::now();
     let upload = Upload::new(&context, &checkpoint);
-    upload.enqueue_all(args.dtype.map_or(Cast::None, Cast::Floats))?;
+    upload.enqueue_all(args.dtype.map_or(Cast::None, Cast::FloatsExceptScales))?;
     let mut options = UploadOptions::default();
     options.release_page_cache = args.release_page_cache;
     options.bypass_page_cache = args.bypass_page_cache;
@@ -108,7 +109,8 @@ pub fn run(args: &Args, json: bool) -> Result {
 fn open(args: &Args) -> Result<Checkpoint> {
     let mut options = OpenOptions::default();
     options.variant = args.variant.clone();
-    let checkpoint = Checkpoint::open_paths(&args.path, &options)?;
+    let paths = Vec::from_iter(std::iter::once(&args.path).chain(&args.files));
+    let checkpoint = Checkpoint::open_paths(&paths, &options)?;
     for line in checkpoint.warnings() {
         _ = writeln!(std::io::stderr(), "kvferry: warning: {line}");
     }
