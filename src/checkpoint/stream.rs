@@ -3,7 +3,7 @@
 //! They are read in batches, each an ordinary transfer. A stream has no thread: each call starts the batches that the
 //! window has room for by then, and the context's workers read them while the caller works.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::fmt;
 use std::time::Duration;
 
@@ -67,6 +67,21 @@ enum State {
 struct Waiting {
     selection: Selection,
     wanted: Wanted,
+    /// Whether no later entry reads its file.
+    ends_file: bool,
+}
+
+fn in_order(selections: Vec<Selection>, wanted: Vec<Wanted>, keep_order: bool) -> Result<VecDeque<Waiting>> {
+    let entry = |(selection, wanted)| Waiting { selection, wanted, ends_file: false };
+    let mut entries = try_collect(selections.into_iter().zip(wanted).map(entry), "entries")?;
+    if !keep_order {
+        entries.sort_unstable_by_key(|entry| (entry.wanted.stored, entry.selection.offset));
+    }
+    let mut files_read_later = BTreeSet::new();
+    for entry in entries.iter_mut().rev().filter(|entry| entry.selection.bytes > 0) {
+        entry.ends_file = files_read_later.insert(entry.selection.shard);
+    }
+    Ok(entries.into())
 }
 
 /// Consecutive tensors from one file, which are read together.
@@ -105,11 +120,7 @@ impl TensorStream {
         let allowance = Allowance { staging_bytes: share, ahead_bytes: window_bytes };
         let pace = Pace::new(context.engine(), &selections, tier == Tier::Device, &allowance);
 
-        let entries = selections.into_iter().zip(wanted).map(|(selection, wanted)| Waiting { selection, wanted });
-        let mut waiting = try_collect(entries, "entries")?;
-        if !options.keep_order {
-            waiting.sort_unstable_by_key(|entry| (entry.wanted.stored, entry.selection.offset));
-        }
+        let waiting = in_order(selections, wanted, options.keep_order)?;
         let total = waiting.len();
         let mut reading = Box::new(Reading {
             context: context.clone(),
@@ -118,7 +129,7 @@ impl TensorStream {
             page_cache: PageCache::of(options.release_page_cache, options.bypass_page_cache),
             batch_bytes: share.min(MOST_BATCH_BYTES),
             window: Window::new(context, tier, window_bytes.saturating_sub(pace.staging_bytes())),
-            waiting: waiting.into(),
+            waiting,
             next_batch_length: 0,
             next_batch_spans: Vec::new(),
             batches: VecDeque::new(),
@@ -203,7 +214,7 @@ impl Reading {
             })?;
             batch.transfer = None;
         }
-        let (Waiting { selection, wanted }, span) = batch.tensors.pop_front().expect("a batch is never empty");
+        let (Waiting { selection, wanted, .. }, span) = batch.tensors.pop_front().expect("a batch is never empty");
         if batch.tensors.is_empty() {
             self.batches.pop_front();
         }
@@ -270,7 +281,7 @@ impl Reading {
     fn submit_next_batch(&self) -> Result<Option<Transfer>> {
         let count = self.next_batch_length;
         let (mut selections, mut targets) = (try_vec(count, "entries")?, try_vec(count, "entries")?);
-        for (Waiting { selection, wanted }, &span) in self.waiting.iter().zip(&self.next_batch_spans) {
+        for (Waiting { selection, wanted, .. }, &span) in self.waiting.iter().zip(&self.next_batch_spans) {
             selections.push(selection.clone());
             targets.push((wanted.stored, self.window.place(span)));
         }
@@ -279,7 +290,8 @@ impl Reading {
         }
         let task =
             LoadTask::new(self.context.engine(), &self.checkpoint, selections, targets, self.pace, self.page_cache)?;
-        task.submit(&self.context, self.window.gate()).map(Some)
+        let ends_file = self.waiting.range(..count).any(|entry| entry.ends_file);
+        task.last_of_files(ends_file).submit(&self.context, self.window.gate()).map(Some)
     }
 }
 

@@ -45,6 +45,8 @@ pub(super) struct LoadTask {
     files: BTreeMap<usize, Mutex<Opened>>,
     pace: Pace,
     page_cache: PageCache,
+    /// Whether no later load of the same stream reads its files.
+    is_last_of_files: bool,
     queue: WorkQueue,
     tally: Arc<Tally>,
 }
@@ -86,7 +88,13 @@ impl LoadTask {
             schedule,
             pace,
             page_cache,
+            is_last_of_files: true,
         })
+    }
+
+    /// For a batch of a stream. Only a file's last does what is done once a file.
+    pub fn last_of_files(self, is_last_of_files: bool) -> Self {
+        Self { is_last_of_files, ..self }
     }
 
     pub fn tally(&self) -> Arc<Tally> {
@@ -184,14 +192,14 @@ impl LoadTask {
         file.pieces_left -= pieces.len() as u64;
         let Some(reader) = (file.pieces_left == 0).then(|| file.reader.take()).flatten() else { return Ok(()) };
         drop(file);
-        if reader.direct_refused() {
+        if self.is_last_of_files && reader.direct_refused() {
             engine.counters.add(Counter::BufferedIoFallbacks, Route::File, 1);
             engine.log(
                 LogLevel::Warning,
                 format_args!("{:?}: direct I/O was refused; the page cache served", shard.path),
             );
         }
-        if self.page_cache == PageCache::Release {
+        if self.is_last_of_files && self.page_cache == PageCache::Release {
             // Large folios that straddle two passes are left until now.
             reader.release(0..shard.bytes);
         }

@@ -9,7 +9,7 @@ use kvferry::{Counter, ErrorKind, Tier};
 
 use crate::common::driver::Lane;
 use crate::files::{Folder, Stored, encode, random, refused};
-use crate::rig::{FILE, MIB, Rig, quietly, stored};
+use crate::rig::{FILE, MIB, Rig, evict, quietly, stored};
 
 const KIB: u64 = 1 << 10;
 
@@ -94,6 +94,24 @@ fn a_tensor_larger_than_the_window_comes_alone() {
         assert!(rig.bytes(&tensor) == expected.data);
     }
     assert_eq!(read_by_then, [KIB, 3 * MIB + KIB, 3 * MIB + 2 * KIB]);
+}
+
+#[test]
+fn the_page_cache_is_released_behind_the_reads_and_not_ahead_of_them() {
+    let (folder, checkpoint) = stored(&of_sizes([4 * MIB; 6]));
+    if !evict(&folder, FILE) {
+        return println!("skipped: the temporary folder is not on a disk with direct I/O");
+    }
+    std::fs::read(folder.path(FILE)).unwrap();
+    let direct_bytes = [(); 2].map(|()| {
+        let rig = Rig::host();
+        let (upload, mut options) = (rig.upload(&checkpoint, &[]).unwrap(), options(&rig, MIB));
+        options.release_page_cache = true;
+        upload.enqueue_all(Cast::None).unwrap();
+        assert_eq!(upload.stream(&options).unwrap().map(Result::unwrap).count(), 6);
+        rig.context.counter(Counter::DirectIoBytes, None)
+    });
+    assert_eq!(direct_bytes, [0, 24 * MIB]);
 }
 
 #[test]
