@@ -12,7 +12,7 @@ use crate::sync::{Mutex, Process};
 /// A tensor that is kept holds its slab, so it goes only into one of up to this many times its size.
 const MOST_HELD_PER_BYTE: u64 = 32;
 /// Any tensor may go into a slab of this size, which is the GPU's own page.
-const SMALL_SLAB_BYTES: u64 = 2 << 20;
+pub(super) const SMALL_SLAB_BYTES: u64 = 2 << 20;
 
 /// The size of the largest slab that a tensor of `bytes` may lie in.
 pub(super) fn largest_slab_for(bytes: u64) -> u64 {

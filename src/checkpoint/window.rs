@@ -3,7 +3,7 @@
 //! A window counts the tensors that are read ahead, the free bytes of the slabs, and the tensor that was given last,
 //! which a loop still holds when it asks for the next. Older ones that the caller keeps have left it.
 
-use super::slabs::{Slabs, Span, largest_slab_for};
+use super::slabs::{SMALL_SLAB_BYTES, Slabs, Span, largest_slab_for};
 use super::tensors::{ALIGNMENT, Place, allocate_slab};
 use crate::api::context::Context;
 use crate::cuda::{OwnedStream, Stream, Urgency};
@@ -12,6 +12,8 @@ use crate::memory::{Buffer, Tier};
 
 /// Slabs are at most this share of the window, so that one which is half used wastes little of it.
 const SLABS_PER_WINDOW: u64 = 4;
+/// However full the window is, small tensors may share a slab of this share of it, up to [`SMALL_SLAB_BYTES`].
+const SMALL_SLABS_PER_WINDOW: u64 = 16;
 
 /// The bytes that a tensor takes in a slab.
 pub(super) fn room_for(bytes: u64) -> u64 {
@@ -43,6 +45,11 @@ impl Window {
 
     fn used_bytes(&self) -> u64 {
         self.ahead_bytes + self.slabs.free_bytes() + self.last_given.map_or(0, |span| span.bytes)
+    }
+
+    /// With less room than this, each small tensor would get an allocation, and a page, of its own.
+    fn least_room(&self) -> u64 {
+        SMALL_SLAB_BYTES.min(self.bytes / SMALL_SLABS_PER_WINDOW)
     }
 
     /// Takes back the tensors that have been dropped, whose last uses are queued on `streams` by now.
@@ -83,7 +90,7 @@ impl Window {
         if let Some(span) = self.take_free(bytes) {
             return Ok(Some(span));
         }
-        let excess = (self.used_bytes() + bytes).saturating_sub(self.bytes);
+        let excess = (self.used_bytes() + bytes.max(self.least_room())).saturating_sub(self.bytes);
         // A free waits for the GPU, so while the reads have work enough, it is better to wait for a hole.
         let is_running_short = self.ahead_bytes < self.bytes / 2;
         if excess > 0 && !(is_running_short && excess <= self.slabs.empty_bytes()) {
@@ -109,8 +116,9 @@ impl Window {
     }
 
     fn take_new(&mut self, bytes: u64, later: impl Iterator<Item = u64>) -> Result<Span> {
-        while self.used_bytes() + bytes > self.bytes && self.slabs.drop_an_empty_one() {}
-        let room = self.bytes.saturating_sub(self.used_bytes()).min(self.bytes / SLABS_PER_WINDOW);
+        let needed = bytes.max(self.least_room());
+        while self.used_bytes() + needed > self.bytes && self.slabs.drop_an_empty_one() {}
+        let room = self.bytes.saturating_sub(self.used_bytes()).clamp(self.least_room(), self.bytes / SLABS_PER_WINDOW);
         self.slabs.add(allocate_slab(&self.context, self.tier, slab_bytes(bytes, room, later))?);
         Ok(self.take_free(bytes).expect("the new slab suits it"))
     }
@@ -132,6 +140,9 @@ impl Window {
 /// tensor, so that it wastes nothing if the caller keeps them all.
 fn slab_bytes(first: u64, room: u64, later: impl Iterator<Item = u64>) -> u64 {
     let most = largest_slab_for(first).min(room);
+    if most <= first {
+        return first;
+    }
     let mut sum = first;
     for bytes in later.filter(|&bytes| bytes <= most && most <= largest_slab_for(bytes)) {
         if sum + bytes > most {

@@ -97,6 +97,17 @@ fn a_tensor_larger_than_the_window_comes_alone() {
 }
 
 #[test]
+fn small_tensors_share_allocations_though_the_window_is_full() {
+    // It is full of the large tensor that was given last, or of those that are read ahead of the kept ones.
+    for first in [2 * MIB, 256] {
+        let (_folder, checkpoint) = stored(&of_sizes([first].into_iter().chain([256; 8000])));
+        let kept = Vec::from_iter(stream(&Rig::host(), &checkpoint, MIB).map(Result::unwrap));
+        let pages: HashSet<u64> = kept.iter().map(|tensor| tensor.buffer().as_ptr() as u64 / 4096).collect();
+        assert!(pages.len() < kept.len() / 12, "{} pages after a tensor of {first} bytes", pages.len());
+    }
+}
+
+#[test]
 fn the_page_cache_is_released_behind_the_reads_and_not_ahead_of_them() {
     let (folder, checkpoint) = stored(&of_sizes([4 * MIB; 6]));
     if !evict(&folder, FILE) {
