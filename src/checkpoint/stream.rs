@@ -29,6 +29,8 @@ const SHARES_PER_WINDOW: u64 = 8;
 /// A tensor comes only when all of its batch has, so a larger window has more batches and not larger ones.
 const MOST_BATCH_BYTES: u64 = 128 << 20;
 const MOST_BATCH_TENSORS: usize = 4096;
+/// A transfer takes some KiB that the window does not count, and an order that jumps between files has one a tensor.
+const MOST_BATCHES_AHEAD: usize = 1024;
 
 /// How a stream runs.
 #[derive(Clone, Copy, Debug, Default)]
@@ -269,7 +271,7 @@ impl Reading {
 
     /// Says whether it could.
     fn start_next_batch(&mut self) -> Result<bool> {
-        if !self.find_room_for_next_batch()? {
+        if self.batches.len() == MOST_BATCHES_AHEAD || !self.find_room_for_next_batch()? {
             return Ok(false);
         }
         let transfer = self.submit_next_batch()?;

@@ -108,6 +108,21 @@ fn small_tensors_share_allocations_though_the_window_is_full() {
 }
 
 #[test]
+fn an_order_that_jumps_between_files_does_not_start_a_transfer_for_every_tensor_at_once() {
+    let (rig, tensors) = (Rig::host(), of_sizes([8; 3000]));
+    let (first, second) = tensors.split_at(1500);
+    let folder = Folder::new(&[("a", &encode(first)), ("b", &encode(second))]);
+    let checkpoint = Checkpoint::open_files(&[folder.path("a"), folder.path("b")]).unwrap();
+    let order = Vec::from_iter(first.iter().zip(second).flat_map(<[_; 2]>::from));
+    let upload = rig.upload(&checkpoint, &Vec::from_iter(order.iter().map(|tensor| Entry::new(&tensor.name)))).unwrap();
+    let mut options = options(&rig, 0);
+    options.keep_order = true;
+    let stream = upload.stream(&options).unwrap();
+    assert!(bytes_read(&rig) < 8 * 1500);
+    assert!(stream.map(|tensor| rig.bytes(&tensor.unwrap())).eq(order.iter().map(|tensor| tensor.data.clone())));
+}
+
+#[test]
 fn the_page_cache_is_released_behind_the_reads_and_not_ahead_of_them() {
     let (folder, checkpoint) = stored(&of_sizes([4 * MIB; 6]));
     if !evict(&folder, FILE) {
