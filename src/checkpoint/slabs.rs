@@ -1,4 +1,4 @@
-//! The memory of a stream: slabs, of which each tensor has a range until it is dropped.
+//! The memory of a stream: slabs, of which each tensor has a span until it is dropped.
 //!
 //! Allocating for each tensor would cost a fault for every page on the host, and a wait for the whole GPU at each free.
 
@@ -19,7 +19,7 @@ pub(super) fn largest_slab_for(bytes: u64) -> u64 {
     bytes.saturating_mul(MOST_HELD_PER_BYTE).clamp(SMALL_SLAB_BYTES, SLAB_BYTES).max(bytes)
 }
 
-/// Bytes of one slab. Ranges are ordered by their size first.
+/// Bytes of one slab. Spans are ordered by their size first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Span {
     pub bytes: u64,
@@ -77,7 +77,7 @@ impl Slabs {
     }
 
     /// Gives the largest empty slab back to the system, and says whether there was one.
-    pub fn drop_an_empty_one(&mut self) -> bool {
+    pub fn drop_an_empty_slab(&mut self) -> bool {
         let Some(&(bytes, slab)) = self.empty.last() else { return false };
         self.remove_hole(Span { bytes, slab, offset: 0 });
         self.by_address.remove(&slab);

@@ -54,7 +54,7 @@ impl Window {
 
     /// Takes back the tensors that have been dropped, whose last uses are queued on `streams` by now.
     pub fn reclaim(&mut self, streams: &[Stream]) -> Result<()> {
-        // In this order, since a tensor that is dropped after the mark may have work behind it.
+        // Before the streams are followed, since a tensor that is dropped later may have later work queued on it.
         let returned = self.slabs.take_returned();
         if !returned.is_empty() && !streams.is_empty() {
             self.follow(streams)?;
@@ -63,10 +63,11 @@ impl Window {
             self.last_given.take_if(|last| *last == span);
             self.slabs.free(span);
         }
-        while self.used_bytes() > self.bytes && self.slabs.drop_an_empty_one() {}
+        while self.used_bytes() > self.bytes && self.slabs.drop_an_empty_slab() {}
         Ok(())
     }
 
+    /// Makes the gate wait for the work now queued on `streams`.
     fn follow(&mut self, streams: &[Stream]) -> Result<()> {
         let gpu = self.context.engine().enter()?;
         let gate = match &self.gate {
@@ -106,18 +107,20 @@ impl Window {
         }
         self.take_new(bytes, later).or_else(|_| {
             // The memory is nearly full, and may still have room for this one alone.
-            while self.slabs.drop_an_empty_one() {}
+            while self.slabs.drop_an_empty_slab() {}
             self.take_new(bytes, std::iter::empty())
         })
     }
 
+    /// Room in a slab that exists.
     fn take_free(&mut self, bytes: u64) -> Option<Span> {
         self.slabs.take(bytes).inspect(|span| self.ahead_bytes += span.bytes)
     }
 
+    /// Room in a new slab, for which empty ones make way.
     fn take_new(&mut self, bytes: u64, later: impl Iterator<Item = u64>) -> Result<Span> {
         let needed = bytes.max(self.least_room());
-        while self.used_bytes() + needed > self.bytes && self.slabs.drop_an_empty_one() {}
+        while self.used_bytes() + needed > self.bytes && self.slabs.drop_an_empty_slab() {}
         let room = self.bytes.saturating_sub(self.used_bytes()).clamp(self.least_room(), self.bytes / SLABS_PER_WINDOW);
         self.slabs.add(allocate_slab(&self.context, self.tier, slab_bytes(bytes, room, later))?);
         Ok(self.take_free(bytes).expect("the new slab suits it"))
