@@ -271,6 +271,12 @@ static void refuses_bad_streams(void) {
     options.flags = 0;
     options.tier = 99;
     REFUSED(kvf_upload_stream(upload, &options, &stream, &error), "tier");
+    options.tier = KVF_TIER_FILE;
+    REFUSED(kvf_upload_stream(upload, &options, &stream, &error), "tier");
+    if (device == KVF_NO_DEVICE) {
+        options.tier = KVF_TIER_DEVICE;
+        FAILS(kvf_upload_stream(upload, &options, &stream, &error), KVF_ERROR_NO_GPU, "GPU");
+    }
     options.size = offsetof(kvf_tensor_stream_options, window_bytes);
     REFUSED(kvf_upload_stream(upload, &options, &stream, &error), "size");
     REFUSED(kvf_upload_stream(upload, NULL, NULL, &error), "tensor_stream");
@@ -278,13 +284,15 @@ static void refuses_bad_streams(void) {
 
     /* No refusal has used up the batch, or a tensor of the stream. */
     OK(kvf_upload_stream(upload, NULL, &stream, &error));
-    REFUSED(kvf_upload_stream(upload, NULL, &stream, &error), "");
-    REFUSED(kvf_upload_finish(upload, KVF_ORDER_NONE, NULL, NULL, &tensors, &error), "");
-    REFUSED(kvf_upload_enqueue_all(upload, 0, 0, &error), "");
+    REFUSED(kvf_upload_stream(upload, NULL, &stream, &error), "streamed already");
+    REFUSED(kvf_upload_finish(upload, KVF_ORDER_NONE, NULL, NULL, &tensors, &error), "streamed already");
+    REFUSED(kvf_upload_enqueue_all(upload, 0, 0, &error), "streamed already");
     REFUSED(kvf_tensor_stream_next(stream, NULL, 0, 0, NULL, &error), "tensors");
     REFUSED(kvf_tensor_stream_next(stream, NULL, 1, 0, &tensors, &error), "streams");
     REFUSED(kvf_tensor_stream_next(stream, &null_stream, 1, 0, &tensors, &error), "stream");
-    CHECK(device != KVF_NO_DEVICE || kvf_tensor_stream_next(stream, &legacy, 1, 0, &tensors, NULL) != KVF_OK);
+    if (device == KVF_NO_DEVICE) {
+        FAILS(kvf_tensor_stream_next(stream, &legacy, 1, 0, &tensors, &error), KVF_ERROR_NO_GPU, "GPU");
+    }
     CHECK(!tensors);
     tensors = next(stream);
     CHECK(!strcmp(describe(tensors, 0).name.data, "w"));

@@ -2197,8 +2197,9 @@ kvf_status kvf_upload_enqueue_all(const struct kvf_upload *upload,
 // - `tensor_stream`: receives the stream, for the caller to free with kvf_tensor_stream_free. The upload
 //   must still be freed, which may be done at once.
 //
-// Returns KVF_ERROR_INVALID_ARGUMENT if an entry has a buffer or the batch was loaded before, and
-// KVF_ERROR_OUT_OF_MEMORY if the first tensor does not fit.
+// Returns KVF_ERROR_INVALID_ARGUMENT if an entry has a buffer or the batch was loaded before. Refused
+// arguments leave the batch as it was. Any other failure uses it up, such as KVF_ERROR_OUT_OF_MEMORY if the
+// first tensors do not fit.
 kvf_status kvf_upload_stream(const struct kvf_upload *upload,
                              const struct kvf_tensor_stream_options *options,
                              struct kvf_tensor_stream **tensor_stream,

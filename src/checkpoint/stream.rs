@@ -15,12 +15,12 @@ use super::select::Selection;
 use super::slabs::Span;
 use super::staging;
 use super::task::{LoadTask, first_failure};
-use super::tensors::{Place, Tensor, default_tier};
+use super::tensors::{Place, Tensor};
 use super::window::{Window, room_for};
 use crate::api::context::Context;
 use crate::api::transfer::Transfer;
 use crate::cuda::Stream;
-use crate::error::{Error, ErrorKind, Result, error, require, try_collect, try_vec};
+use crate::error::{Error, ErrorKind, Result, error, try_collect, try_vec};
 use crate::memory::Tier;
 
 const DEFAULT_WINDOW_BYTES: u64 = 1 << 30;
@@ -114,9 +114,9 @@ impl TensorStream {
         checkpoint: &Checkpoint,
         selections: Vec<Selection>,
         wanted: Vec<Wanted>,
+        tier: Tier,
         options: &TensorStreamOptions,
     ) -> Result<Self> {
-        let tier = options.tier.unwrap_or(default_tier(context));
         let window_bytes = if options.window_bytes == 0 { DEFAULT_WINDOW_BYTES } else { options.window_bytes };
         let share = window_bytes / SHARES_PER_WINDOW;
         let allowance = Allowance { staging_bytes: share, ahead_bytes: window_bytes };
@@ -147,10 +147,9 @@ impl TensorStream {
     /// `streams`. After a `Timeout` the stream goes on. After a failure it reads no more, and repeats the error.
     pub fn next_after(&mut self, streams: &[Stream], timeout: Option<Duration>) -> Result<Option<Tensor>> {
         self.context.engine().check_process()?;
-        require!(
-            streams.is_empty() || self.context.device().is_some(),
-            "streams are given, but the context has no GPU"
-        );
+        if !streams.is_empty() {
+            self.context.engine().gpu()?;
+        }
         let reading = match &mut self.state {
             State::Reading(reading) => reading,
             State::Ended => return Ok(None),

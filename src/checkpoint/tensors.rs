@@ -145,6 +145,17 @@ pub(super) fn default_tier(context: &Context) -> Tier {
     if context.device().is_some() { Tier::Device } else { Tier::System }
 }
 
+/// Refuses a tier that the context cannot allocate in.
+pub(super) fn check_tier(context: &Context, tier: Tier) -> Result<()> {
+    match tier {
+        Tier::File | Tier::Remote => Err(error!(InvalidArgument, "tier is {tier}; use system, pinned or device")),
+        Tier::Pinned | Tier::Device if context.device().is_none() => {
+            Err(error!(NoGpu, "{tier} memory needs a context with a GPU, and this one has none"))
+        }
+        Tier::System | Tier::Pinned | Tier::Device => Ok(()),
+    }
+}
+
 /// Memory that is about to be filled, which the host must therefore have room for.
 pub(super) fn allocate_slab(context: &Context, tier: Tier, bytes: u64) -> Result<Buffer> {
     if tier == Tier::System {

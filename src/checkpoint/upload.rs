@@ -43,11 +43,12 @@ pub struct UploadOptions {
     pub bypass_page_cache: bool,
 }
 
-/// A batch of tensors to load from one checkpoint. Nothing is read or written before [`Upload::finish`].
+/// A batch of tensors to load from one checkpoint. Nothing is read or written before [`Upload::finish`] or
+/// [`Upload::stream`].
 pub struct Upload {
     context: Context,
     checkpoint: Checkpoint,
-    /// Gone once `finish` has begun.
+    /// Gone once `finish` or `stream` has begun.
     entries: Mutex<Option<Entries>>,
     cancelled: AtomicBool,
 }
@@ -132,9 +133,11 @@ impl Upload {
     }
 
     /// Starts to read the batch, in place of [`Self::finish`], and gives its tensors one by one. No entry may have a
-    /// destination.
+    /// destination. Refused arguments leave the batch as it was, and any other failure uses it up.
     pub fn stream(&self, options: &TensorStreamOptions) -> Result<TensorStream> {
         self.context.engine().check_process()?;
+        let tier = options.tier.unwrap_or(tensors::default_tier(&self.context));
+        tensors::check_tier(&self.context, tier)?;
         let Entries { selections, wanted, .. } = {
             let mut entries = self.entries.lock();
             let mut wanted = entries.iter().flat_map(|entries| &entries.wanted);
@@ -147,7 +150,7 @@ impl Upload {
         if self.cancelled.load(Relaxed) {
             return Err(error!(Cancelled, "the upload was cancelled before it began"));
         }
-        TensorStream::start(&self.context, &self.checkpoint, selections, wanted, options)
+        TensorStream::start(&self.context, &self.checkpoint, selections, wanted, tier, options)
     }
 
     /// From any thread: makes `finish`, now or later, stop soon with a `Cancelled` error. A stream that has started
@@ -183,7 +186,7 @@ impl fmt::Debug for Upload {
 }
 
 fn finished() -> Error {
-    error!(InvalidArgument, "the upload has been finished already; make a new one")
+    error!(InvalidArgument, "the upload has been finished or streamed already; make a new one")
 }
 
 /// Compares addresses, since two buffers may borrow the same memory. Host and device share one address space.

@@ -73,7 +73,7 @@ impl Engine {
         self.gpu()?.enter_to_queue(may_be_current)
     }
 
-    fn gpu(&self) -> Result<&Arc<Device>> {
+    pub fn gpu(&self) -> Result<&Arc<Device>> {
         let missing = || error!(NoGpu, "streams and device memory need a GPU, and this context has none");
         self.device.as_ref().ok_or_else(missing)
     }

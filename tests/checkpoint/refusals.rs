@@ -46,8 +46,8 @@ fn a_bad_entry_is_refused_by_name_and_leaves_the_batch_usable() {
         let loaded = upload.finish(&rig.options(), quietly).unwrap();
         rig.assert_holds(&loaded, &tensors[..1]);
         refused(loaded.get("ids"), &["\"ids\""]);
-        refused(upload.enqueue(&Entry::new("ids")), &["finished already"]);
-        refused(upload.finish(&rig.options(), quietly), &["finished already"]);
+        refused(upload.enqueue(&Entry::new("ids")), &["finished or streamed already"]);
+        refused(upload.finish(&rig.options(), quietly), &["finished or streamed already"]);
         assert_eq!(rig.read(&buffer, 0, 96), [POISON; 96]);
     }
 }

@@ -84,6 +84,9 @@ class StreamsInUse:
         self._device, self._follows_current = device, stream is None
         # The values keep alive those that are destroyed with their object.
         self._seen: dict[int, object] = {} if stream is None else {stream_pointer(stream): stream}
+        # The library would refuse it only in the loop.
+        if 0 in self._seen:
+            raise refuse("stream", stream, "for a default stream, pass STREAM_LEGACY or STREAM_PER_THREAD")
 
     def add(self, pointer: int | None = None) -> None:
         """Adds a stream, by default the current one."""

@@ -101,6 +101,12 @@ def test_bad_input_is_refused_by_the_call_and_not_by_the_loop(path, options, err
         kf.stream(path, **options)
 
 
+def test_a_null_stream_is_refused_by_the_call(path, tier):
+    if tier != "system":
+        with pytest.raises(kf.InvalidArgumentError, match="STREAM_LEGACY"):
+            kf.stream(path, tier=tier, stream=0)
+
+
 @pytest.mark.parametrize("leave", ["close", "drop"])
 def test_it_reads_ahead_within_its_window_and_leaving_stops_it(path, leave):
     with kf.Context() as context:
