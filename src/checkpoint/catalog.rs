@@ -175,6 +175,9 @@ impl Catalog {
             |cause: Error| if cause.kind() == ErrorKind::NotFound { cause.followed_by(advice) } else { cause };
         let text = shard::read_index(path).and_then(index::decode).map_err(in_index)?;
         let listing = index::parse(&text).map_err(in_index)?;
+        if listing.is_empty() {
+            self.warnings.push(format!("{path:?}: the index lists no tensor, so no file is read"));
+        }
         let mut guide = Guide::default();
         for (number, (file, listed)) in listing.iter().enumerate() {
             let start = self.tensors.len();

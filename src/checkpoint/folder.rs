@@ -1,7 +1,7 @@
 //! Which files a path stands for. docs/checkpoint-files.md states the rules.
 
-use std::collections::HashSet;
-use std::ffi::OsString;
+use std::collections::{BTreeSet, HashSet};
+use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
@@ -86,22 +86,24 @@ impl<'a> Folder<'a> {
             }
             None => (sets, Vec::new()),
         };
-        if let Some(set) = self.saved_by_library(&sets) {
-            return self.read_set(set, &sets);
+        if let Some((set, rivals)) = saved_by_library(&sets) {
+            return self.read_instead_of(set, &rivals, &sets);
         }
         self.refuse_pipeline(&sets)?;
 
         let candidates = variants::leave_out(self.path, &sets)?;
-        let mut indexed: Vec<_> = candidates.iter().copied().filter(|set| !set.indexes.is_empty()).collect();
-        if indexed.iter().any(|set| variants::evident_variant(set).is_none()) {
-            indexed.retain(|set| variants::evident_variant(set).is_none());
-        }
+        // The index of a variant that nobody asked for does not speak for the folder's other files.
+        let has_only_indexes = candidates.iter().all(|set| set.files().next().is_none());
+        let any_index_counts = variant.is_some() || candidates.len() == 1 || has_only_indexes;
+        let counts = |index: &&str| any_index_counts || sets::is_plain_index(index);
+        let (indexed, rest): (Vec<&Set<'a>>, Vec<_>) =
+            candidates.iter().partition(|set| set.indexes.iter().any(counts));
         match indexed[..] {
             [] => {
                 self.warn_of_parts_without_variant(&candidates, &other_variants);
                 self.join(&candidates)
             }
-            [set] => self.read_set(set, &sets),
+            [set] => self.read_instead_of(set, &rest, &sets),
             _ => Err(error!(
                 InvalidArgument,
                 "the folder holds several indexes, {}; pass one of them",
@@ -136,20 +138,20 @@ impl<'a> Folder<'a> {
         path
     }
 
-    /// The set that transformers would read, or else the one that diffusers would.
-    fn saved_by_library<'s>(&mut self, sets: &'s [Set<'a>]) -> Option<&'s Set<'a>> {
-        let saved =
-            |stem| sets.iter().find(|set| set.label == stem && (set.single.is_some() || !set.indexes.is_empty()));
-        let (chosen, passed_over): (_, Vec<_>) = match (saved(TRANSFORMERS_STEM), saved(DIFFUSERS_STEM)) {
-            (Some(model), rival) => (model, rival.into_iter().collect()),
-            (None, Some(model)) => (model, sets.iter().filter(|set| !set.label.starts_with(DIFFUSERS_STEM)).collect()),
-            (None, None) => return None,
+    /// Reads `set`, and warns of the rivals that this passes over.
+    fn read_instead_of(&mut self, set: &Set<'a>, rivals: &[&Set<'a>], all: &[Set<'a>]) -> Result<Source> {
+        let source = self.read_set(set, all)?;
+        // An index may name shards of any stem. Its faults are reported when it is read in earnest.
+        let shards = match &source {
+            Source::Index { path, .. } if !rivals.is_empty() => self.shards_of(path).unwrap_or_default(),
+            _ => BTreeSet::new(),
         };
-        if !passed_over.is_empty() {
-            let others = some_of(passed_over.into_iter().map(Set::name));
-            self.warn(format!("{:?} is read, and not {others}; pass a file to choose otherwise", chosen.name()));
+        let unread = rivals.iter().filter(|rival| !rival.files().any(|file| shards.contains(OsStr::new(file))));
+        let unread = some_of(unread.map(|rival| rival.name()));
+        if !unread.is_empty() {
+            self.warn(format!("{:?} is read, and not {unread}; pass a file to choose otherwise", set.name()));
         }
-        Some(chosen)
+        Ok(source)
     }
 
     /// A pipeline is several models, whose tensors' names clash. The files in its root are copies, adapters or parts.
@@ -201,9 +203,9 @@ impl<'a> Folder<'a> {
         let has_choice = set.single.is_some() || set.indexes.len() > 1;
         let mut stale = None;
         for &index in set.indexes.iter().filter(|_| has_choice) {
-            match self.shards_of(index) {
+            match self.shards_of(&self.path.join(index)) {
                 Ok(shards) => {
-                    if let Some(single) = set.single.filter(|single| !shards.iter().any(|shard| shard == single)) {
+                    if let Some(single) = set.single.filter(|single| !shards.contains(OsStr::new(single))) {
                         self.warn(format!(
                             "the shards of {index:?} are read, and not {single:?}, which transformers would read; \
                              delete the older of the two, or pass one"
@@ -228,9 +230,9 @@ impl<'a> Folder<'a> {
     }
 
     /// The shards that an index names, if it names any and they all exist.
-    fn shards_of(&self, index: &str) -> Result<Vec<OsString>> {
-        let text = index::decode(shard::read_index(&self.path.join(index))?)?;
-        let shards: Vec<_> = index::parse(&text)?.into_keys().collect();
+    fn shards_of(&self, index: &Path) -> Result<BTreeSet<OsString>> {
+        let text = index::decode(shard::read_index(index)?)?;
+        let shards: BTreeSet<_> = index::parse(&text)?.into_keys().collect();
         if shards.is_empty() {
             return Err(error!(Corrupt, "it lists no tensor"));
         }
@@ -295,6 +297,17 @@ impl<'a> Folder<'a> {
             self.warn(format!("files that have no such variant are not read: {}", some_of(left_out)));
         }
     }
+}
+
+/// The set that transformers would read, or else the one that diffusers would, and the sets that might have been meant.
+/// Adapters and copies in other formats often lie beside `model`, so its only rival is diffusers' set.
+fn saved_by_library<'s, 'a>(sets: &'s [Set<'a>]) -> Option<(&'s Set<'a>, Vec<&'s Set<'a>>)> {
+    let saved = |stem| sets.iter().find(|set| set.label == stem && (set.single.is_some() || !set.indexes.is_empty()));
+    if let Some(model) = saved(TRANSFORMERS_STEM) {
+        return Some((model, Vec::from_iter(saved(DIFFUSERS_STEM))));
+    }
+    let has_other_stem = |set: &&Set<'a>| set.label.split('.').next() != Some(DIFFUSERS_STEM);
+    Some((saved(DIFFUSERS_STEM)?, sets.iter().filter(has_other_stem).collect()))
 }
 
 /// What else the folder offers, for when the index of `chosen` names a shard that is missing.

@@ -53,6 +53,11 @@ pub(super) fn group<'a>(sorted_names: impl IntoIterator<Item = &'a str>) -> Vec<
     sets.into_iter().map(|(label, set)| Set { label, ..set }).collect()
 }
 
+/// Whether an index's name has no place for a variant.
+pub(super) fn is_plain_index(name: &str) -> bool {
+    name.ends_with(".safetensors.index.json")
+}
+
 /// A variant's index is `model.safetensors.index.fp16.json`. Older diffusers wrote `model.safetensors.fp16.index.json`.
 fn label_of_index(name: &str) -> Option<String> {
     let (stem, rest) = name.strip_suffix(".json")?.rsplit_once(".safetensors.")?;
@@ -73,8 +78,10 @@ impl<'a> Numbered<'a> {
         Some(Self { name, before, number, after: &name[start.len()..], total, variant })
     }
 
+    /// Some models repeat the extension, as in `model.safetensors-00001-of-00002.safetensors`.
     fn label(&self) -> String {
-        format!("{}{}", self.before.trim_end_matches(['-', '_', '.']), self.variant)
+        let stem = self.before.trim_end_matches(['-', '_', '.']);
+        format!("{}{}", stem.strip_suffix(".safetensors").unwrap_or(stem), self.variant)
     }
 }
 
@@ -91,8 +98,8 @@ impl<'a> Series<'a> {
     pub fn missing(&self) -> Option<String> {
         let mut numbers: Vec<_> = self.0.iter().map(|shard| shard.number).collect();
         numbers.sort_unstable();
-        // The first name in sorted order has the lowest number, which shows the padding.
-        let Numbered { name, before, after, total, .. } = self.0[0];
+        // The lowest number shows the padding.
+        let &Numbered { name, before, after, total, .. } = self.0.iter().min_by_key(|shard| shard.number)?;
         let width = name.len() - before.len() - after.len();
         let first = numbers[0].min(1);
         let missing = (first..first + total).find(|number| numbers.binary_search(number).is_err())?;

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::path::Path;
 
 use super::header::TensorInfo;
-use super::sets::Set;
+use super::sets::{Set, is_plain_index};
 use super::shard::Shard;
 use super::warnings::{quoted, some_of};
 use crate::error::{Result, error};
@@ -23,7 +23,7 @@ pub(super) fn is_whole(set: &Set<'_>) -> bool {
 
 /// The set's stem and variant, if its names alone show it to be one.
 pub(super) fn evident_variant<'s>(set: &'s Set<'_>) -> Option<(&'s str, &'s str)> {
-    let has_variants_index = set.indexes.iter().any(|name| !name.ends_with(".safetensors.index.json"));
+    let has_variants_index = set.indexes.iter().any(|name| !is_plain_index(name));
     set.stem_and_suffix().filter(|(_, suffix)| has_variants_index || USUAL_VARIANTS.contains(suffix))
 }
 
@@ -71,8 +71,7 @@ pub(super) fn leave_out<'s, 'a>(folder: &Path, sets: &'s [Set<'a>]) -> Result<Ve
 
 /// Those of `suffixed` that are variants of `plain`. Where the names leave it open, a tensor in common shows it.
 fn variants_of<'s, 'a>(folder: &Path, plain: &Set<'a>, suffixed: Vec<&'s Set<'a>>) -> Vec<&'s Set<'a>> {
-    let needs_no_other = !plain.indexes.is_empty() || (plain.single.is_some() && is_whole(plain));
-    let is_evident = |set: &&Set<'_>| needs_no_other || evident_variant(set).is_some();
+    let is_evident = |set: &&Set<'_>| evident_variant(set).is_some();
     let (mut variants, doubtful): (Vec<_>, Vec<_>) = suffixed.into_iter().partition(is_evident);
     if !doubtful.is_empty() {
         let names: HashSet<_> = tensors_of(folder, plain).map(|tensor| tensor.name).collect();

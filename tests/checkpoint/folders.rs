@@ -105,10 +105,52 @@ fn a_lone_variant_opens_unasked_and_two_need_a_choice() {
 
 #[test]
 fn a_variant_is_not_mixed_in_even_if_its_tensors_have_other_names() {
-    for (plain, variant) in [("unet", "unet.ema"), ("adapter_model", "adapter_model.v2")] {
-        let files = [(plain, "x"), (variant, "ema.x")].map(|(l, name)| file(&format!("{l}.safetensors"), &[name], 1));
-        assert_gives(&files, None, "x=1", &[]);
+    let files = [file("unet.safetensors", &["x"], 1), file("unet.ema.safetensors", &["ema.x"], 2)];
+    assert_gives(&files, None, "x=1", &[]);
+}
+
+#[test]
+fn a_file_beside_a_model_is_read_or_named() {
+    let vision = || file("consolidated.vision.safetensors", &["z"], 2);
+    let single = saved("consolidated", "", Form::Single, 1);
+    assert_gives(&[single, vision()], None, "x=1 y=1 z=2", &[&["together with", "consolidated.vision"]]);
+    let indexed = saved("consolidated", "", Form::Indexed, 1);
+    assert_gives(&[indexed, vision()], None, "x=1 y=1", &[&["not \"consolidated.vision"]]);
+
+    let parts = [saved("unet", ".fp16", Form::Indexed, 1), file("vae.fp16.safetensors", &["z"], 2)];
+    assert_gives(&parts, None, "x=1 y=1 z=2", &[&["together with", "vae.fp16"]]);
+    assert_gives(&parts, Some("fp16"), "x=1 y=1", &[&["not \"vae.fp16"]]);
+
+    let stems = [("diffusion_pytorch_model", 1), ("diffusion_pytorch_model_promax", 2)];
+    assert_gives(&stems.map(|(stem, value)| saved(stem, "", Form::Single, value)), None, "x=1 y=1", &[&["promax"]]);
+}
+
+#[test]
+fn shards_that_an_index_names_are_no_rivals_of_it() {
+    for stem in STEMS {
+        let index = other(&format!("{stem}.safetensors.index.json"), &index(&[("x", A), ("y", B)]));
+        assert_gives(&[index, saved("model", "", Form::Unindexed, 1)], None, "x=1 y=1", &[]);
     }
+}
+
+#[test]
+fn an_extension_before_a_shards_number_is_no_variant() {
+    let shards = || saved(SINGLE, "", Form::Unindexed, 1);
+    assert_gives(&[shards()], None, "x=1 y=1", &[]);
+    assert_gives(&[shards(), file(SINGLE, &["x"], 2)], None, "x=2", &[&["not \"model.safetensors-00001"]]);
+    assert!(refused(open(&folder(&[shards()]), Some("fp16")), &[]).to_string().ends_with("ask for none"));
+}
+
+#[test]
+fn an_index_that_lists_nothing_warns() {
+    let files = [other(INDEX, &index(&[])), saved("model", "", Form::Unindexed, 1)];
+    assert_gives(&files, None, "", &[&[INDEX, "lists no tensor"]]);
+}
+
+#[test]
+fn a_missing_shard_is_named_without_padding_if_the_others_have_none() {
+    let shards = Vec::from_iter((2..=12).map(|number| file(&format!("model-{number}-of-12.safetensors"), &[], 1)));
+    refused(open(&folder(&shards), None), &["\"model-1-of-12.safetensors\" is missing"]);
 }
 
 #[test]
@@ -164,6 +206,8 @@ fn a_missing_shard_is_named_in_every_form() {
             assert_eq!(error.kind(), ErrorKind::NotFound);
         }
     }
+    let only_indexes = ["unet", "vae"].map(|stem| saved(stem, ".fp16", Form::Indexed, 1)[2..].to_vec());
+    refused(open(&folder(&only_indexes), None), &["several indexes"]);
     let only_the_variant = [other(INDEX, &index(&[("x", A)])), saved("model", ".fp16", Form::Single, 1)];
     refused(open(&folder(&only_the_variant), None), &[A, "missing", "ask for a variant", "model.fp16.safetensors"]);
 }
