@@ -11,11 +11,13 @@ use crate::numeric::blocks::{Blocks, ScaleFormat};
 const USUAL_BLOCK: u64 = 128;
 /// MXFP8 has a power of two for this many elements of a row. Its checkpoints mostly call those exponents U8.
 const MICROSCALING_BLOCK: u64 = 32;
+/// Words for a scale in the checkpoints of bitsandbytes, ModelOpt and TensorRT-LLM.
+const SCALE_WORDS: [&str; 4] = ["absmax", "SCB", "amax", "scaling"];
 
 /// Whether a name is that of a quantization's scale. `docs/checkpoint-entries.md` states the rule.
 pub(super) fn is_scale_name(name: &str) -> bool {
     let last_part = name.rsplit('.').next().unwrap_or(name);
-    let is_scale_word = |word: &str| word.ends_with("scale") || word.ends_with("scales") || word == "absmax";
+    let is_scale_word = |word: &str| word.ends_with("scale") || word.ends_with("scales") || SCALE_WORDS.contains(&word);
     // Diffusion models have weights called `scale_shift_table`.
     last_part.split('_').any(is_scale_word) && !last_part.contains("scale_shift")
 }
@@ -96,6 +98,9 @@ fn implied_block(weight: &[u64], scales: &[u64]) -> Result<Vec<u64>> {
     let matrix = weight.len().saturating_sub(2);
     let has_usual_blocks =
         weight.len() >= 2 && (matrix..weight.len()).all(|axis| counts[axis] == weight[axis].div_ceil(USUAL_BLOCK));
+    if seems_transposed(weight, &counts) {
+        return Err(unclear("seems to be for the transpose of"));
+    }
     let mut block = Vec::new();
     for (axis, (&extent, &count)) in weight.iter().zip(&counts).enumerate() {
         let even = extent.is_multiple_of(count).then(|| extent / count);
@@ -112,6 +117,14 @@ fn implied_block(weight: &[u64], scales: &[u64]) -> Result<Vec<u64>> {
         });
     }
     Ok(block)
+}
+
+/// Whether the counts have a usual meaning only once the last two are swapped. As they stand they may well divide the
+/// weight, into blocks that nobody meant.
+fn seems_transposed(weight: &[u64], counts: &[u64]) -> bool {
+    let (&[.., rows, cols], &[.., down, across]) = (weight, counts) else { return false };
+    let usual = [(rows, 1), (1, cols), (rows.div_ceil(USUAL_BLOCK), cols.div_ceil(USUAL_BLOCK))];
+    usual.contains(&(across, down)) && !usual.contains(&(down, across))
 }
 
 /// How many scales there are along each dimension of the weight, if the shape says.

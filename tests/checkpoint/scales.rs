@@ -250,6 +250,8 @@ fn a_scale_that_does_not_fit_is_refused_by_name_and_cause() {
         random("many", "F32", 32, &[7, 1]),
         random("corners", "F32", 32, &[2; 9]),
         random("bytes", "U8", 8, &[6, 1]),
+        random("turned", "F32", 32, &[1, 6]),
+        random("turned_blocks", "F32", 32, &[2, 1]),
     ]);
     let widened = |name| Entry::new(name).cast(Cast::To(TensorDtype::BF16));
     let (rig, w) = (Rig::host(), || widened("w"));
@@ -258,6 +260,8 @@ fn a_scale_that_does_not_fit_is_refused_by_name_and_cause() {
         (w().scale("columns"), ["scale \"columns\"", "implies no blocks", "[6, 192]"]),
         (w().scale("none"), ["scale \"none\"", "implies no blocks", "[0, 1]"]),
         (w().scale("many"), ["scale \"many\"", "implies no blocks", "[7, 1]"]),
+        (w().scale("turned"), ["scale \"turned\"", "transpose", "give the shape"]),
+        (w().scale("turned_blocks"), ["scale \"turned_blocks\"", "transpose", "give the shape"]),
         (w().scale("groups"), ["scale \"groups\"", "both 96 and 128", "give the shape"]),
         (w().scale("groups").scale_block(&[64]), ["scale \"groups\"", "[6, 2]", "need [6, 3]"]),
         (w().scale("groups").scale_block(&[1, 0]), ["scale \"groups\"", "[1, 0]", "extent of 0"]),

@@ -139,7 +139,8 @@ fn what_does_not_fit_the_tensor_is_refused_by_its_cause() {
 #[test]
 fn a_cast_of_floats_can_leave_scales_alone() {
     let scales = "weight_scale weight_scale_inv weight_scale_2 input_scale k_scale weight_global_scale scale scales \
-        scale_weight qscale_act gate_up_proj_scale_inv w13_blockscale weight.absmax weight._scale input_scale_ub";
+        scale_weight qscale_act gate_up_proj_scale_inv w13_blockscale weight.absmax weight._scale input_scale_ub \
+        weights_scaling_factor weight_quantizer._amax SCB";
     let others = "weight bias upscale.weight scale.bias scale_shift_table scaler";
     let names = Vec::from_iter(scales.split(' ').chain(others.split(' ')).map(|name| format!("layer.{name}")));
     let (_folder, checkpoint) = stored(&Vec::from_iter(names.iter().map(|name| random(name, "F32", 32, &[1]))));
