@@ -12,6 +12,7 @@ from . import _abi as abi
 from ._by_name import _ByName, extents_of, text_of
 from ._handles import Raw, create
 from ._library import call, lib, sized
+from ._scales import scales_by_weight
 from ._values import Path, file_name, optional_text, refuse
 
 
@@ -38,16 +39,23 @@ class Checkpoint(_ByName[StoredTensor]):
         variant: Which of a folder's variants to read, such as "fp16" for model.fp16.safetensors.
     """
 
-    __slots__ = ()
+    __slots__ = ("_scales",)
     _count, _describe, _find = lib.kvf_checkpoint_count, lib.kvf_checkpoint_describe, lib.kvf_checkpoint_find
 
     def __init__(self, path: Path | Iterable[Path], *, variant: str | None = None) -> None:
         self._raw = _open_checkpoint(_file_names(path), variant)
+        self._scales: dict[str, list[str]] | None = None
         for line in self.warnings:
             warnings.warn(line, CheckpointWarning, stacklevel=_level_of_caller())
 
     def _value(self, raw: Raw, index: int, info: abi.kvf_tensor_info) -> StoredTensor:
         return StoredTensor(text_of(info.name), info.dtype_name.decode(), extents_of(info.shape, info.rank), info.bytes)
+
+    def _scales_of(self, weight: str) -> list[str]:
+        """The names are sorted out once, since a caller may load a model layer by layer."""
+        if self._scales is None:
+            self._scales = scales_by_weight(self)
+        return self._scales.get(weight, [])
 
     @property
     def metadata(self) -> dict[str, str]:

@@ -16,6 +16,9 @@ from ._values import instance, items, refuse_options
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
+_FP8 = ("F8_E4M3", "F8_E5M2")
+_WIDE = ("F16", "BF16", "F32")
+
 
 def load(
     path: Source,
@@ -81,5 +84,7 @@ def load_into(
     with Upload(checkpoint, gpus.pop() if gpus else None, context=context) as upload:
         for name, view in views.items():
             if source.get(memory[name], name) == name:
-                upload.enqueue(name, into=view, scale=scale_to_apply(checkpoint, name, view.dtype, views))
+                is_widened = view.dtype in _WIDE and checkpoint[name].dtype in _FP8
+                scale = scale_to_apply(name, checkpoint._scales_of(name), views) if is_widened else None
+                upload.enqueue(name, into=view, scale=scale)
         upload.finish(**options).close()

@@ -1,16 +1,19 @@
-"""Finds the scale that is stored beside an FP8 weight."""
+"""Tells from names which scales belong to a weight. docs/checkpoint-entries.md states the rules."""
 
-from collections.abc import Container, Mapping
+import re
+from collections.abc import Container, Iterable, Sequence
 
-from ._checkpoint import Checkpoint
 from ._errors import InvalidArgumentError
 
-_FP8 = ("F8_E4M3", "F8_E5M2")
-_WIDE = ("F16", "BF16", "F32")
+_SCALE_WORD = re.compile(r"(scales?|scaling|absmax)\d*(_|$)")
+# A scale with one of these words is for something that passes through the layer, or for its bias.
+_OTHER_SUBJECTS = {"input", "output", "in", "out", "act", "activation", "q", "k", "v", "kv", "prob", "cache", "bias"}
+# The most words that a scale's name is taken to have of its own, as in `weight_quantizer._scale_inv`.
+_MOST_WORDS = 6
 
-# What follows a weight's own name. Despite its name, `_scale_inv` multiplies too.
-_SUFFIXES = ("_scale", "_scale_inv")
-# The last part of a weight's name, and what stands in its place in the scale's.
+# What follows a weight's name in a scale that is known to multiply. `_scale_inv` does, despite its name.
+_SUFFIXES = ("_scale", "_scale_inv", "_weight_scale", "_weight_scale_inv")
+# What modules call their weight, and the scales that are known to multiply it.
 _NEIGHBOURS = {
     # DeepSeek's own format, ComfyUI's and Mistral's.
     "weight": ("scale", "scale_weight", "qscale_weight"),
@@ -18,31 +21,49 @@ _NEIGHBOURS = {
     "_weight_qdata": ("_weight_scale",),
     "_data": ("_scale",),
 }
-# Second levels of scaling, and names under which formats differ: some divide, and some add a zero point.
-_UNCLEAR_SUFFIXES = ("_scale_2", "_global_scale", "_chan_scale", "_scales", "_inv_scale", ".scale", ".absmax")
-_UNCLEAR_NEIGHBOURS = {"weight": ("scales", "scale_inv", "inv_scale", "w_scale", "_weight_scale", "global_scale")}
 
 
-def _stored(
-    checkpoint: Checkpoint, weight: str, suffixes: tuple[str, ...], neighbours: Mapping[str, tuple[str, ...]]
-) -> list[str]:
+def scales_by_weight(names: Iterable[str]) -> dict[str, list[str]]:
+    """For each weight that has any, the names that may be its scales."""
+    scales, weights = list[str](), set[str]()
+    for name in names:
+        if _SCALE_WORD.search(name.rpartition(".")[2]):
+            scales.append(name)
+        else:
+            weights.add(name)
+    found: dict[str, list[str]] = {}
+    for scale in scales:
+        if (weight := _weight_of(scale, weights)) is not None:
+            found.setdefault(weight, []).append(scale)
+    return found
+
+
+def _weight_of(scale: str, weights: Container[str]) -> str | None:
+    """Takes words off the end of the name, until the rest is a weight's name or that of its module."""
+    start = len(scale) + 1
+    for _ in range(_MOST_WORDS):
+        start = max(scale.rfind(separator, 0, start - 1) for separator in "._") + 1
+        head, tail = scale[:start], scale[start:]
+        # With a dot in the tail, the scale is in another module than those weights.
+        neighbours = [] if "." in tail else [head + weight for weight in _NEIGHBOURS]
+        for weight in (head[:-1], *neighbours):
+            if weight in weights:
+                return weight if _OTHER_SUBJECTS.isdisjoint(re.split("[._]", tail)) else None
+        if start == 0:
+            break
+    return None
+
+
+def scale_to_apply(weight: str, scales: Sequence[str], loaded: Container[str]) -> str | None:
+    """Which of its `scales` gives `weight` its real values, unless the caller loads them all as well."""
+    if all(scale in loaded for scale in scales):
+        return None
     module, dot, last = weight.rpartition(".")
-    names = [weight + suffix for suffix in suffixes] + [module + dot + other for other in neighbours.get(last, ())]
-    return [name for name in names if name in checkpoint]
-
-
-def scale_to_apply(checkpoint: Checkpoint, weight: str, dtype: str, loaded: Container[str]) -> str | None:
-    """The scale that gives `weight` its real values as it becomes `dtype`, unless the caller loads that as well."""
-    if dtype not in _WIDE or checkpoint[weight].dtype not in _FP8:
-        return None
-    usual = _stored(checkpoint, weight, _SUFFIXES, _NEIGHBOURS)
-    unclear = _stored(checkpoint, weight, _UNCLEAR_SUFFIXES, _UNCLEAR_NEIGHBOURS)
-    found = usual + unclear
-    if not found or any(name in loaded for name in found):
-        return None
-    if unclear or len(usual) > 1:
+    multipliers = [weight + suffix for suffix in _SUFFIXES] + [module + dot + end for end in _NEIGHBOURS.get(last, ())]
+    # Other formats have a second level of scaling, or divide, or add a zero point.
+    if len(scales) > 1 or scales[0] not in multipliers:
         raise InvalidArgumentError(
-            f"tensor {weight!r} is FP8 with {' and '.join(map(repr, found))} beside it, and it is not clear how to "
-            "scale it; load the scales too, or name the one that multiplies in Upload.enqueue"
+            f"tensor {weight!r} is FP8 with {' and '.join(map(repr, scales))} beside it, and it is not clear how to "
+            "scale it; load each scale too, or name the one that multiplies in Upload.enqueue"
         )
-    return usual[0]
+    return scales[0]

@@ -145,6 +145,7 @@ def test_scales_take_one_launch_a_piece_and_need_no_gpu_memory(file, has_ring):
         *(("a.weight", f"a.{last}") for last in ("weight_scale", "weight_scale_inv", "scale", "scale_weight")),
         ("weight", "qscale_weight"),
         ("experts.down_proj", "experts.down_proj_scale_inv"),
+        ("experts.gate_up_proj", "experts.gate_up_proj_weight_scale"),
         ("a._weight_qdata", "a._weight_scale"),
         ("a.weight._data", "a.weight._scale"),
     ],
@@ -162,7 +163,8 @@ def test_load_into_applies_the_scale_beside_a_weight_unless_it_is_loaded_too(fil
 
 
 def test_load_into_takes_no_other_scale_for_the_weights(file):
-    others = ("a.input_scale", "a.k_scale", "a.scale_input", "b.weight_scale", "a.b.weight_scale")
+    beside = "input_scale input_scale_ub k_scale scale_input qscale_act activation_scaling_factor b.weight_scale"
+    others = ("b.weight_scale", "a.weight_2", "a.weight_2_scale", *(f"a.{last}" for last in beside.split()))
     wide = np.zeros((2, 4), np.float32)
     kf.load_into(save(file, {"a.weight": fp8(WEIGHT), **dict.fromkeys(others, ROW_SCALES)}), {"a.weight": wide})
     assert np.array_equal(wide, WEIGHT)
@@ -174,7 +176,9 @@ def test_load_into_takes_no_other_scale_for_the_weights(file):
         {"a.weight_scale": ROW_SCALES, "a.weight_scale_inv": ROW_SCALES},
         {"a.weight_scale": ROW_SCALES, "a.weight_scale_2": np.float32(2)},
         {"a.weight_global_scale": np.float32(2)},
-        {"a.scales": ROW_SCALES},
+        *({f"a.{last}": ROW_SCALES} for last in ("scales", "weights_scaling_factor", "weight.absmax", "fp8_scale")),
+        {"a.weight_quantizer._scale": ROW_SCALES},
+        {"a.weight_scale": ROW_SCALES.T},
         {"a.weight_scale": np.ones(3, np.float32)},
         {"a.weight_scale": np.ones(2, np.int32)},
     ],
@@ -185,6 +189,17 @@ def test_load_into_refuses_scales_that_it_cannot_apply_by_name(file, scales):
         kf.load_into(save(file, {"bias": ROW_SCALES, "a.weight": fp8(WEIGHT), **scales}), arrays)
     assert all(name in str(refusal.value) for name in scales)
     assert not any(array.any() for array in arrays.values())
+
+
+@pytest.mark.parametrize("loaded_too", ["a.weight_scale", "a.weight_scale_2"])
+def test_load_into_leaves_a_weight_unscaled_only_if_all_its_scales_are_loaded(file, loaded_too):
+    scales = dict.fromkeys(("a.weight_scale", "a.weight_scale_2"), ROW_SCALES)
+    save(file, {"a.weight": fp8(WEIGHT), **scales})
+    wide, arrays = np.zeros_like(WEIGHT), {name: np.zeros_like(ROW_SCALES) for name in scales}
+    with pytest.raises(kf.InvalidArgumentError, match="load each scale too"):
+        kf.load_into(file, {"a.weight": wide, loaded_too: arrays[loaded_too]})
+    kf.load_into(file, {"a.weight": wide, **arrays})
+    assert np.array_equal(wide, WEIGHT)
 
 
 @pytest.mark.parametrize("names", [None, ["a.input_scale", "a.bias"]])
