@@ -1,5 +1,6 @@
 """--load-format kvferry in SGLang's real server: every parameter and buffer is the one that its own loader gives."""
 
+import contextlib
 import json
 import re
 import shutil
@@ -52,6 +53,22 @@ def logged_windows():
         return kf.stream(*arguments, **options)
 
     return mock.patch("kvferry._plugins.loading.stream", stream)
+
+
+@contextlib.contextmanager
+def logged_drops():
+    def stream(*arguments, **options):
+        assert not options["release_page_cache"] and not options["bypass_page_cache"]
+        return kf.stream(*arguments, **options)
+
+    def drop(path):
+        print(f"dropped {path}", flush=True)
+
+    with (
+        mock.patch("kvferry._plugins.loading.stream", stream),
+        mock.patch("sglang.srt.model_loader.weight_utils._drop_file_cache_after_load", drop),
+    ):
+        yield
 
 
 def digests(server):
@@ -164,3 +181,9 @@ def test_an_offline_engine_takes_the_class_or_the_name(checkpoint, tmp_path_fact
     ours, log = offline_answer(tmp_path_factory.mktemp("ours"), checkpoint(), PROMPT, load_format=load_format)
     own, _ = offline_answer(tmp_path_factory.mktemp("own"), checkpoint(), PROMPT)
     assert ours == own and f"kvferry: streamed {bytes_in(checkpoint()):,} bytes" in log
+
+
+@exhaustive
+def test_dropping_the_cache_reads_through_it_and_drops_each_file_afterwards(serve, checkpoint):
+    ours = serve(checkpoint(), weight_loader_drop_cache_after_load=True, patch=logged_drops, **OURS, **NO_BACK_END)
+    assert streamed(ours) and f"dropped {checkpoint() / 'model.safetensors'}" in ours.log()

@@ -238,3 +238,14 @@ def test_a_vllm_with_no_registry_of_loaders_still_starts(log, monkeypatch):
     kvferry.vllm.register()
     assert "there is no --load-format kvferry in this vLLM" in log.text
     assert list(KVConnectorFactory._registry) == ["KvferryConnector"]
+
+
+def test_absent_layers_and_towers_are_not_read(tmp_path, log):
+    from vllm.model_executor.models.utils import PPMissingLayer, StageMissingLayer
+
+    weights = {f"{module}.weight": torch.ones(250) for module in ("layer", "stage", "tower")}
+    save_file(weights, tmp_path / "model.safetensors")
+    model = Model(tmp_path)
+    model.stage, model.tower = PPMissingLayer(), StageMissingLayer("vision_tower", torch.nn.Module())
+    assert_same(model)
+    assert "streamed 1,000 bytes" in log.text and "mapped 2,000" in log.text

@@ -59,6 +59,7 @@ def read_weights(
     *,
     is_skipped: NameTest = _never,
     is_unused: NameTest = _never,
+    after_file: Callable[[str], object] | None = None,
     show_progress: bool = False,
 ) -> Weights:
     """Yields the files in turn, and each one's tensors by name. A name that several files have comes from each.
@@ -66,6 +67,7 @@ def read_weights(
     Args:
         is_skipped: Whether to leave a tensor out.
         is_unused: Whether the model will probably pass over a tensor. That comes as a view of the file.
+        after_file: Called with each file once all its tensors have been taken.
     """
     with contextlib.closing(_Reader(settings, logger)) as reader:
         shards = [_plan(path, reader.limit, is_skipped, is_unused) for path in files]
@@ -75,6 +77,8 @@ def read_weights(
                 reader.start(run)
                 for shard in run:
                     yield from reader.read(shard)
+                    if after_file is not None:
+                        after_file(shard.path)
                     bar.update()
         reader.log_summary()
 

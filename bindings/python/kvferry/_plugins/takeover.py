@@ -41,9 +41,9 @@ def reading_in_place_of(
         logger.warning("kvferry: the engine's own loader reads %r, since kvferry was given no safetensors files", model)
 
 
-def prefixes_of(model: Any, kind: type) -> tuple[str, ...]:
-    """The starts of the tensors' names in each of the model's modules of this kind."""
-    return tuple(f"{name}." for name, module in model.named_modules() if isinstance(module, kind))
+def prefixes_of(model: Any, *kinds: type) -> tuple[str, ...]:
+    """The starts of the tensors' names in each of the model's modules of these kinds."""
+    return tuple(f"{name}." for name, module in model.named_modules() if isinstance(module, kinds))
 
 
 def is_unused(source: Any, absent_prefixes: tuple[str, ...], name: str) -> bool:

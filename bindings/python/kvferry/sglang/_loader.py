@@ -1,6 +1,5 @@
 """--load-format kvferry: SGLang's default loader, with a stream in place of its readers of safetensors files."""
 
-import dataclasses
 import functools
 import json
 import logging
@@ -10,7 +9,7 @@ import torch
 from sglang.srt.configs.load_config import LoadConfig, LoadFormat
 from sglang.srt.hf_transformers.mistral_utils import is_mistral_native_checkpoint
 from sglang.srt.layers.utils import PPMissingLayer
-from sglang.srt.model_loader import loader
+from sglang.srt.model_loader import loader, weight_utils
 
 from .._plugins.load_settings import read_load_settings
 from .._plugins.loading import Weights, read_weights
@@ -64,15 +63,13 @@ class KvferryLoader(loader.DefaultModelLoader):
             return super()._get_weights_iterator(source, **options)
 
     def _read(self, source: Any, files: list[str], *, drop_cache_after_load: bool, **_read_ahead: Any) -> Weights:
-        settings = self._settings
-        if drop_cache_after_load:
-            settings = dataclasses.replace(settings, page_cache="release")
         is_first = not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0
         return read_weights(
             files,
-            settings,
+            self._settings,
             logger,
             is_unused=functools.partial(is_unused, source, self._absent_layers),
+            after_file=weight_utils._drop_file_cache_after_load if drop_cache_after_load else None,
             show_progress=is_first,
         )
 

@@ -36,9 +36,9 @@ class KvferryLoader(default_loader.DefaultModelLoader):
         self._given_config.safetensors_load_strategy = self.load_config.safetensors_load_strategy
 
     def get_all_weights(self, model_config: ModelConfig, model: torch.nn.Module) -> Any:
-        from vllm.model_executor.models.utils import PPMissingLayer
+        from vllm.model_executor.models.utils import PPMissingLayer, StageMissingLayer
 
-        self._absent_layers = prefixes_of(model, PPMissingLayer)
+        self._absent_layers = prefixes_of(model, PPMissingLayer, StageMissingLayer)
         return super().get_all_weights(model_config, model)
 
     def _get_weights_iterator(self, source: Any) -> Any:
