@@ -31,6 +31,8 @@ MIB = 1 << 20
 STAGING_LIMIT = 64 * MIB
 # Loads are repeated only while they have taken less than this in all. Slow ones vary least.
 REPEAT_SECONDS = 0.8
+# A disk's speed drifts by a fifth within a minute.
+COLD_REPEAT_SECONDS = 8
 Result = TypeVar("Result")
 # The seconds that a load took, and its wrong bytes.
 Run = tuple[float, int]
@@ -102,9 +104,10 @@ def speed(case: str, folder: Path, model: load_model.Shapes, limit: float, optio
     contenders = [Contender(loader, {}) for loader in ["kvferry", *options.peers]]
     if case == "load_warm":
         contenders += [Contender(peer, each) for peer in options.peers for each in load_peers.WARM_SETTINGS[peer]]
+    repeat_seconds = COLD_REPEAT_SECONDS if case == "load_cold" else REPEAT_SECONDS
     for _ in range(options.runs):
         for each in contenders:
-            if each.failure is not None or sum(run[0] for run in each.runs) >= REPEAT_SECONDS:
+            if each.failure is not None or sum(run[0] for run in each.runs) >= repeat_seconds:
                 continue
             if case != "load_tmpfs":
                 load_model.set_cached(folder, case == "load_warm")
