@@ -67,7 +67,7 @@ impl Nest {
         self.src..self.src + staged_bytes(&self.loops)
     }
 
-    /// What a turn of the outer loop reads, if it pays to leave the gaps between turns behind, as in a shard of columns.
+    /// What a turn of the outer loop reads, if it pays to skip the gaps between turns, as in a shard of columns.
     fn sparse_row_bytes(&self) -> Option<u64> {
         let bytes = staged_bytes(&self.loops[1..]);
         (LEAST_ROW_BYTES..=self.loops[0].src / 2).contains(&bytes).then_some(bytes)

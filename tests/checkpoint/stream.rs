@@ -185,7 +185,7 @@ fn memory_is_written_again_only_after_the_work_that_reads_it() {
     for rig in Rig::all().into_iter().filter(|rig| rig.tier != Tier::System) {
         let (lane, parameters) = (Lane::new(), rig.poisoned(each * count));
         let mut stream = stream(&rig, &checkpoint, MIB);
-        // Another test's free waits for every stream and holds up the driver meanwhile, so the stall must end by itself.
+        // Another test's free waits for every stream and holds up the driver, so the stall must end by itself.
         let mut gate = Some(lane.stall(Duration::from_millis(500)));
         let mut to = parameters.as_ptr();
         loop {
