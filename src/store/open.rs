@@ -27,7 +27,7 @@ use crate::memory::{Tier, check_room};
 use crate::sync::UninheritedFile;
 
 /// Changes with any record of the shared memory, since releases that differ in one cannot share it.
-const MEMORY_VERSION: u64 = 1;
+const MEMORY_VERSION: u64 = 2;
 /// How long another process may take to open the store, beside a second for each so many bytes of its index.
 const OPENING: Duration = Duration::from_secs(10);
 const INDEX_BYTES_A_SECOND: u64 = 16 << 20;

@@ -1,6 +1,8 @@
 //! Stores with a usual number of keys and with ten times that. The keys are the longest, and the blocks tiny.
 
+use std::fs::File;
 use std::ops::Range;
+use std::os::fd::AsRawFd;
 
 use kvferry::store::{Binding, KeyedBlocks, MAX_KEY_BYTES, Member, Store, StoreOptions};
 use kvferry::{Context, Dtype, Order};
@@ -43,8 +45,24 @@ impl Bench {
     }
 
     fn put(&self, keys: &[Vec<u8>]) {
+        self.put_unflushed(keys);
+        self.store.flush().unwrap();
+    }
+
+    fn put_unflushed(&self, keys: &[Vec<u8>]) {
         let blocks = KeyedBlocks::new(keys, &self.ids[..keys.len()]);
         self.kv.put(&blocks, Order::Unordered, &Default::default()).unwrap().wait(None).unwrap();
+    }
+
+    /// Flushes once, after `work`. The store also does so each second, which only the larger job would last for, so
+    /// the writer's lock is held meanwhile (docs/store-format.md).
+    fn flush_after(&self, work: impl FnOnce()) {
+        let file = File::options().write(true).open(self.folder.path().join("kvferry.lock")).unwrap();
+        let writer = libc::flock { l_type: libc::F_WRLCK as _, l_whence: 0, l_start: 1, l_len: 1, l_pid: 0 };
+        // SAFETY: the file is open, and the kernel only reads the struct.
+        assert_eq!(unsafe { libc::fcntl(file.as_raw_fd(), libc::F_OFD_SETLKW, &raw const writer) }, 0);
+        work();
+        drop(file);
         self.store.flush().unwrap();
     }
 
@@ -76,19 +94,18 @@ fn keys_in_use() {
         meter.grows_evenly(&format!("keys to put in {tiers}"), USUAL_KEYS, |meter, count| {
             on_one_core(|| {
                 let (bench, keys) = (Bench::new(&host(), count, budgets), keys(0..count));
-                meter.cost(|| bench.put(&keys))
+                meter.cost(|| bench.flush_after(|| bench.put_unflushed(&keys)))
             })
         });
         meter.grows_evenly(&format!("keys to hold, get and remove in {tiers}"), USUAL_KEYS, |meter, count| {
             let (bench, keys) = (Bench::new(&context, count, budgets), keys(0..count));
             bench.put_in_order(&keys);
             meter.cost(|| {
-                assert_eq!(bench.kv.hold(&keys, &Default::default()).unwrap().count(), keys.len());
-                // Else only the larger job would last long enough for the store to write these ages by itself.
-                bench.store.flush().unwrap();
-                let blocks = KeyedBlocks::new(&keys, &bench.ids);
-                bench.kv.get(&blocks, Order::Unordered, &Default::default()).unwrap().wait(None).unwrap();
-                bench.store.flush().unwrap();
+                bench.flush_after(|| {
+                    assert_eq!(bench.kv.hold(&keys, &Default::default()).unwrap().count(), keys.len());
+                    let blocks = KeyedBlocks::new(&keys, &bench.ids);
+                    bench.kv.get(&blocks, Order::Unordered, &Default::default()).unwrap().wait(None).unwrap();
+                });
                 bench.kv.remove(&keys).unwrap();
             })
         });

@@ -88,6 +88,7 @@ fn dirty_keys(mut index: Index<'_>, is_rewrite: bool) -> Result<Vec<Name>> {
         index.reset_written(true);
     }
     index.set_root(NEEDS_RESCAN, 1);
+    index.begin_pass();
     for record in index.spaces().filter(|_| is_rewrite) {
         index.set(record, space::IS_RECORDED, 0);
         index.commit();

@@ -10,7 +10,7 @@ use super::root::{CLOCK, CURSOR, DISK_BUDGET, GHOST_COUNT, GHOSTS, MISSED_SHARE,
 /// More classes gain nothing (`store_hits`).
 pub(super) const CLASSES: u64 = 5;
 pub(crate) const MOST_REUSES: u64 = CLASSES - 1;
-pub(super) const CURSORS: u64 = 4;
+pub(super) const CURSORS: u64 = 5;
 
 /// A reuse earns this much of a tier's size for each reuse that the tier misses against one that it serves. So a tier
 /// that is too small favours proven prefixes, and an ample one is close to LRU (`store_hits`).
@@ -31,13 +31,15 @@ const GHOST_REUSE_BITS: u64 = 3;
 pub(crate) enum Cursor {
     Memory,
     Disk,
-    /// The disk's writer has seen the keys before it.
+    /// Where the next pass of the disk's writer begins.
     Written,
+    /// How far its present pass has come. Nothing rewinds this, or a put could restart the pass for each of its parts.
+    Pass,
     Oldest,
 }
 
 impl Cursor {
-    const ALL: [Self; CURSORS as usize] = [Self::Memory, Self::Disk, Self::Written, Self::Oldest];
+    const ALL: [Self; CURSORS as usize] = [Self::Memory, Self::Disk, Self::Written, Self::Pass, Self::Oldest];
 
     fn field(self, class: u64) -> Field {
         CURSOR.nth(self as u64 * CLASSES + class)
@@ -107,7 +109,7 @@ impl Index<'_> {
         }
     }
 
-    /// Puts the cursor of the disk's writer before all keys, or after them.
+    /// Has the writer's next pass begin before all keys, or after them.
     pub fn reset_written(&self, to_oldest: bool) {
         for class in 0..CLASSES {
             let key = if to_oldest { self.root(Cursor::Oldest.field(class)) } else { NONE };
@@ -127,9 +129,16 @@ impl Index<'_> {
         (0..CLASSES).any(|class| self.is(ROOT, Cursor::Written.field(class)))
     }
 
-    /// A key that the disk's writer has not seen since its last use, and now has.
+    /// The writer takes on all that is unwritten now. If it does not finish, a rescan must follow.
+    pub fn begin_pass(&self) {
+        for class in 0..CLASSES {
+            self.set_root(Cursor::Pass.field(class), self.take(ROOT, Cursor::Written.field(class)));
+        }
+    }
+
+    /// The next key of the pass, which also gets those that are used before it ends.
     pub fn next_unwritten(&self) -> Option<Ref> {
-        (0..CLASSES).find_map(|class| self.pop((ROOT, Cursor::Written.field(class)), NEWER))
+        (0..CLASSES).find_map(|class| self.pop((ROOT, Cursor::Pass.field(class)), NEWER))
     }
 
     /// The lowest key of a tier for which `may_go` holds. The cursor passes the others for good, so whatever changes

@@ -147,6 +147,36 @@ fn a_step_of_the_sweep_searches_only_a_few_buckets() {
 }
 
 #[test]
+fn parts_that_arrive_behind_the_writer_wait_for_its_next_pass() {
+    let shared = new_index(Budgets { memory_bytes: 1024 * KIB, disk_bytes: 1024 * KIB }, 1, 1);
+    let index = shared.lock().unwrap();
+    let make = |number: u32| {
+        let pins = index.new_lease(Kind::Pins, 1, false).unwrap();
+        pin_or_make(&index, &description(0, 1), &number.to_le_bytes(), pins).unwrap()
+    };
+    let keys: Vec<_> = (0..100).map(make).collect();
+    let next = || {
+        index.commit();
+        index.next_unwritten()
+    };
+
+    // A put of all the keys stores their parts from the newest to the oldest, while the writer lists them.
+    index.begin_pass();
+    let mut listed = Vec::new();
+    for &key in keys.iter().rev() {
+        listed.extend(std::iter::from_fn(next).take(30));
+        index.mark_dirty(key);
+    }
+    assert_eq!(listed.len(), keys.len(), "the pass went over keys again");
+    assert_eq!(listed, keys);
+
+    assert!(index.has_unwritten());
+    index.begin_pass();
+    assert_eq!(Vec::from_iter(std::iter::from_fn(next)), keys);
+    assert!(!index.has_unwritten());
+}
+
+#[test]
 fn the_audit_finds_planted_faults() {
     let shared = new_index(Budgets { memory_bytes: 256 * KIB, disk_bytes: 1024 * KIB }, 1, 1);
     let (index, mut user) = (shared.lock().unwrap(), User::new(Rng::with_seed(1), 256 * KIB));

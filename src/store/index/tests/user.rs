@@ -162,7 +162,10 @@ impl User {
 
     /// Like the writer, it pins nothing, and finds the key again by its name.
     fn write_behind(&mut self, index: &Index<'_>) {
-        let Some(key) = index.next_unwritten().filter(|&key| !index.is_void(key)) else { return };
+        let Some(key) = index.next_unwritten() else { return index.begin_pass() };
+        if index.is_void(key) {
+            return;
+        }
         let (digest, name) = (index.description_of(index.get(key, entry::SPACE)).digest(), index.name_of(key).to_vec());
         let used_at = index.get(key, entry::USED_AT);
         let lacks_slots = || index.space(&digest).filter(|&record| !index.is(record, space::SLOTS));
