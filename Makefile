@@ -18,14 +18,15 @@ ON_SIMGPU := env LD_LIBRARY_PATH=$(SIMGPU)$(if $(LD_LIBRARY_PATH),:$(LD_LIBRARY_
 VERSION := $(shell scripts/version)
 
 TEST_TARGETS := test-rust test-rust-simgpu
+ENGINE_TEST_TARGETS :=
 LINT_TARGETS := lint-rust lint-rustdoc lint-imports lint-ruff lint-header check-header check-ptx
 BUNDLE_TARGETS :=
 DIST_TARGETS :=
 
 include $(sort $(wildcard mk/*.mk))
 
-.PHONY: release install stage test lint dist clean help header ptx
-.PHONY: $(TEST_TARGETS) $(LINT_TARGETS) $(BUNDLE_TARGETS) $(DIST_TARGETS)
+.PHONY: release install stage test test-library test-engines lint dist clean help header ptx
+.PHONY: $(TEST_TARGETS) $(ENGINE_TEST_TARGETS) $(LINT_TARGETS) $(BUNDLE_TARGETS) $(DIST_TARGETS)
 
 release: ## Build the libraries and the command in target/release
 	$(CARGO) build --release
@@ -37,7 +38,14 @@ stage: ## Install a PROFILE (dev or release) build under build/stage, for the te
 	$(CARGO) build --profile $(PROFILE)
 	scripts/install "$(TARGET_DIR)/$(PROFILE:dev=debug)" "$(STAGE)"
 
-test: $(TEST_TARGETS) ## Run every test that needs no GPU
+# Either half mostly leaves a core free, so the two run at once, each with its targets in turn. Neither may stage the
+# library again under the other.
+test: stage ## Run every test that needs no GPU
+	echo test-library test-engines | xargs -n 1 -P 2 $(MAKE) --assume-old=stage
+
+test-library: $(TEST_TARGETS) ## Run the half of `make test` that needs no engine
+
+test-engines: $(ENGINE_TEST_TARGETS) ## Run the half of `make test` that is in vLLM and SGLang
 
 test-rust: ## Run the Rust tests on this machine's driver, if it has one
 	$(CARGO) test

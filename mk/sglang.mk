@@ -1,6 +1,6 @@
 # The storage back end in real SGLang, on the CPU.
 
-TEST_TARGETS += test-sglang-ci
+ENGINE_TEST_TARGETS += test-sglang-ci
 
 TEST_SGLANG = $(WITH_KVFERRY) scripts/with sglang -- $(PYTEST) --timeout 600 tests/sglang
 

@@ -1,6 +1,6 @@
 # The connector in real vLLM, on the CPU.
 
-TEST_TARGETS += test-vllm-ci
+ENGINE_TEST_TARGETS += test-vllm-ci
 
 # Or vllm-newest.
 VLLM ?= vllm

@@ -43,14 +43,21 @@ struct Segment {
     holds_cache_bytes: bool,
 }
 
+fn sysv_mode(id: i32) -> u32 {
+    let mut status = std::mem::MaybeUninit::<libc::shmid_ds>::uninit();
+    // SAFETY: the kernel fills the struct, and it is read only if that succeeded.
+    unsafe {
+        assert_eq!(libc::shmctl(id, libc::IPC_STAT, status.as_mut_ptr()), 0);
+        u32::from(status.assume_init().shm_perm.mode) & 0o777
+    }
+}
+
 fn segments() -> Vec<Segment> {
     let (memory, mut found) = (File::open("/proc/self/mem").unwrap(), Vec::new());
-    let table = fs::read_to_string("/proc/sysvipc/shm").unwrap();
-    let table: Vec<Vec<_>> = table.lines().map(|line| line.split_whitespace().collect()).collect();
     for line in fs::read_to_string("/proc/self/maps").unwrap().lines() {
         let [range, _, _, _, id, name, ..] = line.split_whitespace().collect::<Vec<_>>()[..] else { continue };
         let mode = if name.contains(SYSV) {
-            Some(u32::from_str_radix(table.iter().find(|row| row[1] == id).unwrap()[2], 8).unwrap())
+            Some(sysv_mode(id.parse().unwrap()))
         } else if name.contains(POSIX) {
             fs::metadata(format!("/proc/self/map_files/{range}")).ok().map(|file| file.mode())
         } else {
