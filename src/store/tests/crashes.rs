@@ -120,6 +120,8 @@ impl Schedule<'_> {
             44..49 => {
                 match space.get(on, key) {
                     Ok(bytes) => assert!(bytes == space.block(self.model.contents[&(space, key)])),
+                    // A stray write may have hit a lone head, which no get reads until its key is whole.
+                    Err(ErrorKind::Corrupt) if self.disk == Disk::Misdirecting => {}
                     Err(kind) => {
                         assert!(kind == ErrorKind::NotFound || kind == ErrorKind::Io && self.is_dead(), "{kind:?}")
                     }
