@@ -1,7 +1,7 @@
 //! A warm context allocates nothing from the driver, and a long run leaks nothing.
 
 use std::collections::BTreeMap;
-use std::ffi::{CStr, c_char};
+use std::ffi::{CStr, c_char, c_void};
 
 use arrayvec::ArrayVec;
 use kvferry::{Cache, CacheCopy, Context, ErrorKind, Order, Route, Side, Tier};
@@ -12,7 +12,7 @@ use crate::common::oracle::{Pick, Shape};
 use crate::common::pool::{Listed, allocate, layout_of, run, submit};
 use crate::common::rig::{PATIENCE, Rig, context, eventually, in_child, process_status, scaled, tiers};
 use crate::heap;
-use crate::support::{ENGINE, Pair, TINY, UNIVERSAL, borrow, every_route, held, needs_host_threads, options};
+use crate::support::{ENGINE, Pair, TINY, UNIVERSAL, borrow, every_route, needs_host_threads, options};
 
 /// Waits until the monitor has let go of the transfers that have ended.
 ///
@@ -70,6 +70,14 @@ fn slow_calls_once_warm(mut round: impl FnMut()) -> Vec<&'static str> {
     called.map(|(name, _)| name).filter(|name| !QUICK.contains(name)).collect()
 }
 
+/// How many events are held at once depends on timing, so their pools may grow in any round. But they must stop.
+fn slow_calls_once_events_suffice(mut round: impl FnMut()) -> Vec<&'static str> {
+    const MOST_TRIES: usize = 10;
+    let only_events = vec!["cuEventCreate"];
+    let mut tries = (0..MOST_TRIES).map(|_| slow_calls_once_warm(&mut round));
+    tries.find(|slow| *slow != only_events).unwrap_or(only_events)
+}
+
 #[test]
 fn a_warm_submit_neither_allocates_from_the_driver_nor_waits_for_it() {
     // The counts are the whole process's, and other tests' threads free memory late.
@@ -83,9 +91,7 @@ fn a_warm_submit_neither_allocates_from_the_driver_nor_waits_for_it() {
             if route == Route::Kernel {
                 copies.push(CacheCopy::new(listed.side(&pair.src.cache), pair.sides().1));
             }
-            // How many events a submit holds at once depends on timing, so the pool is filled with more than that.
-            drop([(); 8].map(|()| rig.submit(&copies[..1], Order::After(lane.stream()), &held()).unwrap()));
-            let slow = slow_calls_once_warm(|| {
+            let slow = slow_calls_once_events_suffice(|| {
                 for order in [Order::Unordered, Order::On(lane.stream()), Order::After(lane.stream())] {
                     for copy in copies.chunks(1) {
                         submit(&rig, copy, order).unwrap().wait(PATIENCE).unwrap();
@@ -145,6 +151,15 @@ fn a_slow_call_is_found_in_whichever_warm_round_it_comes() {
             });
             assert_eq!(slow, ["cuStreamSynchronize"], "round {faulty}");
         }
+    });
+}
+
+#[test]
+fn a_round_that_always_creates_an_event_is_found() {
+    in_child(&[], || {
+        let Some(_rig) = Rig::shared().simulated() else { return };
+        let round = || cu!(cuEventCreate(&mut std::ptr::null_mut() => *mut *mut c_void, 2 => u32));
+        assert_eq!(slow_calls_once_events_suffice(round), ["cuEventCreate"]);
     });
 }
 
